@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.25)
+project(tilesieve VERSION 0.1.0 LANGUAGES CXX)
+
+option(TILESIEVE_CUDA "Build the GPU kernels, if nvcc is found" ON)
+option(TILESIEVE_WATCHDOG "Trap when a kernel waits for seconds, instead of hanging" OFF)
+option(TILESIEVE_TESTS "Build the C++ tests" OFF)
+
+include(cmake/toolchain.cmake)
+include(cmake/libraries.cmake)
+
+add_subdirectory(src)
+
+if(TILESIEVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,54 @@
+# The two libraries. Each folder of src/ adds its files to their object libraries, which the tests
+# link directly in order to reach private code.
+
+add_library(tilesieve_objects OBJECT)
+add_library(tilesieve_sim_objects OBJECT)
+foreach(objects tilesieve_objects tilesieve_sim_objects)
+  target_include_directories(${objects} PUBLIC ${PROJECT_SOURCE_DIR}/include
+                                               ${PROJECT_SOURCE_DIR}/src)
+endforeach()
+
+target_link_libraries(tilesieve_objects PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+if(TILESIEVE_HAS_CUDA)
+  target_link_libraries(tilesieve_objects PUBLIC CUDA::cudart_static)
+  target_compile_definitions(tilesieve_objects PUBLIC TILESIEVE_HAS_CUDA
+                             $<$<BOOL:${TILESIEVE_WATCHDOG}>:TILESIEVE_WATCHDOG>)
+endif()
+target_compile_definitions(tilesieve_sim_objects PUBLIC TILESIEVE_SIM)
+
+add_library(tilesieve SHARED)
+add_library(tilesieve::tilesieve ALIAS tilesieve)
+target_link_libraries(tilesieve PRIVATE tilesieve_objects)
+target_include_directories(tilesieve PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+# Loaded on demand, from beside the main library.
+add_library(tilesieve_sim MODULE)
+target_link_libraries(tilesieve_sim PRIVATE tilesieve_sim_objects)
+
+function(tilesieve_add_sources)
+  target_sources(tilesieve_objects PRIVATE ${ARGN})
+endfunction()
+
+function(tilesieve_add_cuda_sources)
+  if(TILESIEVE_HAS_CUDA)
+    target_sources(tilesieve_objects PRIVATE ${ARGN})
+  endif()
+endfunction()
+
+# Compiles .cu files as plain C++ for `target`, through a one-line file that includes each.
+function(tilesieve_simulate target)
+  foreach(source ${ARGN})
+    get_filename_component(path ${source} ABSOLUTE)
+    file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${path})
+    set(wrapper ${PROJECT_BINARY_DIR}/simulated/${name}.cpp)
+    file(RELATIVE_PATH included ${wrapper}/.. ${path})
+    file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${included}\"  // NOLINT\n")
+    target_sources(${target} PRIVATE ${wrapper})
+  endforeach()
+endfunction()
+
+# Kernels written on the seam are built twice: for the GPU and for the simulator.
+function(tilesieve_add_kernels)
+  tilesieve_add_cuda_sources(${ARGN})
+  tilesieve_simulate(tilesieve_sim_objects ${ARGN})
+endfunction()

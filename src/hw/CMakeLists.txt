@@ -1,0 +1,1 @@
+tilesieve_add_cuda_sources(ptx/runtime.cu)

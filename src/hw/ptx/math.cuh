@@ -1,0 +1,81 @@
+// Arithmetic that has an instruction of its own. The approximate calls flush subnormals to zero.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "hw/types.hpp"
+
+namespace tilesieve::hw {
+
+// Relative error 2^-22.
+TS_DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Absolute error 2^-22 near 1, relative error 2^-22 elsewhere.
+TS_DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Relative error 2^-11.
+TS_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Relative error 2^-23.
+TS_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+TS_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// Passes over a NaN.
+TS_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+
+// Rounds two numbers to nearest even; `low` takes the lower address.
+template <class Element>
+TS_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    static_assert(std::is_same_v<Element, Float16>);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class Element>
+TS_DEVICE Array<float, 2> unpack(std::uint32_t pair) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  } else {
+    static_assert(std::is_same_v<Element, Float16>);
+    const float2 wide = __half22float2(reinterpret_cast<const __half2&>(pair));
+    return {wide.x, wide.y};
+  }
+}
+
+// `bits` is not zero.
+TS_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+TS_DEVICE int count_bits(std::uint32_t bits) { return __popc(bits); }
+
+// Byte i of the result is the byte of (high:low) that nibble i of `selector` names, from 0 to 7.
+TS_DEVICE std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high,
+                                      std::uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+}  // namespace tilesieve::hw

@@ -1,0 +1,97 @@
+// A matrix in shared memory, laid out as TMA writes it and wgmma reads it.
+#pragma once
+
+#include <cstdint>
+
+#include "hw/hw.cuh"
+
+namespace tilesieve::hw {
+
+// The bytes that one wgmma sums over, in each row of a K-major operand.
+inline constexpr int kWgmmaDepthBytes = 32;
+
+// Columns are cut into panels of 128 bytes, one TMA box each. Within a panel, a row's eight
+// 16-byte chunks are permuted by the row's number, so that a column spreads over all banks.
+template <class Element, int kRowCount, int kColumnCount>
+class alignas(1024) Tile {
+ public:
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kElementBytes = sizeof(Element);
+  static constexpr int kRowBytes = 128;
+  static constexpr int kPanelColumns = kRowBytes / kElementBytes;
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  static_assert(kRows % 8 == 0 && kColumns % kPanelColumns == 0);
+
+  [[nodiscard]] TS_DEVICE SharedAddress panel(int index) const {
+    return address_of(*this) + index * kPanelBytes;
+  }
+
+  [[nodiscard]] TS_DEVICE SharedAddress at(int row, int column) const {
+    const int byte = column % kPanelColumns * kElementBytes;
+    return panel(column / kPanelColumns) + row * kRowBytes + (byte ^ (row % 8 * 16));
+  }
+
+  // One of the tile's operands, as a function of the step along the summed axis.
+  template <Major kMajor>
+  struct Slices {
+    std::uint32_t start;  // in units of 16 bytes, as in a descriptor
+
+    TS_DEVICE SharedOperand<Element, kMajor> operator[](int step) const {
+      constexpr int kStepsPerPanel = kRowBytes / kWgmmaDepthBytes;
+      const int bytes = kMajor == Major::kK ? step / kStepsPerPanel * kPanelBytes +
+                                                  step % kStepsPerPanel * kWgmmaDepthBytes
+                                            : step * (kWgmmaDepthBytes / kElementBytes) * kRowBytes;
+      constexpr std::uint32_t kPanelStride = (kMajor == Major::kK ? 1 : kPanelBytes / 16) << 16;
+      constexpr std::uint64_t kEightRowStride = std::uint64_t{8 * kRowBytes / 16} << 32;
+      constexpr std::uint64_t kSwizzle128Bytes = std::uint64_t{1} << 62;
+      return {kSwizzle128Bytes | kEightRowStride | (start + (kPanelStride + bytes / 16))};
+    }
+  };
+
+  // The rows from `first_row`, a multiple of 8, for a product that sums over columns.
+  [[nodiscard]] TS_DEVICE Slices<Major::kK> rows_from(int first_row) const {
+    return {descriptor_start(panel(0)) + first_row * (kRowBytes / 16)};
+  }
+
+  // The columns from `first_column`, a panel's first, for a product that sums over rows.
+  [[nodiscard]] TS_DEVICE Slices<Major::kMN> columns_from(int first_column) const {
+    return {descriptor_start(panel(0)) + first_column / kPanelColumns * (kPanelBytes / 16)};
+  }
+
+ private:
+  // In a cluster, an address's upper bits name the block.
+  static TS_DEVICE std::uint32_t descriptor_start(SharedAddress address) {
+    return (address.offset & 0x3ffffU) / 16;
+  }
+
+  [[maybe_unused]] std::byte bytes_[kBytes];
+};
+
+// Fills `tile` from the box at `corner` and those to its right. `filled` must expect kBytes.
+template <class Element, int kRows, int kColumns, int kRank>
+TS_DEVICE void load_tile(Tile<Element, kRows, kColumns>& tile, const TensorMap& map,
+                         Coordinates<kRank> corner, Barrier& filled, Site site = {}) {
+  using Loaded = Tile<Element, kRows, kColumns>;
+  TS_UNROLL
+  for (int panel = 0; panel < Loaded::kPanels; ++panel) {
+    tma_load(tile.panel(panel), map, corner, filled, site);
+    corner[0] += Loaded::kPanelColumns;
+  }
+}
+
+// Issues d (+)= a b over kSteps slices as one group. `a` is a tile's slices or an array of
+// fragments.
+template <int kSteps, int kColumns, class A, class B>
+TS_DEVICE void start_product(Accumulator<kColumns>& d, const A& a, const B& b, bool accumulate,
+                             Site site = {}) {
+  wgmma_fence(site);
+  TS_UNROLL
+  for (int step = 0; step < kSteps; ++step)
+    wgmma(d, a[step], b[step], accumulate || step > 0, site);
+  wgmma_commit(site);
+}
+
+}  // namespace tilesieve::hw
