@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "tilesieve/mask.hpp"
+#include "tilesieve/tensor.hpp"
+
+// The structs here only ever gain members at their ends, with defaults that keep their meaning.
+// Fill them by name: `{.causal = true}`.
+
+namespace tilesieve {
+
+/// All on one device, with any strides. In the varlen calls the batch axis is left out.
+struct AttentionTensors {
+  TensorView q;                   ///< [batch, q_len, heads, head_dim]: bf16, fp16, or fp32 on `cpu`
+  TensorView k;                   ///< [batch, kv_len, kv_heads, head_dim]
+  TensorView v;                   ///< [batch, kv_len, kv_heads, value_dim]
+  TensorView out;                 ///< [batch, q_len, heads, value_dim]
+  std::optional<TensorView> lse;  ///< fp32 [batch, heads, q_len]; the backward pass needs it
+};
+
+/// Each has the shape and dtype of the tensor whose gradient it is. Results are overwritten.
+struct AttentionGradients {
+  TensorView d_out;  ///< given
+  TensorView d_q;
+  TensorView d_k;
+  TensorView d_v;
+  std::optional<TensorView> d_lse;    ///< given, if the loss reads `lse`
+  std::optional<TensorView> d_sinks;  ///< computed if present
+};
+
+/// A pair is visible when `mask`, `causal` and `window` all allow it.
+struct AttentionOptions {
+  std::optional<Mask> mask;
+  bool causal = false;              ///< aligned bottom-right: row i is at p = i + kv_len - q_len
+  Window window;                    ///< around p
+  std::optional<double> scale;      ///< `head_dim ** -0.5` by default
+  std::optional<double> softcap;    ///< a score becomes `softcap * tanh(score / softcap)`
+  std::optional<TensorView> sinks;  ///< [heads], fp32 or q's dtype: one more logit, with no value
+  bool deterministic = true;        ///< false permits results that vary; today none does
+  Backend backend = Backend::kAuto;
+};
+
+/// Offsets [sequences + 1] into the token axis, on the tensors' device. `causal` and `window` align
+/// within each sequence. Tokens past the last offset see nothing and are seen by none.
+struct PackedSequences {
+  TensorView cu_seqlens_q;
+  std::optional<TensorView> cu_seqlens_k;  ///< `cu_seqlens_q` by default
+};
+
+// Each `_workspace` function checks its arguments as the call does, and returns the bytes that the
+// call needs. It reads no tensor's memory, but a tensor's alignment counts: null is aligned.
+// Calls only enqueue work on `stream`, are safe from several threads, and may be captured.
+
+TILESIEVE_API std::size_t attention_workspace(const AttentionTensors& tensors,
+                                              const AttentionOptions& options = {});
+TILESIEVE_API void attention(const AttentionTensors& tensors, const AttentionOptions& options,
+                             Workspace workspace, Stream stream = nullptr);
+
+/// `tensors` and `options` are those of the forward call, with its results in `out` and `lse`.
+TILESIEVE_API std::size_t attention_backward_workspace(const AttentionTensors& tensors,
+                                                       const AttentionGradients& gradients,
+                                                       const AttentionOptions& options = {});
+TILESIEVE_API void attention_backward(const AttentionTensors& tensors,
+                                      const AttentionGradients& gradients,
+                                      const AttentionOptions& options, Workspace workspace,
+                                      Stream stream = nullptr);
+
+/// Attention within packed sequences, which take the place of `options.mask`.
+TILESIEVE_API std::size_t attention_varlen_workspace(const AttentionTensors& tensors,
+                                                     const PackedSequences& sequences,
+                                                     const AttentionOptions& options = {});
+TILESIEVE_API void attention_varlen(const AttentionTensors& tensors,
+                                    const PackedSequences& sequences,
+                                    const AttentionOptions& options, Workspace workspace,
+                                    Stream stream = nullptr);
+
+TILESIEVE_API std::size_t attention_varlen_backward_workspace(const AttentionTensors& tensors,
+                                                              const AttentionGradients& gradients,
+                                                              const PackedSequences& sequences,
+                                                              const AttentionOptions& options = {});
+TILESIEVE_API void attention_varlen_backward(const AttentionTensors& tensors,
+                                             const AttentionGradients& gradients,
+                                             const PackedSequences& sequences,
+                                             const AttentionOptions& options, Workspace workspace,
+                                             Stream stream = nullptr);
+
+}  // namespace tilesieve

@@ -1,0 +1,8 @@
+// The whole public API.
+#pragma once
+
+#include "tilesieve/attention.hpp"
+#include "tilesieve/error.hpp"
+#include "tilesieve/mask.hpp"
+#include "tilesieve/runtime.hpp"
+#include "tilesieve/tensor.hpp"
