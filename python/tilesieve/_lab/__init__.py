@@ -1,0 +1,1 @@
+"""What the command is made of: workloads, benchmarks, tables and plots. Not public."""

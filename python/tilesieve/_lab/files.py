@@ -1,0 +1,108 @@
+"""Reading text however it was saved, and writing files whole or not at all."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import secrets
+import stat
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+MAX_INPUT_BYTES = 256 << 20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+
+
+def read_bytes(path: Path) -> bytes:
+    """The contents of a file or a pipe, unless there are more than 256 MB."""
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= MAX_INPUT_BYTES:
+            data = file.read(MAX_INPUT_BYTES + 1)
+            if len(data) <= MAX_INPUT_BYTES:
+                return data
+    raise ValueError(f"{path} is larger than the {MAX_INPUT_BYTES >> 20} MB that an input may be")
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    # UTF-16 without its mark: ASCII text has a zero in every other byte.
+    even, odd = data[0:200:2], data[1:200:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > 0.8 * len(zeros) and 0 not in letters:
+            return data.decode(encoding, errors="replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def read_text(path: Path) -> str:
+    """Text in UTF-8, -16, -32 or Windows-1252, with plain line ends, spaces and digits."""
+    data = read_bytes(path)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ValueError(f"{path} is a workbook or an archive, not text: save it as CSV")
+    text = _decode(data).rstrip("\0")
+    if "\0" in text:
+        raise ValueError(f"{path} is a binary file, not text")
+    text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE))
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        raise ValueError(f"{path}: the JSON is nested too deeply") from None
+
+
+def require_writable(path: Path) -> None:
+    """Raise now what `write_atomically` would raise after the work is done."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file")
+    if _is_stream(path):
+        return
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir():
+        raise ValueError(f"cannot write {path}: {folder} is not a folder")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise ValueError(f"cannot write {path}: permission denied")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path` in one step, making its folders. A failure leaves the old file as it was."""
+    require_writable(path)
+    data = content.encode() if isinstance(content, str) else content
+    if _is_stream(path):  # such as /dev/stdout, which must not be replaced
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".tilesieve-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
