@@ -1,2 +1,3 @@
 add_subdirectory(core)
 add_subdirectory(hw)
+add_subdirectory(attention/cpu)

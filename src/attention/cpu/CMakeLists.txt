@@ -1,0 +1,18 @@
+tilesieve_add_sources(backward.cpp engine.cpp forward.cpp instruction_set.cpp tiles.cpp)
+
+# Builds tile_math.cpp for one instruction set. Multiplies and adds fuse only where the source says.
+function(tilesieve_add_tile_math name symbol)
+  add_library(tilesieve_${name} OBJECT tile_math.cpp)
+  target_include_directories(tilesieve_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                                       ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(tilesieve_${name} PRIVATE TILESIEVE_TILE_MATH=${symbol})
+  target_compile_options(tilesieve_${name} PRIVATE -O3 -ffp-contract=off ${ARGN})
+  target_sources(tilesieve_objects INTERFACE $<TARGET_OBJECTS:tilesieve_${name}>)
+  add_dependencies(tilesieve_objects tilesieve_${name})
+endfunction()
+
+tilesieve_add_tile_math(portable kPortableMath)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  tilesieve_add_tile_math(avx2 kAvx2Math -mavx2 -mfma)
+  tilesieve_add_tile_math(avx512 kAvx512Math -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "attention/cpu/passes.hpp"
+
+namespace tilesieve::attn::cpu {
+namespace {
+
+struct RowBlockState {
+  Panel queries;
+  Panel output;  // not yet divided by the softmax's sum
+  Softmax softmax;
+};
+
+struct Scratch {
+  std::array<RowBlockState, kBlocksPerItem> blocks;
+  Tile weights;
+  std::array<Rows, 2> buffers;
+};
+
+struct RowResult {
+  float factor;  // normalises the row's output
+  float lse;
+};
+
+RowResult finish_row(double max_logit, double sum, double sink) {
+  if (sum == 0) return {0, static_cast<float>(sink)};
+  const double top = std::max(max_logit, sink);
+  const double share = std::exp(max_logit - top);
+  const double total = sum * share + std::exp(sink - top);
+  return {static_cast<float>(share / total), static_cast<float>(top + std::log(total))};
+}
+
+void attend(const Heads& heads, const Plan& plan, const Item& item, Scratch& scratch) {
+  const TileMath& math = heads.math;
+  const ForwardProblem& problem = heads.problem;
+  const Scoring scoring = scoring_of(problem);
+
+  for (int block = 0; block < item.blocks.size(); ++block) {
+    RowBlockState& state = scratch.blocks[block];
+    heads.like_keys(problem.q, item.head)
+        .read_panel(plan.rows_of(item.blocks.begin + block), scratch.buffers[0], state.queries);
+    std::fill_n(state.output.begin(), problem.size.value_dim, Line{});
+    state.softmax = {filled_line(-FLT_MAX)};  // finite, so that hidden scores give 0 and not NaN
+  }
+
+  for_each_live_tile(
+      plan, plan.slice_of(item.batch, item.head, problem.size.heads), item.blocks, InLanes::kRows,
+      [&](Range keys) { return heads.read_for(item.head, keys, scratch.buffers); },
+      [&](int block, const KeysAndValues& tile, const TileMask& mask) {
+        RowBlockState& state = scratch.blocks[block];
+        Line* const weights = scratch.weights.data();
+        math.multiply(tile.keys, state.queries.data(), mask.lanes, nullptr, weights);
+        math.softmax_step(mask, scoring, weights, state.softmax);
+        math.multiply(tile.values.transposed(), weights, mask.lanes, &state.softmax.rescale,
+                      state.output.data());
+      });
+
+  const float sink = problem.sinks ? problem.sinks[item.head] : -INFINITY;
+  for (int block = 0; block < item.blocks.size(); ++block) {
+    const RowBlockState& state = scratch.blocks[block];
+    const Range rows = plan.rows_of(item.blocks.begin + block);
+    Line factors;
+    for (int row = 0; row < rows.size(); ++row) {
+      const auto [factor, lse] = finish_row(double{state.softmax.max.lane[row]} * scoring.unit,
+                                            state.softmax.sum.lane[row], sink);
+      factors.lane[row] = factor;
+      if (problem.lse) problem.lse[heads.statistics_offset(item.head) + rows.begin + row] = lse;
+    }
+    heads.like_values(problem.out, item.head)
+        .write_panel(rows, state.output, factors, scratch.buffers[0]);
+  }
+}
+
+}  // namespace
+
+void run_forward(const ForwardProblem& problem, const Plan& plan) {
+  const TileMath& math = chosen_tile_math();
+  for_each_item<Scratch>(problem.size.batch, problem.size.heads, plan.row_block_count(),
+                         InLanes::kRows, [&](const Item& item, Scratch& scratch) {
+                           attend({math, problem, item.batch}, plan, item, scratch);
+                         });
+}
+
+}  // namespace tilesieve::attn::cpu

@@ -1,0 +1,113 @@
+#include "attention/cpu/tiles.hpp"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+namespace tilesieve::attn::cpu {
+namespace {
+
+// Swaps ever smaller blocks across the diagonal.
+void transpose(std::uint64_t (&bits)[kLanes]) {
+  std::uint64_t low_halves = 0xFFFFFFFFU;
+  for (int size = kLanes / 2; size > 0; size /= 2, low_halves ^= low_halves << size) {
+    for (int top = 0; top < kLanes; top += 2 * size) {
+      for (int row = top; row < top + size; ++row) {
+        const std::uint64_t differing = (bits[row] >> size ^ bits[row + size]) & low_halves;
+        bits[row] ^= differing << size;
+        bits[row + size] ^= differing;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Line filled_line(float value) {
+  Line line;
+  std::ranges::fill(line.lane, value);
+  return line;
+}
+
+Scoring scoring_of(const ForwardProblem& problem) {
+  if (problem.softcap > 0) {
+    return {std::clamp(problem.scale / problem.softcap, -FLT_MAX, FLT_MAX), problem.softcap, true};
+  }
+  if (problem.scale == 0) return {0, 1, false};
+  return {std::copysign(1.F, problem.scale), std::abs(problem.scale), false};
+}
+
+HeadView::HeadView(const TileMath& math, DType dtype, const Operand& operand, int batch, int head,
+                   int channels)
+    : math_(math), dtype_(dtype), channels_(channels), row_stride_(operand.row_stride) {
+  const int element_bytes = dtype == DType::kFloat32 ? 4 : 2;
+  row_bytes_ = row_stride_ * element_bytes;
+  data_ = static_cast<std::byte*>(operand.data) +
+          (batch * operand.batch_stride + head * operand.head_stride) * element_bytes;
+}
+
+Matrix HeadView::read(Range rows, Rows& buffer) const {
+  math_.widen(dtype_, data_ + rows.begin * row_bytes_, row_stride_, rows.size(), channels_,
+              buffer.data());
+  return {buffer.data(), rows.size(), channels_, channels_, 1};
+}
+
+void HeadView::read_panel(Range rows, Rows& buffer, Panel& panel) const {
+  const int count = read(rows, buffer).rows;
+  for (int c = 0; c < channels_; ++c) {
+    for (int row = 0; row < count; ++row) panel[c].lane[row] = buffer[row * channels_ + c];
+    std::fill(panel[c].lane + count, panel[c].lane + kLanes, 0.F);
+  }
+}
+
+void HeadView::write_panel(Range rows, const Panel& panel, const Line& factor, Rows& buffer) const {
+  for (int row = 0; row < rows.size(); ++row) {
+    const float row_factor = factor.lane[row];
+    for (int c = 0; c < channels_; ++c)
+      buffer[row * channels_ + c] = panel[c].lane[row] * row_factor;
+  }
+  math_.narrow(dtype_, buffer.data(), row_stride_, rows.size(), channels_,
+               data_ + rows.begin * row_bytes_);
+}
+
+bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, InLanes in_lanes,
+                    TileMask& mask) {
+  const Range rows = plan.rows_of(row_block);
+  const mask::TileClass tile_class = plan.classify(slice, rows, key_tile);
+  if (tile_class == mask::TileClass::kEmpty) return false;
+
+  const Range keys = real_keys(plan, key_tile);
+  mask.lines = (in_lanes == InLanes::kRows ? keys : rows).size();
+  mask.lanes = (in_lanes == InLanes::kRows ? rows : keys).size();
+  mask.partial = tile_class == mask::TileClass::kPartial;
+  if (!mask.partial) return true;
+
+  std::uint64_t blind_rows = ~std::uint64_t{0};
+  for (int line = 0; line < kLanes; ++line) {
+    const int key = keys.begin + line;
+    const mask::HiddenRows runs = plan.hidden_rows(slice, key);
+    mask.hidden[line] = plan.hidden_bits(runs, key, rows.begin) |
+                        std::uint64_t{plan.hidden_bits(runs, key, rows.begin + 32)} << 32;
+    blind_rows &= mask.hidden[line];
+  }
+  if (in_lanes == InLanes::kKeys) transpose(mask.hidden);
+  return ~blind_rows != 0;
+}
+
+Range streamed_blocks(const Plan& plan, int slice, Range blocks, InLanes in_lanes) {
+  Range hull{mask::kFar, 0};
+  for (int block = blocks.begin; block < blocks.end; ++block) {
+    Range live{};
+    if (in_lanes == InLanes::kRows) {
+      live = plan.row_block(slice, block).key_tiles;
+    } else if (const Range rows =
+                   intersection(plan.bounds_of(slice, block).seen_by, {0, plan.q_len});
+               !rows.empty()) {
+      live = {rows.begin / kLanes, ceil_div(rows.end, kLanes)};
+    }
+    if (!live.empty()) hull = {min_of(hull.begin, live.begin), max_of(hull.end, live.end)};
+  }
+  return hull;
+}
+
+}  // namespace tilesieve::attn::cpu
