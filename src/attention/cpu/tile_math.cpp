@@ -124,21 +124,9 @@ void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict sc
   }
 }
 
-template <class Visit>
-void with_element(DType dtype, Visit visit) {
-  switch (dtype) {
-    case DType::kBFloat16:
-      return visit(BFloat16{});
-    case DType::kFloat16:
-      return visit(Float16{});
-    default:
-      return visit(float{});
-  }
-}
-
 [[gnu::flatten]] void widen(DType dtype, const void* from, std::int64_t stride, int count,
                             int channels, float* to) {
-  with_element(dtype, [&]<class Element>(Element) {
+  with_float_element(dtype, [&]<class Element>(Element) {
     for (int row = 0; row < count; ++row) {
       const Element* source = static_cast<const Element*>(from) + row * stride;
       for (int c = 0; c < channels; ++c) to[row * channels + c] = to_float(source[c]);
@@ -148,7 +136,7 @@ void with_element(DType dtype, Visit visit) {
 
 [[gnu::flatten]] void narrow(DType dtype, const float* from, std::int64_t stride, int count,
                              int channels, void* to) {
-  with_element(dtype, [&]<class Element>(Element) {
+  with_float_element(dtype, [&]<class Element>(Element) {
     for (int row = 0; row < count; ++row) {
       Element* target = static_cast<Element*>(to) + row * stride;
       for (int c = 0; c < channels; ++c) target[c] = from_float<Element>(from[row * channels + c]);
