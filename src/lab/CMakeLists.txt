@@ -1,0 +1,1 @@
+tilesieve_add_sources(inputs.cpp reference.cpp)
