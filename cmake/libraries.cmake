@@ -6,6 +6,7 @@ add_library(tilesieve_sim_objects OBJECT)
 foreach(objects tilesieve_objects tilesieve_sim_objects)
   target_include_directories(${objects} PUBLIC ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${objects} PUBLIC nlohmann_json::nlohmann_json)
 endforeach()
 
 target_link_libraries(tilesieve_objects PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
@@ -20,6 +21,9 @@ add_library(tilesieve SHARED)
 add_library(tilesieve::tilesieve ALIAS tilesieve)
 target_link_libraries(tilesieve PRIVATE tilesieve_objects)
 target_include_directories(tilesieve PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(tilesieve INTERFACE cxx_std_20)
+set_target_properties(tilesieve PROPERTIES VERSION ${PROJECT_VERSION}
+                                           SOVERSION ${PROJECT_VERSION_MAJOR})
 
 # Loaded on demand, from beside the main library.
 add_library(tilesieve_sim MODULE)

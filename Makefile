@@ -1,0 +1,89 @@
+# Each target installs what it needs: system packages with apt, everything else into .venv.
+# docs/building.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+venv := $(abspath $(VENV))
+pip_install := $(venv)/bin/python -m pip install --quiet
+# NVIDIA's PyPI packages share one toolkit folder.
+cuda := $(venv)/cuda
+nvcc = $(shell sh tools/find_nvcc.sh $(cuda)/bin/nvcc)
+export PATH := $(venv)/bin:$(PATH):$(cuda)/bin
+
+# With paths relative to the checkout, the wheel's build finds the main build's objects in ccache.
+export CCACHE_BASEDIR := $(CURDIR)
+cmake_options = -DTILESIEVE_PTXAS_REPORT=ON -DCMAKE_CUDA_COMPILER=$(nvcc) \
+                -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+
+cpp_files = $(shell find include src tests examples -regex '.*\.\([ch]pp\|cuh?\)')
+
+.NOTPARALLEL:
+.PHONY: run test build libraries configure wheel lint tidy format clean \
+        test-ptxas test-wheel test-cpp test-python
+
+run: libraries
+	$(venv)/bin/tilesieve run $(ARGS)
+
+test: lint test-ptxas tidy test-wheel test-cpp test-python
+
+$(venv)/.for-build: pyproject.toml
+	sh tools/install_system_packages.sh g++ ccache python3-venv libgtest-dev nlohmann-json3-dev
+	$(PYTHON) -m venv $(venv)
+	$(pip_install) 'pip>=25.1'
+	$(pip_install) --group build --editable . --config-settings wheel.cmake=false
+	ln -sfn "$$($(venv)/bin/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13" $(cuda)
+	test -n "$$(sh tools/find_nvcc.sh)" || $(pip_install) --group nvcc
+	touch $@
+
+$(venv)/.for-tests: $(venv)/.for-build
+	$(pip_install) --group test
+	touch $@
+
+configure: $(venv)/.for-build
+	cmake -S . -B $(BUILD) -G Ninja $(cmake_options) -DTILESIEVE_TESTS=ON \
+	  -DPython_EXECUTABLE=$(venv)/bin/python $(CMAKE_ARGS)
+	ln -sfn $(abspath $(BUILD))/lib python/tilesieve/_libs
+
+libraries: configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target tilesieve_python tilesieve_sim
+
+build: configure
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+wheel: $(venv)/.for-build
+	rm -rf dist
+	CMAKE_ARGS="$(cmake_options) $(CMAKE_ARGS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  $(venv)/bin/python -m pip wheel . --no-deps --wheel-dir dist \
+	  --config-settings build-dir=$(BUILD)-wheel
+
+lint: $(venv)/.for-tests
+	@echo clang-format --dry-run --Werror ...
+	@clang-format --dry-run --Werror $(cpp_files)
+	ruff format --check .
+	ruff check .
+	mypy
+
+tidy: $(venv)/.for-tests configure
+	run-clang-tidy.py -p $(BUILD) -j $(JOBS) -quiet -hide-progress '\.cpp$$'
+
+format: $(venv)/.for-tests
+	@clang-format -i $(cpp_files)
+	ruff format .
+
+test-ptxas: $(venv)/.for-tests build
+	$(venv)/bin/python tools/check_ptxas.py $(BUILD)
+
+test-wheel: wheel
+	sh tools/try_wheel.sh $(venv)/bin/python dist/*.whl
+
+test-cpp: build
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-python: $(venv)/.for-tests build
+	CUDACXX=$(nvcc) pytest $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-wheel dist python/tilesieve/_libs

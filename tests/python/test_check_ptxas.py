@@ -1,0 +1,112 @@
+"""The check of ptxas's report fails on kernels that deserve it, compiled by the real ptxas."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import check_ptxas
+import sass
+
+NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
+needs_nvcc = pytest.mark.skipif(not NVCC, reason="there is no nvcc")
+needs_cuobjdump = pytest.mark.skipif(not shutil.which("cuobjdump"), reason="there is no cuobjdump")
+
+CLEAN = "__global__ void clean(float* x) { x[threadIdx.x] += 1; }"
+
+# Without launch bounds, ptxas ignores setmaxnreg and says so as mere info.
+IGNORED_SETMAXNREG = """
+__global__ void regroup(float* x) {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  x[threadIdx.x] += 1;
+}
+"""
+
+# 64 values stay live across the loop, in 32 registers. ROUND is the loop's body.
+SPILLING = """
+#define EACH _Pragma("unroll") for (int i = 0; i < 64; ++i)
+__global__ __launch_bounds__(1024, 2) void hoard(volatile float* x, int rounds) {
+  float held[64];
+  EACH held[i] = x[i];
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) { ROUND }
+  EACH x[i] = held[i];
+}
+"""
+SPILLS_AROUND_LOOP = SPILLING.replace("ROUND", "x[round] = 1;")
+SPILLS_IN_LOOP = SPILLING.replace("ROUND", "EACH held[i] *= x[i];")
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    """Compiles a source as the build does, and returns the check's status and output."""
+
+    def compile_and_check(source, allowed=""):
+        (tmp_path / "kernel.cu").write_text(source)
+        (tmp_path / "allowed.txt").write_text(allowed)
+        command = [NVCC, "-gencode=arch=compute_90a,code=sm_90a", "-c", "kernel.cu", "-o", "k.o"]
+        launcher = Path(check_ptxas.__file__).with_name("keep_ptxas_report.sh")
+        subprocess.run(["sh", launcher, *command], cwd=tmp_path, check=True)
+        entry = {
+            "directory": str(tmp_path),
+            "file": str(tmp_path / "kernel.cu"),
+            "command": shlex.join(command),
+        }
+        (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
+        status = check_ptxas.main(
+            [str(tmp_path), f"--sources={tmp_path}", f"--allowed={tmp_path}/allowed.txt"]
+        )
+        return status, "".join(capsys.readouterr())
+
+    return compile_and_check
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("source", "allowed", "status", "message"),
+    [
+        (CLEAN, "", 0, "1 kernels, 0 faults"),
+        ("int no_kernel;", "", 1, "no report names a kernel"),
+        (IGNORED_SETMAXNREG, "", 1, "C75"),
+        (SPILLS_AROUND_LOOP, "999 | another | a reason", 1, "0 are allowed"),
+        (SPILLS_AROUND_LOOP, "8 | hoard | a reason", 1, "8 are allowed"),
+        (CLEAN, "999 | hoard", 2, "allowed.txt:1"),
+        pytest.param(SPILLS_AROUND_LOOP, "999 | hoard | a", 0, "0 faults", marks=needs_cuobjdump),
+        pytest.param(SPILLS_IN_LOOP, "9999 | hoard | a", 1, "main loop", marks=needs_cuobjdump),
+    ],
+    ids=["clean", "empty", "c75", "unlisted", "too_many", "no_reason", "listed", "in_loop"],
+)
+def test_verdict(check, source, allowed, status, message):
+    actual_status, output = check(source, allowed)
+    assert message in output
+    assert actual_status == status
+
+
+@needs_nvcc
+def test_a_kernel_file_left_out_of_the_build_fails(check, tmp_path):
+    (tmp_path / "forgotten.cu").write_text(CLEAN)
+    status, output = check(CLEAN)
+    assert "forgotten.cu is not compiled" in output
+    assert status == 1
+
+
+def test_the_main_loop_is_the_innermost_with_a_product_and_owns_its_slow_path():
+    listing = """
+        /*0000*/ STL [R1], R0 ;
+        /*0010*/ LDL R0, [R1] ;
+        /*0020*/ @!P0 BRA 0x90 ;
+        /*0030*/ HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24 ;
+        /*0040*/ LDL.LU R2, [R1+0x4] ;
+        /*0050*/ @P1 BRA 0x20 ;
+        /*0060*/ STL [R1], R0 ;
+        /*0070*/ @P2 BRA 0x10 ;
+        /*0080*/ EXIT ;
+        /*0090*/ LDL R3, [R1+0x8] ;
+        /*00a0*/ @!P0 BRA 0x90 ;
+        /*00b0*/ BRA 0x30 ;
+    """
+    assert [spill.address for spill in sass.main_loop_spills(listing)] == [0x40, 0x90]

@@ -1,0 +1,113 @@
+"""Fails if a GPU kernel was not compiled, lost its asynchrony, or spills registers.
+
+Reads a build that was configured with -DTILESIEVE_PTXAS_REPORT=ON.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import sass
+
+# ptxas prints some of these as mere info: wgmma serialised, setmaxnreg ignored, a wait injected.
+LOST_ASYNCHRONY = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
+PROPERTIES = re.compile(r"Function properties for (\S+)\n.* (\d+) bytes spill stores")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    most_bytes: int
+    name: re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    object_file: Path
+    symbol: str
+    spilled_bytes: int
+
+
+def read_allowances(path: Path) -> list[Allowance]:
+    allowances = []
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if not line.strip() or line.startswith("#"):
+            continue
+        fields = [field.strip() for field in line.split(" | ", 2)]
+        if len(fields) != 3 or not fields[0].isdigit() or not all(fields):
+            raise ValueError(f"{path}:{number}: expected 'bytes | name | reason', got {line!r}")
+        allowances.append(Allowance(int(fields[0]), re.compile(fields[1])))
+    return allowances
+
+
+def cuda_objects(build: Path) -> dict[Path, Path]:
+    """The object file of each .cu file that the build gives to nvcc."""
+    objects = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        if entry["file"].endswith(".cu"):
+            words = shlex.split(entry["command"])
+            objects[Path(entry["file"]).resolve()] = Path(
+                entry["directory"], words[words.index("-o") + 1]
+            )
+    return objects
+
+
+def spill_faults(kernel: Kernel, allowances: list[Allowance]) -> Iterator[str]:
+    name = subprocess.check_output(["c++filt", kernel.symbol], text=True).strip()
+    allowed = max((a.most_bytes for a in allowances if a.name.search(name)), default=0)
+    if kernel.spilled_bytes > allowed:
+        yield f"{name} spills {kernel.spilled_bytes} bytes; {allowed} are allowed"
+    elif spills := sass.main_loop_spills(sass.disassemble(kernel.object_file, kernel.symbol)):
+        yield f"{name} spills in a main loop, at {spills[0].address:#x}: {spills[0].text}"
+
+
+def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int, list[str]]:
+    """How many kernels there are, and what is wrong."""
+    objects = cuda_objects(build)
+    faults = [
+        f"{source} is not compiled for the GPU"
+        for source in sorted(sources.resolve().rglob("*.cu"))
+        if source not in objects
+    ]
+    kernels = []
+    for source, object_file in objects.items():
+        report_file = Path(f"{object_file}.ptxas")
+        if not (report_file.is_file() and object_file.is_file()):
+            faults.append(f"{source} has no report: build with -DTILESIEVE_PTXAS_REPORT=ON")
+            continue
+        report = report_file.read_text()
+        faults += [f"{source}: {line}" for line in LOST_ASYNCHRONY.findall(report)]
+        kernels += [Kernel(object_file, name, int(n)) for name, n in PROPERTIES.findall(report)]
+    for kernel in kernels:
+        if kernel.spilled_bytes:
+            faults += spill_faults(kernel, allowances)
+    if not kernels:
+        faults.append("no report names a kernel")
+    return len(kernels), faults
+
+
+def main(arguments: list[str] | None = None) -> int:
+    tools = Path(__file__).parent
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("--sources", type=Path, default=tools.parent / "src")
+    parser.add_argument("--allowed", type=Path, default=tools / "allowed_spills.txt")
+    options = parser.parse_args(arguments)
+    try:
+        count, faults = check(options.build, options.sources, read_allowances(options.allowed))
+    except (OSError, ValueError, re.error, subprocess.CalledProcessError) as error:
+        print(f"check_ptxas: {error}", file=sys.stderr)
+        return 2
+    print(*faults, f"ptxas: {count} kernels, {len(faults)} faults", sep="\n")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
