@@ -1,1 +1,2 @@
 tilesieve_add_cuda_sources(ptx/runtime.cu)
+add_subdirectory(sim)

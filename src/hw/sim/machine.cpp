@@ -1,0 +1,179 @@
+#include "hw/sim/machine.hpp"
+
+#include <bit>
+#include <utility>
+
+namespace tilesieve::hw::sim {
+namespace {
+
+thread_local Thread* running = nullptr;
+
+// Shared memory goes to the next block at once, so nothing may still be using it.
+void check_nothing_in_flight(const Thread& thread) {
+  const Warp& warp = *thread.warp;
+  if (!thread.wgmmas.empty()) {
+    fail(Hazard::kUnfinished, thread, thread.wgmmas.back().site,
+         "exits without committing this wgmma");
+  }
+  if (!thread.view.follows({warp.tensor_core, warp.warpgroup->committed})) {
+    fail(Hazard::kUnfinished, thread, warp.warpgroup->meeting.site,
+         "exits without waiting for this wgmma group\n  fix: wgmma_wait<0> before the exit");
+  }
+  if (thread.stores && !thread.view.follows({thread.stores->read, thread.stores->last_used})) {
+    fail(Hazard::kUnfinished, thread, thread.stores->last_store,
+         "exits while this store may still read shared memory\n"
+         "  fix: commit_stores and wait_stores_read<0> before the exit");
+  }
+}
+
+}  // namespace
+
+Thread* running_thread() { return running; }
+
+Thread& this_thread() {
+  if (running == nullptr) throw Error(Error::Kind::kRuntime, "a device call outside a kernel");
+  return *running;
+}
+
+void wake(WaitList& list) {
+  for (Thread* thread : list) thread->warp->runnable |= 1U << thread->lane();
+  list.clear();
+}
+
+void fail(Hazard hazard, const Thread& thread, Site site, const std::string& what) {
+  throw Fault(hazard, text(site, ": ", thread.machine->reporter().who(thread), ' ', what));
+}
+
+Machine::Machine(const Grid& grid, Session& session)
+    : grid_(grid), session_(session), schedule_(session.options().seed), reporter_(grid.threads) {}
+
+void Machine::run() {
+  session_.forget_accesses();
+  try {
+    run_until_stuck();
+    if (failure_) std::rethrow_exception(failure_);
+    if (!blocks_.empty()) throw reporter_.deadlock(blocks_, grid_.blocks - next_block_);
+  } catch (const Fault& fault) {
+    throw Fault(fault.hazard(),
+                text(name_of(fault.hazard()), " in kernel ", grid_.name, ": ", fault.what(),
+                     reporter_.advice(), "\n  seed: ", session_.options().seed));
+  }
+}
+
+// After a race the others run on without the offender, until one of them gives the signal that it
+// should have waited for.
+void Machine::run_until_stuck() {
+  admit_blocks();
+  while (!failure_ || reporter_.seeks_signal()) {
+    ++turn_;
+    while (!operations_.empty() && operations_.begin()->first <= turn_) finish_operation();
+    retire_blocks();
+    warp_in_turn_ = next_warp();
+    if (warp_in_turn_ != nullptr) {
+      lanes_in_turn_ = warp_in_turn_->runnable;
+      warp_in_turn_->rank = schedule_.rank_after_turn(warp_in_turn_->rank);
+      pass_turn(host_);
+    } else if (!operations_.empty()) {
+      finish_operation();
+    } else {
+      return;
+    }
+  }
+}
+
+void Machine::admit_blocks() {
+  while (next_block_ < grid_.blocks && std::ssize(blocks_) < session_.options().resident_blocks) {
+    Block& block = *blocks_.emplace_back(std::make_unique<Block>(*this, grid_, next_block_++));
+    for (Warp& warp : block.warps) warp.rank = schedule_.first_rank();
+    for (Thread& thread : block.threads) thread.fiber.start(thread_main);
+  }
+}
+
+void Machine::retire_blocks() {
+  if (failure_) return;
+  const auto retired = std::erase_if(blocks_, [&](const std::unique_ptr<Block>& block) {
+    if (block->live_threads > 0 || block->operations > 0) return false;
+    for (const auto& [address, barrier] : block->mbarriers) {
+      if (barrier.unawaited_copy_phase < 0) continue;
+      throw Fault(Hazard::kUnfinished,
+                  text(barrier.last_copy, ": block ", block->index,
+                       " exits while this load may still write its shared memory\n  fix: wait for ",
+                       reporter_.phase_name({address, barrier.unawaited_copy_phase})));
+    }
+    for (Warp& warp : block->warps) flush_banks(warp);
+    return true;
+  });
+  if (retired > 0) admit_blocks();
+}
+
+Warp* Machine::next_warp() {
+  Warp* next = nullptr;
+  for (const auto& block : blocks_) {
+    for (Warp& warp : block->warps) {
+      if (warp.runnable != 0 && (next == nullptr || warp.rank < next->rank)) next = &warp;
+    }
+  }
+  return next;
+}
+
+void Machine::start(Block& block, std::function<void()> finish) {
+  ++block.operations;
+  operations_.emplace(turn_ + schedule_.draw_delay(), Operation{&block, std::move(finish)});
+}
+
+void Machine::finish_operation() {
+  const Operation operation = std::move(operations_.extract(operations_.begin()).mapped());
+  --operation.block->operations;
+  try {
+    operation.finish();
+  } catch (const Fault&) {
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+// A turn runs each lane that could run when it began, then goes back to the host.
+void Machine::pass_turn(Fiber& from) {
+  if (lanes_in_turn_ == 0) {
+    running = nullptr;
+    from.switch_to(host_);
+    return;
+  }
+  Thread& next = warp_in_turn_->lanes[std::countr_zero(lanes_in_turn_)];
+  lanes_in_turn_ &= lanes_in_turn_ - 1;
+  running = &next;
+  from.switch_to(next.fiber);
+}
+
+void Machine::sleep(Thread& thread, WaitList& list, const Sleep& why) {
+  thread.sleep = why;
+  thread.warp->runnable &= ~(1U << thread.lane());
+  list.push_back(&thread);
+  pass_turn(thread.fiber);
+}
+
+void Machine::yield(Thread& thread) { pass_turn(thread.fiber); }
+
+void Machine::flush_banks(Warp& warp) {
+  if (session_.options().count_banks) warp.banks.flush(grid_.name, session_.banks());
+}
+
+void Machine::thread_main() {
+  Thread& thread = *running;
+  thread.machine->run_thread(thread);
+  thread.warp->runnable &= ~(1U << thread.lane());
+  thread.machine->pass_turn(thread.fiber);
+}
+
+void Machine::run_thread(Thread& thread) {
+  try {
+    grid_.run(grid_.params, thread.block->shared());
+    check_nothing_in_flight(thread);
+    thread.exited = true;
+    --thread.block->live_threads;
+  } catch (...) {
+    if (!failure_) failure_ = std::current_exception();
+    reporter_.close();
+  }
+}
+
+}  // namespace tilesieve::hw::sim

@@ -1,0 +1,198 @@
+#include "hw/sim/report.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace tilesieve::hw::sim {
+namespace {
+
+constexpr std::size_t kSignalsKept = 512;
+
+std::string action_of(const Access& access) {
+  const bool reads = access.effect == Effect::kRead;
+  switch (access.path) {
+    case Path::kWgmma:
+      return "wgmma read";
+    case Path::kTmaLoad:
+      return reads ? "TMA load's read" : "TMA load";
+    case Path::kTmaStore:
+      return reads ? "TMA store's read" : "TMA store";
+    default:
+      return access.effect == Effect::kAtomic ? "atomic" : reads ? "load" : "store";
+  }
+}
+
+const char* headline(const Access& first, const Access& second) {
+  if (second.effect == Effect::kRead) return " is read before its write is known to have finished";
+  if (first.effect == Effect::kRead) return " is overwritten while it may still be read";
+  return " is written twice in no fixed order";
+}
+
+// The wait by which an asynchronous access's own issuer learns that it has finished.
+std::string own_wait(const Access& access, const std::string& pending) {
+  if (access.path == Path::kWgmma) return text("wgmma_wait", pending);
+  return text(access.effect == Effect::kRead ? "wait_stores_read" : "wait_stores_done", pending);
+}
+
+}  // namespace
+
+std::string Reporter::who(int block, int thread) const {
+  const char* role = roles_[thread] != nullptr ? roles_[thread] : "a thread";
+  return text(role, " (block ", block, ", warp ", thread / kWarpSize, ", lane ", thread % kWarpSize,
+              ')');
+}
+
+std::string Reporter::who(const Thread& thread) const {
+  return who(thread.block->index, thread.index);
+}
+
+std::string Reporter::phase_name(BarrierPhase phase) const {
+  const BarrierName& barrier = barriers_.at(phase.barrier);
+  if (barrier.name == nullptr) {
+    return text("phase ", phase.phase, " of the barrier at shared byte ", phase.barrier,
+                " (set up at ", barrier.initialised, ')');
+  }
+  const std::string iteration =
+      phase.phase < 0 ? "first use"
+                      : text("iteration ", phase.phase * barrier.stages + barrier.stage);
+  return text('`', barrier.name, "` of stage ", barrier.stage, ", ", iteration, " (ring at ",
+              barrier.initialised, ')');
+}
+
+std::string Reporter::describe(const Access& access) const {
+  std::string words = text(action_of(access), " at ", access.site, " by ",
+                           who(access.finished.agent.block, access.thread));
+  if (access.context.barrier < 0) return words;
+  return text(words, "\n          ", access.path == Path::kTmaLoad ? "counted on " : "after ",
+              phase_name(access.context));
+}
+
+std::string Reporter::describe(const Signal& signal) const {
+  const std::string sender =
+      text("\n          which ", who(signal.sender.agent.block, signal.sender.agent.index),
+           " signals at ", signal.site);
+  switch (signal.kind) {
+    case Signal::Kind::kMBarrier:
+      return phase_name({signal.number, signal.phase}) + sender;
+    case Signal::Kind::kNamedBarrier:
+      return (signal.number == 0 ? "sync_block" : text("named barrier ", signal.number)) + sender;
+    default:
+      return text("the flag's value ", signal.number, sender);
+  }
+}
+
+void Reporter::note(Signal signal) {
+  if (unordered_) consider(signal);
+  if (signals_.size() == kSignalsKept) signals_.pop_front();
+  signals_.push_back(std::move(signal));
+}
+
+// The narrowest wait is for the earliest signal that follows the first access.
+void Reporter::consider(const Signal& signal) {
+  if (!unordered_) return;
+  const auto& [first, second] = *unordered_;
+  const bool reaches = signal.kind == Signal::Kind::kFlag ||
+                       signal.sender.agent.block == second.finished.agent.block;
+  if (!reaches || !View{signal.sender, signal.known}.follows(first.finished)) return;
+  // Two loads into one stage are ordered through its readers, whose named barriers are their own.
+  if (first.path == Path::kTmaLoad && signal.kind == Signal::Kind::kNamedBarrier) return;
+  advice_ = text("before the second, wait for ", describe(signal));
+  unordered_.reset();
+}
+
+Fault Reporter::race(const Access& first, const Access& second, const Thread& thread,
+                     const std::string& where) {
+  Fault fault(Hazard::kRace, text(where, headline(first, second), "\n  first:  ", describe(first),
+                                  "\n  second: ", describe(second)));
+  if (closed_) return fault;
+  const bool same_block = first.finished.agent.block == thread.block->index;
+  const bool same_warp = same_block && first.thread / kWarpSize == second.thread / kWarpSize;
+  const auto leaving = [&](int committed) {
+    const int newer = committed - first.finished.epoch;
+    return newer < 0 ? text("commit the first, then ", own_wait(first, "<0>"), " before the second")
+                     : text(own_wait(first, text('<', newer, '>')), " before the second");
+  };
+  if (first.path == Path::kTmaLoad && same_block && second.path != Path::kTmaLoad) {
+    advice_ = text("before the second, wait for ", phase_name(first.context));
+  } else if (first.path == Path::kWgmma && same_warp) {
+    advice_ = leaving(thread.warp->warpgroup->committed);
+  } else if (first.path == Path::kTmaStore && same_block && first.thread == thread.index) {
+    advice_ = leaving(static_cast<int>(thread.stores->groups.size()) - 1);
+  } else if (first.path == Path::kThread && same_warp) {
+    advice_ = "sync_warp between the two";
+  } else {
+    const bool waited = first.path == Path::kWgmma || first.path == Path::kTmaStore;
+    advice_ = text("nothing signals the end of the first: ",
+                   waited ? text("after its ", own_wait(first, ""), ", ") : "",
+                   same_block ? "arrive on a barrier" : "release a flag",
+                   ", and wait for that before the second");
+    unordered_ = {first, second};
+    for (const Signal& signal : signals_) consider(signal);
+  }
+  return fault;
+}
+
+std::string Reporter::advice() const { return advice_.empty() ? "" : "\n  fix:    " + advice_; }
+
+Fault Reporter::missing_fence(const Access& first, const Access& second, Space space,
+                              const std::string& where) const {
+  return {
+      Hazard::kMissingFence,
+      text(where, " reaches the asynchronous proxy without a fence\n  first:  ", describe(first),
+           "\n  second: ", describe(second), "\n  fix:    ",
+           space == Space::kShared ? "fence_async_shared in each writing thread, before it signals"
+                                   : "fence_async_global after the wait, before the second")};
+}
+
+Fault Reporter::wrong_byte_count(const MBarrier& barrier, int block) const {
+  std::string report = text("block ", block, " expects ", barrier.expected_bytes, " bytes on ",
+                            phase_name({barrier.address, barrier.phases.ended}),
+                            ", but copies bring ", barrier.issued_bytes);
+  if (barrier.last_expect.file != nullptr) report += text("\n  expected at ", barrier.last_expect);
+  if (barrier.last_copy.file != nullptr) report += text("\n  copied at ", barrier.last_copy);
+  return {Hazard::kByteCount, report};
+}
+
+std::string Reporter::describe(const Sleep& sleep) const {
+  std::string words = text(sleep.call, " at ", sleep.site);
+  if (const MBarrier* barrier = sleep.mbarrier) {
+    return text(words, "\n      for ", phase_name({barrier->address, barrier->phases.ended}),
+                ", which lacks ", barrier->missing_arrivals, " of ", barrier->arrivals,
+                " arrivals");
+  }
+  if (sleep.named != nullptr) {
+    return text(words, "\n      on barrier ", sleep.value, ", which has ", sleep.named->arrived,
+                " of ", sleep.named->expected, " threads");
+  }
+  if (sleep.flag != nullptr) {
+    return text(words, "\n      for the value ", sleep.value, "; the flag holds ", *sleep.flag);
+  }
+  return words;
+}
+
+Fault Reporter::deadlock(std::span<const std::unique_ptr<Block>> blocks, int unstarted) const {
+  std::string report = "every thread that is left waits";
+  if (unstarted > 0) report += text(", and ", unstarted, " blocks have no room to start");
+  for (const auto& block : blocks) {
+    std::vector<std::pair<std::string, std::vector<int>>> places;
+    for (const Thread& thread : block->threads) {
+      if (thread.exited) continue;
+      const MBarrier* barrier = thread.sleep.mbarrier;
+      if (barrier != nullptr && barrier->missing_arrivals == 0 && barrier->issued_bytes > 0) {
+        return wrong_byte_count(*barrier, block->index);
+      }
+      const std::string place = describe(thread.sleep);
+      auto found = std::ranges::find(places, place, [](const auto& entry) { return entry.first; });
+      if (found == places.end()) found = places.insert(found, {place, {}});
+      found->second.push_back(thread.index);
+    }
+    for (const auto& [place, threads] : places) {
+      report +=
+          text("\n  ", who(block->index, threads.front()),
+               threads.size() > 1 ? text(" and ", threads.size() - 1, " more") : "", " in ", place);
+    }
+  }
+  return {Hazard::kDeadlock, report};
+}
+
+}  // namespace tilesieve::hw::sim

@@ -1,0 +1,80 @@
+// Puts faults into words, and keeps what only the words need.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "hw/sim/block.hpp"
+#include "hw/sim/fault.hpp"
+
+namespace tilesieve::hw::sim {
+
+// Something that a thread did and another could wait for.
+struct Signal {
+  enum class Kind : std::uint8_t { kMBarrier, kNamedBarrier, kFlag };
+
+  Kind kind;
+  int number;  // the mbarrier's address, the named barrier's number, or the flag's value
+  int phase;
+  Site site;
+  Moment sender;
+  Clock known;  // to the sender
+};
+
+class Reporter {
+ public:
+  struct BarrierName {
+    Site initialised;
+    const char* name = nullptr;
+    int stage = 0;
+    int stages = 0;
+  };
+
+  explicit Reporter(int threads) : roles_(threads) {}
+
+  void name_role(int thread, const char* role) { roles_[thread] = role; }
+  BarrierName& barrier_name(int address) { return barriers_[address]; }
+  void note(Signal signal);
+
+  [[nodiscard]] std::string who(const Thread& thread) const;
+  [[nodiscard]] std::string phase_name(BarrierPhase phase) const;
+
+  // `second`, by `thread`, is not ordered after `first`. `where` names the bytes.
+  Fault race(const Access& first, const Access& second, const Thread& thread,
+             const std::string& where);
+  [[nodiscard]] Fault missing_fence(const Access& first, const Access& second, Space space,
+                                    const std::string& where) const;
+  [[nodiscard]] Fault deadlock(std::span<const std::unique_ptr<Block>> blocks, int unstarted) const;
+  [[nodiscard]] Fault wrong_byte_count(const MBarrier& barrier, int block) const;
+
+  // Only the first fault is reported, so only it gets advice.
+  void close() { closed_ = true; }
+  [[nodiscard]] bool seeks_signal() const { return unordered_.has_value(); }
+  [[nodiscard]] std::string advice() const;
+
+ private:
+  struct Unordered {
+    Access first;
+    Access second;
+  };
+
+  [[nodiscard]] std::string who(int block, int thread) const;
+  [[nodiscard]] std::string describe(const Access& access) const;
+  [[nodiscard]] std::string describe(const Sleep& sleep) const;
+  [[nodiscard]] std::string describe(const Signal& signal) const;
+  void consider(const Signal& signal);
+
+  std::vector<const char*> roles_;
+  std::map<int, BarrierName> barriers_;
+  std::deque<Signal> signals_;  // the latest
+  std::optional<Unordered> unordered_;
+  std::string advice_;
+  bool closed_ = false;
+};
+
+}  // namespace tilesieve::hw::sim

@@ -1,0 +1,53 @@
+#include "hw/sim/seam/launch.hpp"
+
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+#include <string_view>
+
+#include "hw/sim/machine.hpp"
+
+namespace tilesieve::hw {
+namespace {
+
+using namespace sim;
+
+Options default_options() {
+  const char* checks = std::getenv("TILESIEVE_SIM_CHECKS");
+  return {.find_races = checks == nullptr || std::string_view(checks) != "0"};
+}
+
+}  // namespace
+
+void sim::run_grid(const Grid& grid) {
+  if (grid.blocks < 1) {
+    throw Error(Error::Kind::kRuntime, text(grid.name, ": a launch of ", grid.blocks, " blocks"));
+  }
+  std::optional<Session> own;
+  Session* session = Session::current();
+  if (session == nullptr) session = &own.emplace(default_options());
+  Machine(grid, *session).run();
+}
+
+int multiprocessor_count() {
+  const Session* session = Session::current();
+  return session != nullptr ? session->options().multiprocessors : Options{}.multiprocessors;
+}
+
+void zero_async(void* data, std::size_t bytes, Stream /*stream*/) {
+  Session* session = Session::current();
+  if (session != nullptr && session->has_regions() && bytes > 0) {
+    Session::Region* region = session->region_at_or_before(data);
+    const std::size_t offset = region != nullptr ? static_cast<std::byte*>(data) - region->data : 0;
+    if (region == nullptr || !region->shadow || offset + bytes > region->bytes) {
+      throw Fault(Hazard::kOutOfBounds, "zero_async reaches outside every tensor that is written");
+    }
+    region->shadow->for_cells(offset, bytes,
+                              [](Shadow::Cell& cell, std::size_t /*start*/, std::uint16_t mask) {
+                                cell.written |= mask;
+                              });
+  }
+  std::memset(data, 0, bytes);
+}
+
+}  // namespace tilesieve::hw

@@ -1,0 +1,138 @@
+#include "hw/sim/seam/memory.hpp"
+
+#include <cstring>
+
+#include "hw/sim/accessor.hpp"
+
+namespace tilesieve::hw {
+namespace {
+
+using namespace sim;
+
+constexpr int kMatrixRowBytes = 16;
+
+std::byte* reach_shared(Thread& thread, SharedAddress address, Shape shape, SharedOp op,
+                        Site site) {
+  if (thread.machine->session().options().count_banks) {
+    for (int byte = 0; byte < shape.bytes; byte += shape.width) {
+      thread.warp->banks.record(site, op, shape.width, thread.lane(), address.offset + byte);
+    }
+  }
+  const bool reads = op == SharedOp::kLoad || op == SharedOp::kLoadMatrices;
+  return Accessor(thread, reads ? Effect::kRead : Effect::kWrite, site)
+      .shared(address.offset, shape.bytes, shape.width);
+}
+
+// The host may read a plan with the kernels' own code.
+void reach_global(const void* address, Shape shape, Effect effect, Site site) {
+  if (Thread* thread = running_thread()) {
+    Accessor(*thread, effect, site).global(address, shape.bytes, shape.width);
+  }
+}
+
+// Each row counts as an access by the lane that names it.
+void move_matrices(SharedAddress row, Array<std::uint32_t, 4>& words, SharedOp op, Site site) {
+  struct Lane {
+    SharedAddress row;
+    Array<std::uint32_t, 4>& words;
+  } mine{row, words};
+  Thread& thread = this_thread();
+  const bool loads = op == SharedOp::kLoadMatrices;
+  const char* call = loads ? "load_matrices" : "store_matrices";
+  meet(thread, thread.warp->meeting, call, site, mine, [&](auto of) {
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      std::byte* bytes = reach_shared(thread.warp->lanes[lane], of(lane).row,
+                                      {kMatrixRowBytes, kMatrixRowBytes}, op, site);
+      for (int pair = 0; pair < 4; ++pair, bytes += sizeof(std::uint32_t)) {
+        std::uint32_t& word = of(lane % 8 * 4 + pair).words[lane / 8];
+        if (loads) {
+          std::memcpy(&word, bytes, sizeof(word));
+        } else {
+          std::memcpy(bytes, &word, sizeof(word));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+SharedAddress sim::shared_address(const void* object) {
+  const std::ptrdiff_t offset =
+      static_cast<const std::byte*>(object) - this_thread().block->shared();
+  if (offset < 0 || offset > this_thread().block->shared_bytes) {
+    throw Fault(Hazard::kOutOfBounds, this_thread().machine->reporter().who(this_thread()) +
+                                          " takes the shared address of something outside it");
+  }
+  return {static_cast<std::uint32_t>(offset)};
+}
+
+void sim::read_shared(void* value, SharedAddress address, Shape shape, Site site) {
+  std::memcpy(value, reach_shared(this_thread(), address, shape, SharedOp::kLoad, site),
+              shape.bytes);
+}
+
+void sim::write_shared(SharedAddress address, const void* value, Shape shape, Site site) {
+  std::memcpy(reach_shared(this_thread(), address, shape, SharedOp::kStore, site), value,
+              shape.bytes);
+}
+
+void sim::read_global(void* value, const void* address, Shape shape, Site site) {
+  reach_global(address, shape, Effect::kRead, site);
+  std::memcpy(value, address, shape.bytes);
+}
+
+void sim::write_global(void* address, const void* value, Shape shape, Site site) {
+  reach_global(address, shape, Effect::kWrite, site);
+  std::memcpy(address, value, shape.bytes);
+}
+
+Array<std::uint32_t, 4> load_matrices(SharedAddress row, Site site) {
+  Array<std::uint32_t, 4> words{};
+  move_matrices(row, words, SharedOp::kLoadMatrices, site);
+  return words;
+}
+
+void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Site site) {
+  Array<std::uint32_t, 4> copy = words;
+  move_matrices(row, copy, SharedOp::kStoreMatrices, site);
+}
+
+int atomic_add(int* counter, int amount, Site site) {
+  Thread& thread = this_thread();
+  thread.machine->yield(thread);  // lets another block get there first
+  reach_global(counter, kShapeOf<int>, Effect::kAtomic, site);
+  const int earlier = *counter;
+  *counter = static_cast<int>(static_cast<unsigned>(earlier) + static_cast<unsigned>(amount));
+  wake(thread.machine->flag(counter).waiting);
+  return earlier;
+}
+
+void store_release(int* flag, int value, Site site) {
+  Thread& thread = this_thread();
+  thread.machine->yield(thread);
+  reach_global(flag, kShapeOf<int>, Effect::kAtomic, site);
+  *flag = value;
+  Flag& state = thread.machine->flag(flag);
+  state.released = {};
+  if (!suffers(thread, Damage::kRelaxRelease, site)) {
+    thread.machine->reporter().note(
+        {Signal::Kind::kFlag, value, 0, site, thread.view.now, thread.view.known});
+    thread.view.release_into(state.released);
+  }
+  wake(state.waiting);
+}
+
+void wait_until_equal(const int* flag, int value, Site site) {
+  Thread& thread = this_thread();
+  if (suffers(thread, Damage::kSkipFlagWait, site)) return;
+  reach_global(flag, kShapeOf<int>, Effect::kAtomic, site);
+  Flag& state = thread.machine->flag(flag);
+  while (*flag != value) {
+    thread.machine->sleep(thread, state.waiting,
+                          {.call = "wait_until_equal", .site = site, .flag = flag, .value = value});
+  }
+  thread.view.known.join(state.released);
+}
+
+}  // namespace tilesieve::hw

@@ -1,0 +1,61 @@
+#include "hw/sim/session.hpp"
+
+#include <cstring>
+#include <utility>
+
+#include "hw/sim/fault.hpp"
+
+namespace tilesieve::hw::sim {
+namespace {
+
+thread_local Session* innermost = nullptr;
+
+}  // namespace
+
+Session::Session(Options options)
+    : options_(std::move(options)), outer_(std::exchange(innermost, this)) {}
+
+Session::~Session() { innermost = outer_; }
+
+Session* Session::current() { return innermost; }
+
+void Session::declare(const std::string& name, const void* data, std::size_t bytes,
+                      Contents contents) {
+  if (bytes == 0) return;
+  Region region{static_cast<const std::byte*>(data), bytes, std::nullopt, name};
+  if (contents == Contents::kUnwritten) {
+    std::memset(const_cast<void*>(data), kPoison, bytes);
+    region.shadow.emplace(name, Space::kGlobal, bytes, false);
+  }
+  regions_.insert_or_assign(region.data, std::move(region));
+}
+
+std::set<Mutation> Session::possible_mutations() const {
+  std::set<Mutation> mutations;
+  for (const auto& [point, mutated] : mutated_) {
+    const auto& [file, line, damage] = point;
+    mutations.insert({file_of({file, line}), line, damage});
+  }
+  return mutations;
+}
+
+bool Session::suffers(Damage damage, Site site) {
+  const auto [entry, is_new] = mutated_.try_emplace({site.file, site.line, damage}, false);
+  if (is_new && options_.mutation) {
+    entry->second = *options_.mutation == Mutation{file_of(site), site.line, damage};
+  }
+  return entry->second;
+}
+
+Session::Region* Session::region_at_or_before(const void* address) {
+  const auto after = regions_.upper_bound(static_cast<const std::byte*>(address));
+  return after == regions_.begin() ? nullptr : &std::prev(after)->second;
+}
+
+void Session::forget_accesses() {
+  for (auto& [data, region] : regions_) {
+    if (region.shadow) region.shadow->forget_accesses();
+  }
+}
+
+}  // namespace tilesieve::hw::sim

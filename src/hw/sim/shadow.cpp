@@ -1,0 +1,58 @@
+#include "hw/sim/shadow.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <tuple>
+#include <utility>
+
+namespace tilesieve::hw::sim {
+namespace {
+
+void overwrite(std::vector<Access>& accesses, std::uint16_t bytes) {
+  for (Access& access : accesses) access.bytes &= ~bytes;
+  std::erase_if(accesses, [](const Access& access) { return access.bytes == 0; });
+}
+
+auto source_of(const Access& access) {
+  return std::tuple(access.finished.agent.block, access.finished.agent.index, access.agents,
+                    access.bytes);
+}
+
+// Memory that is read for ever and never written must not grow: an agent's last access stands for
+// its earlier ones.
+void append(std::vector<Access>& accesses, const Access& access) {
+  constexpr std::size_t kLong = 1024;
+  if (accesses.size() >= kLong && accesses.size() == accesses.capacity()) {
+    std::ranges::reverse(accesses);
+    std::ranges::stable_sort(accesses, {}, source_of);
+    accesses.erase(std::ranges::unique(accesses, {}, source_of).begin(), accesses.end());
+    accesses.reserve(2 * accesses.size());
+  }
+  accesses.push_back(access);
+}
+
+}  // namespace
+
+void Shadow::Cell::record(const Access& access) {
+  if (access.effect == Effect::kWrite) {
+    overwrite(reads, access.bytes);
+    overwrite(writes, access.bytes);
+    written |= access.bytes;
+  }
+  append(access.effect == Effect::kRead ? reads : writes, access);
+}
+
+Shadow::Shadow(std::string name, Space space, std::size_t bytes, bool written)
+    : name_(std::move(name)),
+      space_(space),
+      cells_(ceil_div<std::size_t>(bytes, kCellBytes),
+             {.written = static_cast<std::uint16_t>(written ? 0xffff : 0)}) {}
+
+void Shadow::forget_accesses() {
+  for (Cell& cell : cells_) {
+    cell.writes.clear();
+    cell.reads.clear();
+  }
+}
+
+}  // namespace tilesieve::hw::sim

@@ -1,0 +1,72 @@
+// The recent accesses to each byte of a memory, kept so that a new one can be ordered against them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "hw/sim/clock.hpp"
+#include "hw/types.hpp"
+
+namespace tilesieve::hw::sim {
+
+// Who moves the bytes: a thread, or one of the units of the asynchronous proxy.
+enum class Path : std::uint8_t { kThread, kWgmma, kTmaLoad, kTmaStore };
+enum class Effect : std::uint8_t { kRead, kWrite, kAtomic };
+
+// A phase of the mbarrier at a shared address.
+struct BarrierPhase {
+  int barrier = -1;
+  int phase = 0;
+};
+
+struct Access {
+  Site site;
+  Moment finished;       // whoever follows this follows the access
+  BarrierPhase context;  // a TMA load's own phase; otherwise the last that the thread waited for
+  std::int16_t thread = 0;
+  Path path = Path::kThread;
+  Effect effect = Effect::kRead;
+  std::uint8_t agents = 1;  // four consecutive ones, for what all the warps of a wgmma read
+  std::uint16_t bytes = 0;  // a bit for each byte of the cell
+};
+
+class Shadow {
+ public:
+  static constexpr int kCellBytes = 16;
+
+  struct Cell {
+    std::vector<Access> writes;  // atomics too
+    std::vector<Access> reads;
+    std::uint16_t written = 0;
+
+    void record(const Access& access);
+  };
+
+  Shadow(std::string name, Space space, std::size_t bytes, bool written);
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] Space space() const { return space_; }
+
+  // Calls visit(cell, offset of the cell, a bit for each of its bytes in the range).
+  template <class Visit>
+  void for_cells(std::size_t offset, std::size_t bytes, Visit visit) {
+    const std::size_t end = offset + bytes;
+    for (std::size_t start = offset / kCellBytes * kCellBytes; start < end; start += kCellBytes) {
+      const std::uint32_t from = start < offset ? ~0U << (offset - start) : ~0U;
+      const std::uint32_t past = end - start < kCellBytes ? ~0U << (end - start) : 0;
+      visit(cells_[start / kCellBytes], start, static_cast<std::uint16_t>(from & ~past));
+    }
+  }
+
+  // The end of a kernel orders everything.
+  void forget_accesses();
+
+ private:
+  std::string name_;
+  Space space_;
+  std::vector<Cell> cells_;
+};
+
+}  // namespace tilesieve::hw::sim

@@ -1,0 +1,200 @@
+#include "hw/sim/tensor_core.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "hw/sim/accessor.hpp"
+#include "hw/sim/layout.hpp"
+#include "hw/sim/seam/math.hpp"
+
+#ifdef __x86_64__
+#define TS_FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define TS_FOR_EACH_VECTOR_WIDTH
+#endif
+
+namespace tilesieve::hw::sim {
+namespace {
+
+constexpr int kRows = 64;
+constexpr int kRowsPerWarp = kRows / kWarpsPerWarpgroup;
+constexpr int kMaxColumns = 256;
+constexpr int kDepthBytes = 2 * kChunkBytes;
+constexpr int kMaxDepth = kDepthBytes;
+
+struct Matrices {
+  alignas(64) float a[kMaxDepth][kRows];
+  alignas(64) float b[kMaxDepth][kMaxColumns];
+  alignas(64) float d[kRows][kMaxColumns];
+};
+
+template <float (*kWiden)(std::uint16_t)>
+void widen_pairs(const void* elements, int count, float* values) {
+  std::uint16_t bits[kChunkBytes / 2];
+  std::memcpy(bits, elements, count * sizeof(bits[0]));
+  for (int i = 0; i < count; ++i) values[i] = kWiden(bits[i]);
+}
+
+// Products of 16-bit numbers are exact in fp32, so the result does not depend on the vector width.
+TS_FOR_EACH_VECTOR_WIDTH void multiply_add(Matrices& m, int columns, int depth) {
+  constexpr int kWide = 16;
+  constexpr int kTall = 4;
+  using Lanes = float __attribute__((vector_size(kWide * sizeof(float)), may_alias));
+  for (int row = 0; row < kRows; row += kTall) {
+    for (int column = 0; column < columns; column += kWide) {
+      Lanes sums[kTall] = {};
+      for (int k = 0; k < depth; ++k) {
+        const Lanes b = *reinterpret_cast<const Lanes*>(&m.b[k][column]);
+        for (int i = 0; i < kTall; ++i) sums[i] += m.a[k][row + i] * b;
+      }
+      for (int i = 0; i < kTall; ++i) *reinterpret_cast<Lanes*>(&m.d[row + i][column]) += sums[i];
+    }
+  }
+}
+
+int first_row_of(int thread) { return thread / kWarpSize * kRowsPerWarp + thread % kWarpSize / 4; }
+
+// Calls visit(the pair of registers, the pair of elements of D that they hold).
+template <class Visit>
+void for_accumulator_pairs(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+  for (int thread = 0; thread < kWarpgroupSize; ++thread) {
+    const PendingWgmma& wgmma = threads[thread].wgmmas[index];
+    for (int i = 0; i < wgmma.columns / 2; i += 2) {
+      visit(wgmma.d + i, &m.d[first_row_of(thread) + i / 2 % 2 * 8][i / 4 * 8 + thread % 4 * 2]);
+    }
+  }
+}
+
+// Reads rows [first_row, end_row) of an operand into matrix[k][row].
+template <int kPitch>
+void read_shared_operand(Accessor& reader, const MatrixOperand& operand, int first_row, int end_row,
+                         float (*matrix)[kPitch]) {
+  const Descriptor descriptor(operand.descriptor);
+  const Format& format = *operand.format;
+  const int per_chunk = kChunkBytes / format.bytes;
+  const auto widen = [&](std::uint32_t address, float* values) {
+    format.widen(reader.shared(address, kChunkBytes, kChunkBytes), per_chunk, values);
+  };
+  if (operand.major == Major::kMN) {
+    for (int k = 0; k < 2 * per_chunk; ++k) {
+      for (int row = first_row; row < end_row; row += per_chunk) {
+        widen(descriptor.along_mn(row / per_chunk, k), &matrix[k][row]);
+      }
+    }
+    return;
+  }
+  for (int row = first_row; row < end_row; ++row) {
+    float values[kMaxDepth];
+    widen(descriptor.along_k(row, 0), values);
+    widen(descriptor.along_k(row, 1), values + per_chunk);
+    for (int k = 0; k < 2 * per_chunk; ++k) matrix[k][row] = values[k];
+  }
+}
+
+void read_fragments(const Thread* threads, std::size_t index, Matrices& m) {
+  for (int thread = 0; thread < kWarpgroupSize; ++thread) {
+    const PendingWgmma& wgmma = threads[thread].wgmmas[index];
+    const int per_word = 4 / wgmma.a.format->bytes;
+    float values[kChunkBytes];
+    wgmma.a.format->widen(wgmma.fragment.data(), 4 * per_word, values);
+    for (int word = 0; word < 4; ++word) {
+      const int row = first_row_of(thread) + word % 2 * 8;
+      const int k = (word / 2 * 4 + thread % 4) * per_word;
+      for (int i = 0; i < per_word; ++i) m.a[k + i][row] = values[word * per_word + i];
+    }
+  }
+}
+
+// Each warp reads its own rows of A, and all of B.
+void read_operands(Thread* threads, std::size_t index, Epoch group, Matrices& m) {
+  const PendingWgmma& wgmma = threads[0].wgmmas[index];
+  const auto leader = [&](int warp) -> Thread& {
+    return threads[std::ptrdiff_t{warp} * kWarpSize];
+  };
+  std::array<View, kWarpsPerWarpgroup> views;
+  for (int warp = 0; warp < kWarpsPerWarpgroup; ++warp) {
+    views[warp] = std::move(leader(warp).warp->wgmma_views[index]);
+  }
+  const auto reader = [&](int warp, std::uint8_t warps) {
+    Thread& thread = leader(warp);
+    return Accessor(thread,
+                    {wgmma.site,
+                     {thread.warp->tensor_core, group},
+                     thread.last_wait,
+                     static_cast<std::int16_t>(thread.index),
+                     Path::kWgmma,
+                     Effect::kRead,
+                     warps},
+                    std::span(views).subspan(warp, warps));
+  };
+  if (wgmma.a.fragment != nullptr) {
+    read_fragments(threads, index, m);
+  } else {
+    for (int warp = 0; warp < kWarpsPerWarpgroup; ++warp) {
+      Accessor own = reader(warp, 1);
+      read_shared_operand(own, leader(warp).wgmmas[index].a, warp * kRowsPerWarp,
+                          (warp + 1) * kRowsPerWarp, m.a);
+    }
+  }
+  Accessor all = reader(0, kWarpsPerWarpgroup);
+  read_shared_operand(all, wgmma.b, 0, wgmma.columns, m.b);
+}
+
+void check_agreement(const Thread* threads) {
+  const auto same = [](const PendingWgmma& x, const PendingWgmma& y) {
+    return x.columns == y.columns && x.accumulate == y.accumulate &&
+           x.a.descriptor == y.a.descriptor && x.b.descriptor == y.b.descriptor;
+  };
+  for (const Thread& thread : std::span(threads, kWarpgroupSize)) {
+    if (std::ranges::equal(thread.wgmmas, threads[0].wgmmas, same)) continue;
+    fail(Hazard::kMisuse, thread, thread.warp->warpgroup->meeting.site,
+         "commits other wgmmas, or other descriptors, than the first thread of its warpgroup");
+  }
+}
+
+}  // namespace
+
+template <>
+const Format& format_of<BFloat16>() {
+  static constexpr Format kFormat{2, widen_pairs<widen_bfloat16>};
+  return kFormat;
+}
+
+template <>
+const Format& format_of<Float16>() {
+  static constexpr Format kFormat{2, widen_pairs<widen_float16>};
+  return kFormat;
+}
+
+void execute_wgmmas(Thread* first, Epoch group) {
+  check_agreement(first);
+  thread_local const auto matrices = std::make_unique<Matrices>();
+  Matrices& m = *matrices;
+  const std::vector<PendingWgmma>& wgmmas = first->wgmmas;
+  constexpr std::size_t kPairBytes = 2 * sizeof(float);
+  // D stays out of the threads' registers for as long as wgmmas add to it.
+  for (std::size_t i = 0; i < wgmmas.size(); ++i) {
+    const PendingWgmma& wgmma = wgmmas[i];
+    if (!wgmma.accumulate) {
+      for (auto& row : m.d) std::fill_n(row, wgmma.columns, 0.0F);
+    } else if (i == 0 || wgmmas[i - 1].d != wgmma.d) {
+      for_accumulator_pairs(first, i, m, [](const float* registers, float* elements) {
+        std::memcpy(elements, registers, kPairBytes);
+      });
+    }
+    read_operands(first, i, group, m);
+    multiply_add(m, wgmma.columns, kDepthBytes / wgmma.b.format->bytes);
+    if (i + 1 == wgmmas.size() || wgmmas[i + 1].d != wgmma.d) {
+      for_accumulator_pairs(first, i, m, [](float* registers, const float* elements) {
+        std::memcpy(registers, elements, kPairBytes);
+      });
+    }
+  }
+  for (Thread& thread : std::span(first, kWarpgroupSize)) {
+    thread.wgmmas.clear();
+    thread.warp->wgmma_views.clear();
+  }
+}
+
+}  // namespace tilesieve::hw::sim
