@@ -26,19 +26,20 @@ __global__ void regroup(float* x) {
 }
 """
 
-# 64 values stay live across the loop, in 32 registers. ROUND is the loop's body.
+# 64 values are live at once, in 32 registers.
 SPILLING = """
-#define EACH _Pragma("unroll") for (int i = 0; i < 64; ++i)
-__global__ __launch_bounds__(1024, 2) void hoard(volatile float* x, int rounds) {
+__device__ __forceinline__ void reverse(volatile float* x) {
   float held[64];
-  EACH held[i] = x[i];
+  for (int i = 0; i < 64; ++i) held[i] = x[i];
+  for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+}
+__global__ __launch_bounds__(1024, 2) void hoard(volatile float* x, int rounds) {
 #pragma unroll 1
-  for (int round = 0; round < rounds; ++round) { ROUND }
-  EACH x[i] = held[i];
+  for (int round = 0; round < rounds; ++round) BODY
 }
 """
-SPILLS_AROUND_LOOP = SPILLING.replace("ROUND", "x[round] = 1;")
-SPILLS_IN_LOOP = SPILLING.replace("ROUND", "EACH held[i] *= x[i];")
+SPILLS_AFTER_LOOP = SPILLING.replace("BODY", "x[round] = 1; reverse(x);")
+SPILLS_IN_LOOP = SPILLING.replace("BODY", "reverse(x);")
 
 
 @pytest.fixture
@@ -72,10 +73,10 @@ def check(tmp_path, capsys):
         (CLEAN, "", 0, "1 kernels, 0 faults"),
         ("int no_kernel;", "", 1, "no report names a kernel"),
         (IGNORED_SETMAXNREG, "", 1, "C75"),
-        (SPILLS_AROUND_LOOP, "999 | another | a reason", 1, "0 are allowed"),
-        (SPILLS_AROUND_LOOP, "8 | hoard | a reason", 1, "8 are allowed"),
+        (SPILLS_AFTER_LOOP, "999 | another | a reason", 1, "0 are allowed"),
+        (SPILLS_AFTER_LOOP, "8 | hoard | a reason", 1, "8 are allowed"),
         (CLEAN, "999 | hoard", 2, "allowed.txt:1"),
-        pytest.param(SPILLS_AROUND_LOOP, "999 | hoard | a", 0, "0 faults", marks=needs_cuobjdump),
+        pytest.param(SPILLS_AFTER_LOOP, "999 | hoard | a", 0, "0 faults", marks=needs_cuobjdump),
         pytest.param(SPILLS_IN_LOOP, "9999 | hoard | a", 1, "main loop", marks=needs_cuobjdump),
     ],
     ids=["clean", "empty", "c75", "unlisted", "too_many", "no_reason", "listed", "in_loop"],
