@@ -24,6 +24,12 @@ struct BFloat16 {
 struct Float16 {
   std::uint16_t bits;
 };
+struct Float8E4M3 {
+  std::uint8_t bits;
+};
+struct Float8E5M2 {
+  std::uint8_t bits;
+};
 
 template <class T>
 TS_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {

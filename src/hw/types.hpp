@@ -60,6 +60,24 @@ class alignas(8) Barrier {
 // The shared memory of a kernel that needs none.
 struct NoSharedMemory {};
 
+// What a launch may ask for beyond a grid.
+struct LaunchOptions {
+  // Consecutive blocks that run together and reach each other's shared memory; at most 8.
+  int cluster_blocks = 1;
+  // The kernel may start before the stream's previous one ends: see wait_for_previous_kernel.
+  bool starts_early = false;
+};
+
+// How many of a kernel's blocks must fit on one SM, which caps its registers.
+template <class Kernel>
+inline constexpr int kBlocksPerMultiprocessor = 1;
+template <class Kernel>
+  requires requires { Kernel::kBlocksPerMultiprocessor; }
+inline constexpr int kBlocksPerMultiprocessor<Kernel> = Kernel::kBlocksPerMultiprocessor;
+
+// Which lines L2 gives up first. The values are the hardware's encodings of these policies.
+enum class Eviction : std::uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
 // Which axis of a wgmma operand is contiguous: the summed one, or the other.
 enum class Major : std::uint8_t { kK, kMN };
 
@@ -83,6 +101,7 @@ struct TensorMapSpec {
   std::array<std::int64_t, kMaxRank> byte_strides{};  // the first is ignored
   std::array<int, kMaxRank> box{};
   Swizzle swizzle = Swizzle::kNone;
+  bool fetch_256_bytes = false;  // a miss in L2 fetches 256 bytes instead of 128
 };
 
 }  // namespace tilesieve::hw

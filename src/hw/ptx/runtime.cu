@@ -37,6 +37,27 @@ decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+struct LaunchConfig {
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{};
+
+  LaunchConfig(const detail::Entry& entry, int blocks, Stream stream, LaunchOptions options)
+      : config{dim3(blocks), dim3(entry.threads), static_cast<std::size_t>(entry.shared_bytes),
+               stream,       attributes,          0} {
+    if (options.cluster_blocks > 1) {
+      cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+      cluster.id = cudaLaunchAttributeClusterDimension;
+      cluster.val.clusterDim = {static_cast<unsigned>(options.cluster_blocks), 1, 1};
+    }
+    if (options.starts_early) {
+      cudaLaunchAttribute& early = attributes[config.numAttrs++];
+      early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      early.val.programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;  // `config` points into this object
+};
+
 }  // namespace
 
 int multiprocessor_count() {
@@ -77,10 +98,12 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   static_assert(static_cast<int>(Swizzle::k128Bytes) == CU_TENSOR_MAP_SWIZZLE_128B);
   TensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(
-        &map.encoded, type, spec.rank, const_cast<void*>(spec.data), extents, strides + 1, box,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(spec.swizzle),
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return tensor_map_encoder()(&map.encoded, type, spec.rank, const_cast<void*>(spec.data),
+                                extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                static_cast<CUtensorMapSwizzle>(spec.swizzle),
+                                spec.fetch_256_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -106,7 +129,19 @@ void allow_shared_bytes(const void* kernel, int bytes, std::atomic<std::uint64_t
   devices_done.fetch_or(bit, std::memory_order_release);
 }
 
-void check_launch(const char* kernel_name) { check(cudaGetLastError(), kernel_name); }
+void launch_entry(const Entry& entry, int blocks, const void* params, Stream stream,
+                  LaunchOptions options) {
+  const LaunchConfig launch(entry, blocks, stream, options);
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&launch.config, entry.function, &argument), entry.name);
+}
+
+int fitting_clusters(const Entry& entry, int cluster_blocks) {
+  const LaunchConfig launch(entry, cluster_blocks, nullptr, {.cluster_blocks = cluster_blocks});
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, entry.function, &launch.config), entry.name);
+  return clusters;
+}
 
 }  // namespace detail
 }  // namespace tilesieve::hw

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "hw/types.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::hw {
@@ -17,7 +18,17 @@ void zero_async(void* data, std::size_t bytes, Stream stream);
 namespace detail {
 
 void allow_shared_bytes(const void* kernel, int bytes, std::atomic<std::uint64_t>& devices_done);
-void check_launch(const char* kernel_name);
+
+struct Entry {
+  const void* function;
+  const char* name;
+  int threads;
+  int shared_bytes;
+};
+
+void launch_entry(const Entry& entry, int blocks, const void* params, Stream stream,
+                  LaunchOptions options);
+int fitting_clusters(const Entry& entry, int cluster_blocks);
 
 }  // namespace detail
 }  // namespace tilesieve::hw

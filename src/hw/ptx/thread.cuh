@@ -12,7 +12,7 @@ inline constexpr std::uint32_t kAllLanes = ~0U;
 TS_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TS_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 TS_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
-TS_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+TS_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // T is a 32-bit number.
 template <class T>

@@ -36,6 +36,29 @@ TS_DEVICE void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> a
       : "memory");
 }
 
+TS_DEVICE void tma_load(SharedAddress to, const TensorMap& map, Coordinates<3> at, Barrier& filled,
+                        Eviction eviction, Site = {}) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to.offset),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(address_of(filled).offset),
+      "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
+TS_DEVICE void tma_prefetch(const TensorMap& map, Coordinates<3> at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2])
+               : "memory");
+}
+
+TS_DEVICE void tma_store(const TensorMap& map, Coordinates<3> at, SharedAddress from, Site = {}) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(from.offset)
+      : "memory");
+}
+
 // A hint: starts bringing a box into L2.
 TS_DEVICE void tma_prefetch(const TensorMap& map, Coordinates<4> at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),

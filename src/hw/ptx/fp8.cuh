@@ -1,0 +1,53 @@
+// The 8-bit floating-point formats: products on the tensor cores, and conversions.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "hw/ptx/wgmma.cuh"
+#include "hw/types.hpp"
+
+namespace tilesieve::hw {
+namespace detail {
+
+template <class Format>
+inline constexpr const char* kFormatSuffix = std::is_same_v<Format, Float8E4M3> ? ".e4m3" : ".e5m2";
+
+template <class FormatA, class FormatB>
+inline constexpr Text kFp8ShapeAndTypes =
+    Text{} + "k32.f32" + kFormatSuffix<FormatA> + kFormatSuffix<FormatB>;
+
+}  // namespace detail
+
+// D[64, N] (+)= A[64, 32] B[32, N], on bytes in the named formats. The sum keeps about 14 bits.
+template <class FormatA, class FormatB, int kColumns>
+TS_DEVICE void wgmma_fp8(Accumulator<kColumns>& d, SharedOperand<std::uint8_t, Major::kK> a,
+                         SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site = {}) {
+  using namespace detail;
+  Wgmma<kColumns>::template issue<Spelled<kFp8ShapeAndTypes<FormatA, FormatB>>, Spelled<Text{}>>(
+      d.registers, a.descriptor, b.descriptor, accumulate);
+}
+
+// Byte for byte, the fragment is laid out like a 16-bit one.
+template <class FormatA, class FormatB, int kColumns>
+TS_DEVICE void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>& a,
+                         SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site = {}) {
+  using namespace detail;
+  Wgmma<kColumns>::template issue<Spelled<kFp8ShapeAndTypes<FormatA, FormatB>>, Spelled<Text{}>>(
+      d.registers, a.registers, b.descriptor, accumulate);
+}
+
+// Rounds two numbers to nearest even and saturates; NaN stays NaN. `low` takes the lower address.
+template <class Format>
+TS_DEVICE std::uint16_t pack_fp8(float low, float high) {
+  std::uint16_t pair;
+  if constexpr (std::is_same_v<Format, Float8E4M3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    static_assert(std::is_same_v<Format, Float8E5M2>);
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+}  // namespace tilesieve::hw
