@@ -1,0 +1,16 @@
+// For the files that call the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/errors.hpp"
+
+namespace tilesieve {
+
+inline void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  fail_runtime(doing, ": ", cudaGetErrorString(status));
+}
+
+}  // namespace tilesieve

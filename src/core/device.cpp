@@ -1,0 +1,90 @@
+#include "core/device.hpp"
+
+#include <string>
+#include <vector>
+
+#include "core/errors.hpp"
+#include "core/views.hpp"
+
+#ifdef TILESIEVE_HAS_CUDA
+#include "core/cuda.hpp"
+#endif
+
+namespace tilesieve {
+namespace {
+
+struct Census {
+  std::vector<GpuInfo> gpus;
+  std::string why_none;
+};
+
+Census take_census() {
+#ifdef TILESIEVE_HAS_CUDA
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return {{},
+            cuda_versions().driver == 0 ? "there is no CUDA driver" : cudaGetErrorString(status)};
+  }
+  Census census;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp gpu{};
+    check_cuda(cudaGetDeviceProperties(&gpu, index), "reading a GPU's properties");
+    census.gpus.push_back({Device::cuda(index), gpu.name, gpu.major * 10 + gpu.minor,
+                           gpu.multiProcessorCount, gpu.totalGlobalMem,
+                           static_cast<std::size_t>(gpu.l2CacheSize)});
+  }
+  return census;
+#else
+  return {{}, "tilesieve was built without CUDA"};
+#endif
+}
+
+const Census& census() {
+  static const Census taken = take_census();
+  return taken;
+}
+
+}  // namespace
+
+std::string_view version() { return TILESIEVE_VERSION; }
+
+std::vector<GpuInfo> gpus() { return census().gpus; }
+
+CudaVersions cuda_versions() {
+  CudaVersions versions;
+#ifdef TILESIEVE_HAS_CUDA
+  versions.runtime = CUDART_VERSION;
+  cudaDriverGetVersion(&versions.driver);
+#endif
+  return versions;
+}
+
+const GpuInfo& gpu_info(Device device) {
+  const auto& [gpus, why_none] = census();
+  if (gpus.empty()) fail_value("device ", device, " cannot be used: ", why_none);
+  if (device.index < 0 || device.index >= std::ssize(gpus)) {
+    fail_value("device ", device, " does not exist; the last GPU is ", gpus.back().device);
+  }
+  return gpus[device.index];
+}
+
+DeviceGuard::DeviceGuard(Device device) {
+  if (!is_gpu(device)) return;
+  gpu_info(device);
+#ifdef TILESIEVE_HAS_CUDA
+  int current = 0;
+  check_cuda(cudaGetDevice(&current), "finding the current device");
+  if (current == device.index) return;
+  check_cuda(cudaSetDevice(device.index), "choosing a device");
+  restore_ = current;
+#endif
+}
+
+DeviceGuard::~DeviceGuard() {  // NOLINT(modernize-use-equals-default)
+#ifdef TILESIEVE_HAS_CUDA
+  if (restore_ >= 0) cudaSetDevice(restore_);
+#endif
+}
+
+}  // namespace tilesieve
