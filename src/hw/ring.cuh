@@ -18,6 +18,8 @@ struct Ring {
     for (int stage = 0; stage < kDepth; ++stage) {
       init_barrier(filled[stage], writers, site);
       init_barrier(emptied[stage], readers, site);
+      name_barrier(filled[stage], "filled", stage, kDepth);
+      name_barrier(emptied[stage], "emptied", stage, kDepth);
     }
   }
 };

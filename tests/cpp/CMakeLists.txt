@@ -9,3 +9,4 @@ function(tilesieve_add_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 600)
 endfunction()
+add_subdirectory(conformance)

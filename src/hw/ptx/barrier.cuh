@@ -30,6 +30,9 @@ TS_DEVICE void init_barrier(Barrier& barrier, int arrivals, Site = {}) {
                : "memory");
 }
 
+// Lets the simulator's reports speak of a ring's stages and iterations.
+TS_DEVICE void name_barrier(Barrier&, const char* /*name*/, int /*stage*/, int /*stages*/) {}
+
 TS_DEVICE void fence_barrier_init(Site = {}) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

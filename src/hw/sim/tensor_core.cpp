@@ -4,9 +4,9 @@
 #include <cstring>
 #include <vector>
 
+#include "core/float16.hpp"
 #include "hw/sim/accessor.hpp"
 #include "hw/sim/layout.hpp"
-#include "hw/sim/seam/math.hpp"
 
 #ifdef __x86_64__
 #define TS_FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -29,11 +29,11 @@ struct Matrices {
   alignas(64) float d[kRows][kMaxColumns];
 };
 
-template <float (*kWiden)(std::uint16_t)>
-void widen_pairs(const void* elements, int count, float* values) {
-  std::uint16_t bits[kChunkBytes / 2];
-  std::memcpy(bits, elements, count * sizeof(bits[0]));
-  for (int i = 0; i < count; ++i) values[i] = kWiden(bits[i]);
+template <class Element>
+void widen_chunk(const void* chunk, float* values) {
+  std::array<Element, kChunkBytes / sizeof(Element)> elements;
+  std::memcpy(elements.data(), chunk, kChunkBytes);
+  for (const Element element : elements) *values++ = to_float(element);
 }
 
 // Products of 16-bit numbers are exact in fp32, so the result does not depend on the vector width.
@@ -74,7 +74,7 @@ void read_shared_operand(Accessor& reader, const MatrixOperand& operand, int fir
   const Format& format = *operand.format;
   const int per_chunk = kChunkBytes / format.bytes;
   const auto widen = [&](std::uint32_t address, float* values) {
-    format.widen(reader.shared(address, kChunkBytes, kChunkBytes), per_chunk, values);
+    format.widen(reader.shared(address, kChunkBytes, kChunkBytes), values);
   };
   if (operand.major == Major::kMN) {
     for (int k = 0; k < 2 * per_chunk; ++k) {
@@ -97,7 +97,7 @@ void read_fragments(const Thread* threads, std::size_t index, Matrices& m) {
     const PendingWgmma& wgmma = threads[thread].wgmmas[index];
     const int per_word = 4 / wgmma.a.format->bytes;
     float values[kChunkBytes];
-    wgmma.a.format->widen(wgmma.fragment.data(), 4 * per_word, values);
+    wgmma.a.format->widen(wgmma.fragment.data(), values);
     for (int word = 0; word < 4; ++word) {
       const int row = first_row_of(thread) + word % 2 * 8;
       const int k = (word / 2 * 4 + thread % 4) * per_word;
@@ -157,13 +157,13 @@ void check_agreement(const Thread* threads) {
 
 template <>
 const Format& format_of<BFloat16>() {
-  static constexpr Format kFormat{2, widen_pairs<widen_bfloat16>};
+  static constexpr Format kFormat{2, widen_chunk<BFloat16>};
   return kFormat;
 }
 
 template <>
 const Format& format_of<Float16>() {
-  static constexpr Format kFormat{2, widen_pairs<widen_float16>};
+  static constexpr Format kFormat{2, widen_chunk<Float16>};
   return kFormat;
 }
 

@@ -42,7 +42,7 @@ class RegisterGuard {
 // How the tensor cores read an element type.
 struct Format {
   int bytes;
-  void (*widen)(const void* elements, int count, float* values);
+  void (*widen)(const void* chunk, float* values);  // 16 bytes at a time
 };
 
 template <class Element>
@@ -96,7 +96,7 @@ struct Fragment {
     guard.touch(index.site);
     return registers[index.value];
   }
-  std::uint32_t operator[](int index) const { return registers[index]; }
+  std::uint32_t operator[](sim::Index index) const { return registers[index.value]; }
 };
 
 template <int kColumns, class Element, Major kMajorA, Major kMajorB>

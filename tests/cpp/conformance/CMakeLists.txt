@@ -1,0 +1,16 @@
+set(sources main.cu arithmetic.cu copies.cu pipelines.cu products.cu warps.cu)
+
+add_executable(conformance_sim)
+tilesieve_simulate(conformance_sim ${sources})
+target_link_libraries(conformance_sim PRIVATE tilesieve_simulator)
+add_test(NAME conformance.simulator COMMAND conformance_sim)
+
+if(TILESIEVE_HAS_CUDA)
+  add_executable(conformance_gpu ${sources} ${PROJECT_SOURCE_DIR}/src/hw/ptx/runtime.cu)
+  target_include_directories(conformance_gpu PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                                     ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(conformance_gpu PRIVATE TILESIEVE_WATCHDOG)
+  target_link_libraries(conformance_gpu PRIVATE CUDA::cudart_static)
+  add_test(NAME conformance.gpu COMMAND conformance_gpu)
+  set_tests_properties(conformance.gpu PROPERTIES SKIP_RETURN_CODE 77)
+endif()
