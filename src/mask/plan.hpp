@@ -88,14 +88,17 @@ struct Plan {
         band.min_lag > band.max_lag ? Range{} : intersection(band.rows_seeing(keys), {0, q_len})};
   }
 
-  [[nodiscard]] TS_HOST_DEVICE RowBlock row_block(int slice, int index) const {
-    if (has_intervals()) {
-      return hw::load_constant(row_blocks + std::int64_t{slice} * row_block_count() + index);
-    }
+  // The block as it would be with no intervals.
+  [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_of_band(int index) const {
     const Range rows = rows_of(index);
     const Range keys = intersection(band.keys_seen_by(rows), {0, kv_len});
     if (keys.empty() || band.min_lag > band.max_lag) return {rows, {0, 0}};
     return {rows, {keys.begin / tile.keys, ceil_div(keys.end, tile.keys)}};
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE RowBlock row_block(int slice, int index) const {
+    if (!has_intervals()) return row_block_of_band(index);
+    return hw::load_constant(row_blocks + std::int64_t{slice} * row_block_count() + index);
   }
 
   [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_by_rank(int slice, int rank) const {

@@ -94,13 +94,13 @@ TS_FOR_EACH_WGMMA_WIDTH(TS_DEFINE_WGMMA)
 template <int kColumns>
 TS_DEVICE void pin(Accumulator<kColumns>& d) {
   TS_UNROLL
-  for (float& value : d.registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+f"(d.registers[i])::"memory");
 }
 
 template <class Element>
 TS_DEVICE void pin(Fragment<Element>& a) {
   TS_UNROLL
-  for (std::uint32_t& word : a.registers) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(a.registers[i])::"memory");
 }
 
 template <class T, int kSize>
