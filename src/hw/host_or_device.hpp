@@ -31,6 +31,16 @@ TS_HOST_DEVICE T load_constant(const T* address) {
 }
 #endif
 
+// Returns `value`, hiding where it came from. What is derived from it is then computed where it is
+// used, instead of before the main loop, where it would hold registers throughout.
+template <class T>
+TS_HOST_DEVICE T opaque(T value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // A word whose bits `first` to 31 are set; none if first >= 32. `first` is not negative.
 TS_HOST_DEVICE std::uint32_t ones_from(int first) {
 #ifdef __CUDA_ARCH__

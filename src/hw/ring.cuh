@@ -96,6 +96,13 @@ class RingReader : public RingCursor<kDepth> {
     return this->stage();
   }
 
+  // A cursor at the stage after this one, to wait on before this one is released.
+  [[nodiscard]] TS_DEVICE RingReader ahead() const {
+    RingReader next = *this;
+    next.advance();
+    return next;
+  }
+
   TS_DEVICE void release(Site site = {}) {
     arrive(this->emptied(), site);
     this->advance();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 
 namespace tilesieve::hw {
@@ -64,7 +65,7 @@ class alignas(1024) Tile {
  private:
   // In a cluster, an address's upper bits name the block.
   static TS_DEVICE std::uint32_t descriptor_start(SharedAddress address) {
-    return (address.offset & 0x3ffffU) / 16;
+    return opaque((address.offset & 0x3ffffU) / 16);
   }
 
   [[maybe_unused]] std::byte bytes_[kBytes];

@@ -129,7 +129,8 @@ struct Plan {
                                                          int first_row) const {
     const auto from = [first_row](int row) { return hw::ones_from(max_of(row - first_row, 0)); };
     const auto within = [&](Range rows) { return from(rows.begin) & ~from(rows.end); };
-    return within(runs.first) | within(runs.second) | ~within(band.rows_seeing({key, key + 1}));
+    const Range in_band = {key < kv_len ? key + band.min_lag : kFar, key + 1 + band.max_lag};
+    return within(runs.first) | within(runs.second) | ~within(in_band);
   }
 
   // `rows` without the hidden rows at either end.

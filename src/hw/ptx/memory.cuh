@@ -23,7 +23,8 @@ TS_DEVICE T load_shared(SharedAddress address, Site = {}) {
 
 template <class T>
 TS_DEVICE void store_shared(SharedAddress address, const T& value, Site = {}) {
-  detail::store_words(__cvta_shared_to_generic(address.offset), value);
+  detail::store_words(__cvta_shared_to_generic(address.offset), value,
+                      [](auto* word, auto bits) { *word = bits; });
 }
 
 template <class T>
@@ -33,7 +34,16 @@ TS_DEVICE T load_global(const T* address, Site = {}) {
 
 template <class T>
 TS_DEVICE void store_global(T* address, const T& value, Site = {}) {
-  detail::store_words(address, value);
+  detail::store_words(address, value, []<class Word>(Word* word, Word bits) {
+    if constexpr (sizeof(Word) == 16) {
+      // The compiler may split an assignment into four stores.
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(word), "r"(bits.x), "r"(bits.y),
+                   "r"(bits.z), "r"(bits.w)
+                   : "memory");
+    } else {
+      *word = bits;
+    }
+  });
 }
 
 // ldmatrix.x4: lanes 8m to 8m+7 name the 16-byte rows of matrix m. Word m of lane l receives

@@ -31,7 +31,8 @@ TS_DEVICE T uniform(T value, Site = {}) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-TS_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize); }
+// Masked after the shuffle, so that the compiler knows its range.
+TS_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize) & 31; }
 
 TS_DEVICE std::uint32_t ballot(bool vote, Site = {}) { return __ballot_sync(kAllLanes, vote); }
 TS_DEVICE bool warp_any(bool vote, Site = {}) { return __any_sync(kAllLanes, vote) != 0; }

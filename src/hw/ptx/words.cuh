@@ -30,12 +30,12 @@ TS_DEVICE T load_words(const void* address, Load load) {
   return value;
 }
 
-template <class T>
-TS_DEVICE void store_words(void* address, const T& value) {
+template <class T, class Store>
+TS_DEVICE void store_words(void* address, const T& value, Store store) {
   WordOf<T> words[kWordsIn<T>];
   std::memcpy(words, &value, sizeof(T));
   TS_UNROLL
-  for (int i = 0; i < kWordsIn<T>; ++i) static_cast<WordOf<T>*>(address)[i] = words[i];
+  for (int i = 0; i < kWordsIn<T>; ++i) store(static_cast<WordOf<T>*>(address) + i, words[i]);
 }
 
 }  // namespace tilesieve::hw::detail

@@ -1,0 +1,1 @@
+tilesieve_add_kernels(backward.cu engine.cu forward.cu)

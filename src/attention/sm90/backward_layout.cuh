@@ -1,0 +1,138 @@
+// What the roles of the backward kernel share: its shape, parameters and shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/problem.hpp"
+#include "attention/sm90/backward_workspace.cuh"
+#include "attention/sm90/operands.cuh"
+#include "attention/sm90/scores.cuh"
+#include "attention/sm90/step_queue.cuh"
+#include "attention/sm90/store_rows.cuh"
+#include "hw/ring.cuh"
+#include "hw/tile.cuh"
+#include "mask/plan.hpp"
+
+namespace tilesieve::attn::sm90 {
+
+struct BackwardShape {
+  int head_dim;
+  int value_dim;
+  int rows;        // of a tile
+  int keys = 128;  // 128: a math warpgroup takes half the keys. 64: half the channels.
+  int key_stages = 2;
+  int query_stages = 2;
+  int d_out_stages = 2;
+  int support_registers = 40;
+  bool overlap = true;
+  bool prefetch = true;
+};
+
+// A work item is one key tile of one KV head; a step is one block of rows of one query head.
+struct alignas(16) BackwardStep {
+  // What becomes of the step's share of dQ. With neither bit set, it is added to the running sum.
+  static constexpr std::uint32_t kCloses = StepFlags::kFirstFree;  // the last: round and store dQ
+  static constexpr std::uint32_t kNoShare = 2 * kCloses;           // the tile is empty
+
+  StepFlags flags;
+  int batch;
+  int head;
+  int row_block;
+  int kv_head;
+  int key_tile;
+  int mask_slice;
+  int turn;  // 1 + the key tile whose share comes just before, or 0 if this is the first
+
+  [[nodiscard]] TS_DEVICE bool closes() const { return (flags.bits & kCloses) != 0; }
+  [[nodiscard]] TS_DEVICE bool adds() const { return (flags.bits & (kCloses | kNoShare)) == 0; }
+  [[nodiscard]] TS_DEVICE bool follows() const { return turn != 0; }
+};
+
+struct BackwardParams {
+  InputMaps maps;
+  hw::TensorMap d_out_map;
+  mask::Plan plan;
+  Extents size;
+  ScoreScale scale;
+  float gradient_scale;
+  Operand d_q, d_k, d_v;
+  BackwardWorkspace workspace;
+  int items;
+  int spacing;
+  bool keys_ascend;
+  bool rows_ascend;
+};
+
+template <class ElementType, BackwardShape kShape>
+struct Backward {
+  using Element = ElementType;
+  static constexpr int kHeadDim = kShape.head_dim;
+  static constexpr int kValueDim = kShape.value_dim;
+  static constexpr int kRows = kShape.rows;
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kKeyStages = kShape.key_stages;
+  static constexpr int kQueryStages = kShape.query_stages;
+  static constexpr int kDOutStages = kShape.d_out_stages;
+  static constexpr int kMathWarps = kBackwardGroups * hw::kWarpsPerWarpgroup;
+  static constexpr int kSupportRegisters = kShape.support_registers;
+  static constexpr int kMathRegisters = (504 - kSupportRegisters) / kBackwardGroups;
+  static constexpr bool kOverlap = kShape.overlap;
+  static constexpr bool kPrefetch = kShape.prefetch;
+
+  // Where one warpgroup cannot hold all channels of dK and dV, both compute the same scores.
+  static constexpr bool kSplitChannels = kKeys == kWarpgroupRows;
+  static constexpr int kKeyChannels = kSplitChannels ? kHeadDim / 2 : kHeadDim;
+  static constexpr int kValueChannels = kSplitChannels ? kValueDim / 2 : kValueDim;
+  static_assert(kSplitChannels || kKeys == kBackwardGroups * kWarpgroupRows);
+
+  // A tile's share of dQ is made in square pieces, which the warpgroups take in turn.
+  static constexpr int kPieceSide = 64;
+  static constexpr int kPiecesAcross = kHeadDim / kPieceSide;
+  static constexpr int kPieces = kPiecesAcross * ceil_div(kRows, kPieceSide);
+  static_assert(kPieces >= kBackwardGroups && kRows % kWarpRows == 0);
+  static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
+  static TS_DEVICE int piece_column(int piece) { return piece % kPiecesAcross * kPieceSide; }
+
+  using QueryTile = hw::Tile<Element, kRows, kHeadDim>;
+  using DOutTile = hw::Tile<Element, kRows, kValueDim>;
+  using KeyTile = hw::Tile<Element, kKeys, kHeadDim>;
+  using ValueTile = hw::Tile<Element, kKeys, kValueDim>;
+  using Statistics = hw::Shared<hw::Array<float, 2 * kRows, 16>>;
+  // Holds a warp's 16 rows of a piece in fp32; also its staging for store_rows.
+  using Slab = hw::Tile<Element, 2 * kWarpRows, kStagedColumns>;
+  static_assert(Slab::kBytes == kWarpRows * kPieceSide * sizeof(float));
+
+  struct SharedMemory {
+    KeyTile keys[kKeyStages];
+    ValueTile values[1];
+    QueryTile queries[kQueryStages];
+    DOutTile d_outs[kDOutStages];
+    hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores;  // transposed
+    Slab slabs[kMathWarps];
+    Statistics statistics[kQueryStages];  // travel with the queries
+
+    StepQueue<BackwardStep> queue;
+    hw::Ring<kKeyStages> key_ring;
+    hw::Ring<1> value_ring;
+    hw::Ring<kQueryStages> query_ring;
+    hw::Ring<kDOutStages> d_out_ring;
+    hw::Ring<1> d_score_ring;                 // the math warps both fill and read it
+    hw::Ring<1> piece_ring[kBackwardGroups];  // a warpgroup's slabs, on their way to its writer
+    hw::Barrier sum_loaded[kBackwardGroups];  // the running sum has reached those slabs
+
+    TS_DEVICE void init_barriers() {
+      queue.ring.init(1, 1 + kBackwardGroups + kMathWarps);
+      key_ring.init(1, kMathWarps);
+      value_ring.init(1, kMathWarps);
+      query_ring.init(1, kMathWarps);
+      d_out_ring.init(1, kMathWarps);
+      d_score_ring.init(kMathWarps, kMathWarps);
+      for (int group = 0; group < kBackwardGroups; ++group) {
+        piece_ring[group].init(hw::kWarpsPerWarpgroup, 1);
+        hw::init_barrier(sum_loaded[group], 1);
+      }
+    }
+  };
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,287 @@
+// The backward kernel's math warpgroups. They work on transposed tiles, a key to a row, so that the
+// weights and their gradients feed the products for dV and dK straight from registers.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/sm90/backward_layout.cuh"
+#include "attention/sm90/tile_bits.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+template <class B>
+class BackwardMath {
+ public:
+  // `warp` counts through the math warps.
+  TS_DEVICE BackwardMath(const BackwardParams& params, typename B::SharedMemory& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        keys_(shared.key_ring),
+        values_(shared.value_ring),
+        queries_(shared.query_ring),
+        d_outs_(shared.d_out_ring),
+        d_scores_out_(shared.d_score_ring),
+        d_scores_in_(shared.d_score_ring),
+        pieces_(shared.piece_ring[group()]) {}
+
+  // One pipeline runs through all of the block's work items. A warpgroup leaves the tensor cores
+  // only while it differentiates, and the other warpgroup's products fill that gap.
+  TS_DEVICE void run() {
+    StepReader queue(shared_.queue);
+    BackwardStep step = queue.pop_as_warp();
+    if (step.flags.stop()) return;
+    find_hidden(step);
+    start_scores(step.flags, keys_);
+    differentiate(step.flags);
+
+    for (BackwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
+      start_key_gradients(step.flags);
+      find_hidden(next);
+      finish_step<B::kOverlap>(step, next.flags);
+      if (!B::kOverlap) start_scores(next.flags, keys_);
+      differentiate(next.flags);
+      step = next;
+    }
+    start_key_gradients(step.flags);
+    finish_step<false>(step, {});
+  }
+
+ private:
+  using Element = typename B::Element;
+  using Scores = hw::Accumulator<B::kRows>;
+  using Quad = hw::Vector<float, 4>;
+  static constexpr int kRowSteps = B::kRows / kProductDepth;
+
+  [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
+  [[nodiscard]] TS_DEVICE int warp_in_group() const { return warp_ % hw::kWarpsPerWarpgroup; }
+  [[nodiscard]] TS_DEVICE int group_key() const {
+    return B::kSplitChannels ? 0 : group() * kWarpgroupRows;
+  }
+  [[nodiscard]] TS_DEVICE int warp_key() const { return group_key() + warp_in_group() * kWarpRows; }
+  [[nodiscard]] TS_DEVICE int group_channel(int width) const {
+    return B::kSplitChannels ? group() * width : 0;
+  }
+
+  TS_DEVICE void find_hidden(const BackwardStep& step) {
+    hidden_ = {};
+    if (!step.flags.partial()) return;
+    hidden_ = KeyBits<B::kRows>::make(params_.plan, step.mask_slice, step.row_block * B::kRows,
+                                      step.key_tile * B::kKeys + warp_key());
+  }
+
+  // scores = K Q^T
+  TS_DEVICE void start_scores(StepFlags flags, hw::RingReader<B::kKeyStages> keys) {
+    if (flags.first()) keys.wait_filled();
+    const auto queries = shared_.queries[queries_.wait_filled()].rows_from(0);
+    hw::start_product<B::kHeadDim / kProductDepth>(
+        scores_, shared_.keys[keys.stage()].rows_from(group_key()), queries, false);
+  }
+
+  // With the scores under way, makes the weights P and the scores' gradient P (V dO^T - delta).
+  TS_DEVICE void differentiate(StepFlags flags) {
+    if (flags.first()) values_.wait_filled();
+    const auto d_outs = shared_.d_outs[d_outs_.wait_filled()].rows_from(0);
+    Scores d_weights;
+    hw::start_product<B::kValueDim / kProductDepth>(
+        d_weights, shared_.values[0].rows_from(group_key()), d_outs, false);
+
+    const ScoreScale& scale = params_.scale;
+    const auto weight = [&](float score, float lse) {
+      return hw::exp2(hw::fma(score, scale.to_exponent, -lse));
+    };
+    hw::wgmma_wait<1>();
+    hw::pin(scores_);
+    if (scale.capped) {
+      scale.cap(scores_);
+    } else {
+      for_each_score(
+          [&](int i, float lse, float /*delta*/) { scores_[i] = weight(scores_[i], lse); });
+    }
+
+    hw::wgmma_wait<0>();
+    hw::pin(d_weights);
+    if (flags.last()) values_.release_after_wgmma();
+    if (scale.capped) {
+      for_each_score([&](int i, float lse, float delta) {
+        const float slope = hw::fma(-scores_[i], scores_[i], 1);
+        scores_[i] = weight(scores_[i], lse);
+        d_weights[i] = scores_[i] * slope * (d_weights[i] - delta);
+      });
+    } else {
+      for_each_score([&](int i, float /*lse*/, float delta) {
+        d_weights[i] = scores_[i] * (d_weights[i] - delta);
+      });
+    }
+    // Last of all, since a hidden key may hold values so large that either is infinite.
+    if (flags.partial()) {
+      hidden_.for_each([&](int i) { scores_[i] = d_weights[i] = 0; });
+    }
+    round_to_fragments(scores_, weights_);
+    round_to_fragments(d_weights, d_scores_);
+  }
+
+  // Calls visit(i, lse, delta) for each element of a tile. The compiler drops a load that is
+  // unused.
+  template <class Visit>
+  TS_DEVICE void for_each_score(Visit visit, hw::Site site = {}) const {
+    constexpr int kQuadBytes = sizeof(Quad);
+    const hw::SharedAddress lane_quads =
+        hw::address_of(shared_.statistics[queries_.stage()]) + late_lane() % 4 * kQuadBytes;
+    TS_UNROLL
+    for (int step = 0; step < kRowSteps; ++step) {
+      const auto lses = hw::load_shared<Quad>(lane_quads + step * 4 * kQuadBytes, site);
+      const auto deltas =
+          hw::load_shared<Quad>(lane_quads + (kRowSteps + step) * 4 * kQuadBytes, site);
+      TS_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const int column = i / 4 * 2 + i % 2;
+        visit(8 * step + i, lses[column], deltas[column]);
+      }
+    }
+  }
+
+  // dV += P^T dO and dK += dS^T Q; and dS goes to shared memory, for both warpgroups' dQ.
+  TS_DEVICE void start_key_gradients(StepFlags flags) {
+    const auto d_outs =
+        shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
+    const auto queries =
+        shared_.queries[queries_.stage()].columns_from(group_channel(B::kKeyChannels));
+    hw::pin(d_values_, weights_);
+    hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
+
+    d_scores_out_.acquire();
+    const int lane = late_lane();
+    TS_UNROLL
+    for (int step = 0; step < kRowSteps; ++step) {
+      if (B::kSplitChannels && step % kBackwardGroups != group()) continue;
+      const auto& words = d_scores_[step];
+      store_fragment(shared_.d_scores, warp_key(), step * kProductDepth,
+                     {words[0], words[1], words[2], words[3]}, lane);
+    }
+    hw::pin(d_keys_, d_scores_);
+    hw::start_product<kRowSteps>(d_keys_, d_scores_, queries, !flags.first());
+    hw::fence_async_shared();
+    d_scores_out_.publish_as_warp();
+  }
+
+  TS_DEVICE void release_rows() {
+    hw::pin(d_values_, d_keys_, weights_, d_scores_);
+    d_outs_.release_after_wgmma();
+    queries_.release_as_warp();
+  }
+
+  // Makes this warpgroup's pieces of dQ = dS K. With kStartNext, the next step's scores follow
+  // them into the tensor cores without a gap.
+  template <bool kStartNext>
+  TS_DEVICE void finish_step(const BackwardStep& step, StepFlags next) {
+    static_assert(!kStartNext || (B::kPieces == kBackwardGroups && B::kKeyStages > 1));
+    hw::Accumulator<B::kPieceSide> d_queries;
+    const auto start_piece = [&](int piece) {
+      hw::start_product<B::kKeys / kProductDepth>(
+          d_queries, shared_.d_scores.columns_from(B::piece_row(piece)),
+          shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
+    };
+    const auto release_operands = [&] {
+      d_scores_in_.release_after_wgmma();
+      if (step.flags.last()) keys_.release_after_wgmma();
+    };
+
+    if constexpr (kStartNext) {
+      d_scores_in_.wait_filled();
+      start_piece(group());
+      hw::wgmma_wait<1>();
+      release_rows();
+      start_scores(next, step.flags.last() ? keys_.ahead() : keys_);
+      hw::wgmma_wait<1>();
+      hw::pin(d_queries);
+      release_operands();
+      hand_over(step, group(), d_queries, true);
+    } else {
+      hw::wgmma_wait<0>();
+      release_rows();
+      d_scores_in_.wait_filled();
+      TS_NO_UNROLL
+      for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
+        const bool last_piece = piece + kBackwardGroups >= B::kPieces;
+        start_piece(piece);
+        hw::wgmma_wait<0>();
+        hw::pin(d_queries);
+        if (last_piece) release_operands();
+        hand_over(step, piece, d_queries, last_piece);
+      }
+    }
+  }
+
+  // Passes a piece of dQ to the writer, or finishes it. dK and dV borrow the slab on the way.
+  TS_DEVICE void hand_over(const BackwardStep& step, int piece,
+                           hw::Accumulator<B::kPieceSide>& d_queries, bool last_piece) {
+    const hw::SharedAddress lane_quads = hw::address_of(shared_.slabs[warp_]) + late_lane() * 16;
+    const auto quad_at = [=](int i) { return lane_quads + i / 4 * hw::kWarpSize * 16; };
+    pieces_.acquire();
+    if (step.closes()) {
+      if (step.follows()) {
+        hw::wait(shared_.sum_loaded[group()], sums_loaded_);
+        sums_loaded_ ^= 1;
+        TS_UNROLL
+        for (int i = 0; i < d_queries.kSize; i += 4) {
+          const Quad sum = hw::load_shared<Quad>(quad_at(i));
+          TS_UNROLL
+          for (int j = 0; j < 4; ++j) d_queries[i + j] += sum[j];
+        }
+        hw::sync_warp();
+      }
+      const int row = B::piece_row(piece) + warp_in_group() * kWarpRows;
+      const int block_row = step.row_block * B::kRows;
+      store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head,
+            {block_row + row, min_of(block_row + B::kRows, params_.size.q_len)},
+            {B::piece_column(piece), params_.size.head_dim});
+    }
+    if (step.flags.last() && last_piece) {
+      const mask::Range keys{step.key_tile * B::kKeys + warp_key(), params_.size.kv_len};
+      store(d_values_, 1, params_.d_v, step.batch, step.kv_head, keys,
+            {group_channel(B::kValueChannels), params_.size.value_dim});
+      store(d_keys_, params_.gradient_scale, params_.d_k, step.batch, step.kv_head, keys,
+            {group_channel(B::kKeyChannels), params_.size.head_dim});
+    }
+    if (step.adds()) {
+      TS_UNROLL
+      for (int i = 0; i < d_queries.kSize; i += 4) {
+        hw::store_shared(quad_at(i),
+                         Quad{d_queries[i], d_queries[i + 1], d_queries[i + 2], d_queries[i + 3]});
+      }
+      hw::fence_async_shared();
+    }
+    pieces_.publish_as_warp();
+  }
+
+  // Stores this warp's rows at the start of `rows` and `columns`, as far as those reach.
+  template <int kColumns>
+  TS_DEVICE void store(const hw::Accumulator<kColumns>& values, float factor, const Operand& to,
+                       int batch, int head, mask::Range rows, mask::Range columns) {
+    store_rows<Element>(values, {factor, factor}, shared_.slabs[warp_], 0,
+                        {to.row<Element>(batch, rows.begin, head) + columns.begin, to.row_stride,
+                         rows.end - rows.begin, columns.end - columns.begin});
+  }
+
+  const BackwardParams& params_;
+  typename B::SharedMemory& shared_;
+  int warp_;
+  hw::RingReader<B::kKeyStages> keys_;
+  hw::RingReader<1> values_;
+  hw::RingReader<B::kQueryStages> queries_;
+  hw::RingReader<B::kDOutStages> d_outs_;
+  hw::RingWriter<1> d_scores_out_;
+  hw::RingReader<1> d_scores_in_;
+  hw::RingWriter<1> pieces_;
+  int sums_loaded_ = 0;  // the parity of sum_loaded's phase
+
+  KeyBits<B::kRows> hidden_;
+  Scores scores_;                                // [keys, rows]
+  Fragments<Element, B::kRows> weights_;         // [keys, rows]
+  Fragments<Element, B::kRows> d_scores_;        // [keys, rows]
+  hw::Accumulator<B::kKeyChannels> d_keys_;      // [keys, head dim]
+  hw::Accumulator<B::kValueChannels> d_values_;  // [keys, value dim]
+};
+
+}  // namespace tilesieve::attn::sm90

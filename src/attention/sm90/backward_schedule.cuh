@@ -1,0 +1,119 @@
+// The backward kernel's scheduler. It fixes the order of every sum, and with that the result's
+// bits.
+//
+// A head's key tiles are handed out from the last to the first, and add into a row block's dQ in
+// that same order. So a block only ever waits for an earlier ticket, whose block is already
+// running: however few blocks are resident, none can deadlock.
+#pragma once
+
+#include "attention/sm90/backward_layout.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+// Key tiles that begin at the same rows must follow one another at a distance, or they would wait
+// for their turns. Alternating between several heads gives that distance; the shorter the items,
+// the more heads it takes. This changes no sum.
+TS_DEVICE int heads_in_flight(const BackwardParams& params) {
+  const mask::Plan& plan = params.plan;
+  const int tiles = plan.key_tile_count();
+  const int row_blocks =
+      plan.has_intervals()
+          ? static_cast<int>(static_cast<float>(hw::load_constant(plan.live_tiles)) *
+                             hw::reciprocal(static_cast<float>(tiles)))
+          : plan.bounds_of(0, tiles / 2).seen_by.size() / plan.tile.rows;
+  const int steps = max_of(row_blocks, 1) * params.size.group_size();
+  return min_of(ceil_div(params.spacing, steps), params.size.batch * params.size.kv_heads);
+}
+
+struct KeyItem {
+  int batch;
+  int kv_head;
+  int key_tile;
+};
+
+TS_DEVICE KeyItem key_item_of(const BackwardParams& params, int together, int ticket) {
+  const int tiles = params.plan.key_tile_count();
+  const int heads = params.size.batch * params.size.kv_heads;
+  // The last set of heads takes in those left over.
+  const int last_set = (heads / together - 1) * together;
+  const int first_head = min_of(ticket / (together * tiles) * together, last_set);
+  const int count = first_head == last_set ? heads - last_set : together;
+  const int within = ticket - first_head * tiles;
+  const int head = first_head + within % count;
+  return {head / params.size.kv_heads, head % params.size.kv_heads,
+          params.keys_ascend ? within / count : tiles - 1 - within / count};
+}
+
+// The row blocks that any query head of the item's group may have to visit; at least one.
+TS_DEVICE mask::Range row_blocks_of(const BackwardParams& params, const KeyItem& item) {
+  const mask::Plan& plan = params.plan;
+  const int group = params.size.group_size();
+  mask::Range rows{mask::kFar, 0};
+  for (int member = hw::lane_index(); member < group; member += hw::kWarpSize) {
+    const int slice = plan.slice_of(item.batch, item.kv_head * group + member, params.size.heads);
+    const mask::Range seen_by = plan.bounds_of(slice, item.key_tile).seen_by;
+    if (!seen_by.empty()) rows = {min_of(rows.begin, seen_by.begin), max_of(rows.end, seen_by.end)};
+  }
+  rows = {hw::warp_min(rows.begin), hw::warp_max(rows.end)};
+  if (rows.empty()) return {0, 1};
+  return {rows.begin / plan.tile.rows, ceil_div(rows.end, plan.tile.rows)};
+}
+
+// Finds a live step's place among the key tiles that reach its rows.
+TS_DEVICE void place_in_sum(const BackwardParams& params, BackwardStep& step) {
+  const mask::Plan& plan = params.plan;
+  const auto [rows, tiles] = plan.row_block(step.mask_slice, step.row_block);
+  if (step.key_tile == (params.keys_ascend ? tiles.end - 1 : tiles.begin))
+    step.flags.bits |= BackwardStep::kCloses;
+  const int back = params.keys_ascend ? -1 : 1;
+  for (int tile = step.key_tile + back; tiles.contains(tile); tile += back) {
+    if (plan.classify(step.mask_slice, rows, tile) != mask::TileClass::kEmpty) {
+      step.turn = tile + 1;
+      return;
+    }
+  }
+}
+
+// Claims key tiles, and queues a step for each live pair of a row block and a query head.
+template <class B>
+TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::SharedMemory& shared) {
+  const mask::Plan& plan = params.plan;
+  const int group = params.size.group_size();
+  const int together = heads_in_flight(params);
+  StepWriter queue(shared.queue);
+  for (;;) {
+    const int ticket = claim_ticket(params.workspace.tickets());
+    if (ticket >= params.items) break;
+    const KeyItem item = key_item_of(params, together, ticket);
+    const auto keys_at = corner(item.batch, item.key_tile * B::kKeys, item.kv_head);
+    if (B::kPrefetch) {
+      prefetch_tile<typename B::KeyTile>(params.maps.k, keys_at);
+      prefetch_tile<typename B::ValueTile>(params.maps.v, keys_at);
+    }
+    const mask::Range blocks = row_blocks_of(params, item);
+    const int count = blocks.size() * group;
+
+    for (int base = 0; base < count; base += hw::kWarpSize) {
+      const int index = base + hw::lane_index();
+      const int head = item.kv_head * group + index % group;
+      const int row_block =
+          params.rows_ascend ? blocks.begin + index / group : blocks.end - 1 - index / group;
+      const int slice = plan.slice_of(item.batch, head, params.size.heads);
+      const auto kind = index < count ? plan.classify(slice, plan.rows_of(row_block), item.key_tile)
+                                      : mask::TileClass::kEmpty;
+      const auto flags =
+          StepFlags::of(index == 0, index == count - 1, kind != mask::TileClass::kWhole);
+      BackwardStep step{flags, item.batch, head, row_block, item.kv_head, item.key_tile, slice, 0};
+      if (kind == mask::TileClass::kEmpty) {
+        step.flags.bits |= BackwardStep::kNoShare;
+      } else {
+        place_in_sum(params, step);
+      }
+      // The first and last steps run even if empty: they start and store dK and dV.
+      queue.push(step, kind != mask::TileClass::kEmpty || flags.first() || flags.last());
+    }
+  }
+  queue.stop();
+}
+
+}  // namespace tilesieve::attn::sm90

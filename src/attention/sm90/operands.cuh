@@ -1,0 +1,103 @@
+// How tiles of [batch, rows, heads, channels] tensors reach shared memory.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <limits>
+#include <string>
+
+#include "attention/problem.hpp"
+#include "hw/hw.cuh"
+#include "hw/ring.cuh"
+#include "hw/tile.cuh"
+#include "tilesieve/error.hpp"
+
+namespace tilesieve::attn::sm90 {
+
+// The rows that one warpgroup multiplies, and that one of its warps holds.
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpRows = 16;
+// The elements that one wgmma sums over.
+inline constexpr int kProductDepth = 16;
+
+// The lane's index, for addresses that are not worth a register between their uses.
+TS_DEVICE int late_lane() { return hw::opaque(hw::thread_index()) & (hw::kWarpSize - 1); }
+
+// Rows and channels past the tensor's end load as zeros, which serves odd lengths and head dims.
+template <class Tile>
+hw::TensorMap map_operand(const Operand& operand, int batch, int rows, int heads, int channels) {
+  constexpr int kBytes = Tile::kElementBytes;
+  return hw::make_tensor_map({
+      .data = operand.data,
+      .element_bytes = kBytes,
+      .rank = 4,
+      .extents = {channels, rows, heads, batch},
+      .byte_strides = {kBytes, operand.row_stride * kBytes, operand.head_stride * kBytes,
+                       operand.batch_stride * kBytes},
+      .box = {Tile::kPanelColumns, Tile::kRows, 1, 1},
+      .swizzle = hw::Swizzle::k128Bytes,
+  });
+}
+
+struct InputMaps {
+  hw::TensorMap q, k, v;
+};
+
+template <class QueryTile, class KeyTile, class ValueTile>
+InputMaps map_inputs(const ForwardProblem& problem) {
+  const Extents& size = problem.size;
+  return {
+      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim),
+      map_operand<KeyTile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim),
+      map_operand<ValueTile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim)};
+}
+
+// What a block does before it splits into roles.
+template <class SharedMemory>
+TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared) {
+  if (hw::thread_index() == 0) {
+    hw::prefetch_tensor_map(maps.q);
+    hw::prefetch_tensor_map(maps.k);
+    hw::prefetch_tensor_map(maps.v);
+    shared.init_barriers();
+    hw::fence_barrier_init();
+  }
+  hw::sync_block();
+}
+
+TS_DEVICE hw::Coordinates<4> corner(int batch, int row, int head) { return {0, row, head, batch}; }
+
+// For a whole warp: starts a tile on its way into L2.
+template <class Tile>
+TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
+  if (!hw::elect_one()) return;
+  TS_UNROLL
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    hw::tma_prefetch(map, {panel * Tile::kPanelColumns, at[1], at[2], at[3]});
+  }
+}
+
+// Loads the next stage of a ring of tiles, once its readers have released it.
+template <class Tile, int kDepth>
+TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const hw::TensorMap& map,
+                      hw::Coordinates<4> at, hw::Site site = {}) {
+  Tile& tile = tiles[ring.acquire(site)];
+  hw::load_tile(tile, map, at, ring.expect(Tile::kBytes, site), site);
+}
+
+inline int knob(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}
+
+// Tickets are 32-bit, and every block draws one past the last.
+inline int checked_item_count(std::int64_t items) {
+  constexpr int kMost = std::numeric_limits<int>::max() / 2;
+  if (items > kMost) {
+    throw Error(Error::Kind::kValue, "batch x heads x tiles makes " + std::to_string(items) +
+                                         " work items; sm90 accepts " + std::to_string(kMost));
+  }
+  return static_cast<int>(items);
+}
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,97 @@
+// The running softmax of a thread's two rows, which it shares with the other lanes of its quad.
+#pragma once
+
+#include <limits>
+
+#include "attention/sm90/scores.cuh"
+#include "hw/hw.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+using RowPair = hw::Array<float, 2>;
+
+template <int kColumns>
+TS_DEVICE void scale_rows(hw::Accumulator<kColumns>& values, const RowPair& factors) {
+  TS_UNROLL
+  for (int i = 0; i < values.kSize; ++i) values[i] *= factors[row_of_element(i)];
+}
+
+class RunningSoftmax {
+ public:
+  struct Totals {
+    RowPair normaliser;
+    RowPair lse;
+  };
+
+  TS_DEVICE void reset() {
+    shift_ = {kNoShift, kNoShift};
+    sum_ = {0, 0};
+  }
+
+  // Replaces scores by their weights. Returns whether the warp changed its shifts, in which case
+  // all that was summed with earlier weights must be multiplied by `correction`.
+  template <int kColumns>
+  TS_DEVICE bool weigh(hw::Accumulator<kColumns>& scores, float to_exponent, RowPair& correction) {
+    RowPair largest{scores[0], scores[2]};
+    TS_UNROLL
+    for (int i = 1; i < scores.kSize; ++i) {
+      if (i != 2) largest[row_of_element(i)] = hw::max(largest[row_of_element(i)], scores[i]);
+    }
+    const bool shifted =
+        hw::warp_any(hw::max(hw::fma(largest[0], to_exponent, -shift_[0]),
+                             hw::fma(largest[1], to_exponent, -shift_[1])) > kHeadroom);
+    if (shifted) {
+      TS_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const float shift = hw::max(shift_[row], quad_max(largest[row]) * to_exponent);
+        correction[row] = hw::exp2(shift_[row] - shift);
+        sum_[row] *= correction[row];
+        shift_[row] = shift;
+      }
+    }
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int row = row_of_element(i);
+      scores[i] = hw::exp2(hw::fma(scores[i], to_exponent, -shift_[row]));
+      sum_[row] += scores[i];
+    }
+    return shifted;
+  }
+
+  // `sink` is one more logit with no value; -inf for none.
+  [[nodiscard]] TS_DEVICE Totals finish(float sink) const {
+    Totals totals;
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float sum = quad_sum(sum_[row]);
+      const float shift = hw::max(shift_[row], sink * kLog2E);
+      const float correction = hw::exp2(shift_[row] - shift);
+      const float total = hw::fma(sum, correction, hw::exp2(sink * kLog2E - shift));
+      totals.normaliser[row] = sum == 0 ? 0 : correction * hw::reciprocal(total);
+      totals.lse[row] = sum == 0 ? sink : (shift + hw::log2(total)) * kLn2;
+    }
+    return totals;
+  }
+
+ private:
+  // A shift follows its row's maximum only once that is 2^8 ahead. Such weights still fit fp16,
+  // and after the first tile most steps skip the shuffles and the rescaling of the output.
+  static constexpr float kHeadroom = 8;
+  // Finite, so that a row that has seen nothing never computes inf - inf.
+  static constexpr float kNoShift = std::numeric_limits<float>::lowest();
+
+  static TS_DEVICE float quad_max(float value) {
+    value = hw::max(value, hw::shuffle_xor(value, 1));
+    return hw::max(value, hw::shuffle_xor(value, 2));
+  }
+
+  static TS_DEVICE float quad_sum(float value) {
+    value += hw::shuffle_xor(value, 1);
+    return value + hw::shuffle_xor(value, 2);
+  }
+
+  RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
+  RowPair sum_{0, 0};                  // of this thread's columns
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,156 @@
+// A partial tile's mask as one bit a pair, arranged as the math warps hold their scores. Spare
+// warps make the bits, so that hiding a score costs one instruction whatever the mask.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/sm90/operands.cuh"
+#include "attention/sm90/scores.cuh"
+#include "hw/hw.cuh"
+#include "mask/plan.hpp"
+
+namespace tilesieve::attn::sm90 {
+
+// The intervals of several keys, free of branches so that all loads are in flight together. A key
+// past the end gets the last key's.
+template <int kCount, class KeyAt>
+TS_DEVICE hw::Array<mask::HiddenRows, kCount> load_hidden_rows(const mask::Plan& plan, int slice,
+                                                               KeyAt key_at) {
+  hw::Array<mask::HiddenRows, kCount> runs{};
+  if (plan.has_intervals()) {
+    const mask::HiddenRows* keys = plan.hidden + std::int64_t{slice} * plan.kv_len;
+    TS_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      runs[k] = hw::load_constant(keys + min_of(key_at(k), plan.kv_len - 1));
+    }
+  }
+  return runs;
+}
+
+// The tile is cut into patches of 32 rows by 32 keys, one word for each lane. Two math warps share
+// a patch, a half word each; there, bit 8r + k is the lane's row r and its k-th key in the patch.
+template <int kRows, int kKeys>
+class TileBits {
+ public:
+  static constexpr int kSide = 32;
+  static constexpr int kPatchesDown = kRows / kSide;
+  static constexpr int kPatchesAcross = kKeys / kSide;
+  static constexpr int kPatches = kPatchesDown * kPatchesAcross;
+  static constexpr int kMakersPerPatch = 4;
+  static_assert(kRows % kSide == 0 && kKeys % kSide == 0);
+
+  using Words = hw::Array<std::uint32_t, 8>;
+  using Held = hw::Array<std::uint32_t, kPatchesAcross>;
+
+  // Each maker serves the eight math lanes that hold the same eight keys.
+  static TS_DEVICE Words make(const mask::Plan& plan, int slice, int first_row, int first_key,
+                              int maker) {
+    const int patch = maker / kMakersPerPatch;
+    const int row = first_row + patch % kPatchesDown * kSide;
+    const int key = first_key + patch / kPatchesDown * kSide + maker % kMakersPerPatch * 2;
+    const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
+    const auto runs = load_hidden_rows<8>(plan, slice, key_at);
+    Words words;
+    TS_UNROLL
+    for (int k = 0; k < 8; ++k) {
+      words[k] = plan.hidden_bits(runs[k], key_at(k), row);
+    }
+    transpose_bytes(words);
+    return words;
+  }
+
+  TS_DEVICE void store(int maker, const Words& words, hw::Site site = {}) {
+    TS_UNROLL
+    for (int quad = 0; quad < 8; ++quad) {
+      hw::store_shared(word(maker / kMakersPerPatch, quad * 4 + maker % kMakersPerPatch),
+                       words[quad], site);
+    }
+  }
+
+  // The bits of the math warp that holds rows 16 * warp and on.
+  [[nodiscard]] TS_DEVICE Held load(int warp, hw::Site site = {}) const {
+    Held held;
+    TS_UNROLL
+    for (int across = 0; across < kPatchesAcross; ++across) {
+      const hw::SharedAddress at = word(across * kPatchesDown + warp / 2, hw::lane_index());
+      held[across] = hw::load_shared<std::uint16_t>(at + warp % 2 * 2, site);
+    }
+    return held;
+  }
+
+  static TS_DEVICE void hide(hw::Accumulator<kKeys>& scores, const Held& held) {
+    TS_UNROLL
+    for (int across = 0; across < kPatchesAcross; ++across) {
+      TS_UNROLL
+      for (int bit = 0; bit < 16; ++bit) {
+        const int i = 16 * across + bit % 8 / 2 * 4 + bit / 8 * 2 + bit % 2;
+        if ((held[across] & 1U << bit) != 0) scores[i] = -kInfinity;
+      }
+    }
+  }
+
+ private:
+  // Transposes each of the four 8 x 8 bit matrices that one byte of every word makes.
+  static TS_DEVICE void transpose_bytes(Words& words) {
+    TS_UNROLL
+    for (int span = 4; span > 0; span /= 2) {
+      const std::uint32_t low = span == 4 ? 0x0f0f0f0fU : span == 2 ? 0x33333333U : 0x55555555U;
+      TS_UNROLL
+      for (int k = 0; k < 8; ++k) {
+        if ((k & span) != 0) continue;
+        const std::uint32_t a = words[k];
+        const std::uint32_t b = words[k + span];
+        words[k] = (a & low) | (b << span & ~low);
+        words[k + span] = (a >> span & low) | (b & ~low);
+      }
+    }
+  }
+
+  // Quads trade places by patch, so that the makers of eight patches store to different banks.
+  [[nodiscard]] TS_DEVICE hw::SharedAddress word(int patch, int lane) const {
+    return hw::address_of(words_) + 4 * (patch * hw::kWarpSize + (lane ^ patch % 8 * 4));
+  }
+
+  hw::Shared<std::uint32_t> words_[kPatches * hw::kWarpSize];
+};
+
+// The same for a transposed tile, where a thread holds only two keys and makes its own bits.
+template <int kRows>
+class KeyBits {
+ public:
+  // `first_key` is that of the warp.
+  static TS_DEVICE KeyBits make(const mask::Plan& plan, int slice, int first_row, int first_key) {
+    const int lane = late_lane();
+    const auto key_at = [&](int k) { return first_key + lane / 4 + 8 * k; };
+    const auto runs = load_hidden_rows<2>(plan, slice, key_at);
+    KeyBits bits{};
+    TS_UNROLL
+    for (int part = 0; part < ceil_div(kRows, 32); ++part) {
+      TS_UNROLL
+      for (int k = 0; k < 2; ++k) {
+        // Of every eight rows, the lane holds two.
+        const int row = first_row + 32 * part + lane % 4 * 2;
+        const std::uint32_t held = plan.hidden_bits(runs[k], key_at(k), row) & 0x03030303U;
+        bits.words_[part / 2] |= held << (part % 2 * 4 + k * 2);
+      }
+    }
+    return bits;
+  }
+
+  // Calls hide(i) for each hidden element of the thread's accumulator.
+  template <class Hide>
+  TS_DEVICE void for_each(Hide hide) const {
+    // In the order of the bits, which the compiler then moves to predicates a byte at a time.
+    TS_UNROLL
+    for (int bit = 0; bit < 32 * kWords; ++bit) {
+      const int i = bit / 32 * 32 + bit / 4 % 2 * 16 + bit / 8 % 4 * 4 + bit % 4;
+      if (i < kRows / 2 && (words_[bit / 32] & 1U << bit % 32) != 0) hide(i);
+    }
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kRows, 64);
+  hw::Array<std::uint32_t, kWords> words_;
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,51 @@
+// The kernels that are compiled: these shapes, in bf16 and fp16. Other head dims run on the first
+// shape that holds them.
+#pragma once
+
+#include <array>
+
+#include "attention/problem.hpp"
+#include "attention/sm90/backward_layout.cuh"
+#include "attention/sm90/forward_layout.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+inline constexpr std::array kForwardShapes{
+    ForwardShape{.head_dim = 64, .value_dim = 64, .keys = 128},
+    ForwardShape{.head_dim = 128, .value_dim = 128, .keys = 128},
+    ForwardShape{.head_dim = 192, .value_dim = 128, .keys = 96, .query_stages = 1},
+    ForwardShape{.head_dim = 256, .value_dim = 256, .keys = 64, .query_stages = 1},
+};
+
+inline constexpr std::array kBackwardShapes{
+    BackwardShape{.head_dim = 64, .value_dim = 64, .rows = 128},
+    BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64},
+    BackwardShape{.head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .overlap = false},
+    BackwardShape{.head_dim = 256,
+                  .value_dim = 256,
+                  .rows = 64,
+                  .keys = 64,
+                  .key_stages = 1,
+                  .d_out_stages = 1,
+                  .overlap = false},
+};
+
+// Calls visit.template operator()<shape>() for the shape that serves `size`.
+template <const auto& kShapes, std::size_t kIndex = 0, class Visit>
+auto with_shape(const Extents& size, Visit visit) {
+  constexpr auto kShape = kShapes[kIndex];
+  if constexpr (kIndex + 1 < kShapes.size()) {
+    if (size.head_dim > kShape.head_dim || size.value_dim > kShape.value_dim) {
+      return with_shape<kShapes, kIndex + 1>(size, visit);
+    }
+  }
+  return visit.template operator()<kShape>();
+}
+
+// Each has a translation unit of its own, so that they compile in parallel.
+void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                 Stream stream);
+void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
+                  Stream stream);
+
+}  // namespace tilesieve::attn::sm90
