@@ -1,5 +1,7 @@
 add_subdirectory(core)
 add_subdirectory(hw)
+add_subdirectory(mask)
 add_subdirectory(attention/cpu)
+add_subdirectory(attention/sm90)
 add_subdirectory(lab)
 add_subdirectory(bindings)

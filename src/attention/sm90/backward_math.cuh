@@ -31,6 +31,7 @@ class BackwardMath {
     StepReader queue(shared_.queue);
     BackwardStep step = queue.pop_as_warp();
     if (step.flags.stop()) return;
+    clear_spare_rows();
     find_hidden(step);
     start_scores(step.flags, keys_);
     differentiate(step.flags);
@@ -61,6 +62,14 @@ class BackwardMath {
   [[nodiscard]] TS_DEVICE int warp_key() const { return group_key() + warp_in_group() * kWarpRows; }
   [[nodiscard]] TS_DEVICE int group_channel(int width) const {
     return B::kSplitChannels ? group() * width : 0;
+  }
+
+  // A tile of fewer rows than a piece of dQ still multiplies a whole piece.
+  TS_DEVICE void clear_spare_rows() {
+    TS_UNROLL
+    for (int row = B::kRows; row < B::kPieceSide; row += kProductDepth) {
+      store_fragment(shared_.d_scores, warp_key(), row, {}, hw::lane_index());
+    }
   }
 
   TS_DEVICE void find_hidden(const BackwardStep& step) {
@@ -220,22 +229,23 @@ class BackwardMath {
     const auto quad_at = [=](int i) { return lane_quads + i / 4 * hw::kWarpSize * 16; };
     pieces_.acquire();
     if (step.closes()) {
+      const int block_row = step.row_block * B::kRows;
+      const mask::Range rows{block_row + B::piece_row(piece) + warp_in_group() * kWarpRows,
+                             min_of(block_row + B::kRows, params_.size.q_len)};
+      const mask::Range columns{B::piece_column(piece), params_.size.head_dim};
       if (step.follows()) {
         hw::wait(shared_.sum_loaded[group()], sums_loaded_);
         sums_loaded_ ^= 1;
+        const int loaded = rows.empty() ? 0 : columns.size() / 2;
         TS_UNROLL
         for (int i = 0; i < d_queries.kSize; i += 4) {
-          const Quad sum = hw::load_shared<Quad>(quad_at(i));
+          const Quad sum = i < loaded ? hw::load_shared<Quad>(quad_at(i)) : Quad{};
           TS_UNROLL
           for (int j = 0; j < 4; ++j) d_queries[i + j] += sum[j];
         }
         hw::sync_warp();
       }
-      const int row = B::piece_row(piece) + warp_in_group() * kWarpRows;
-      const int block_row = step.row_block * B::kRows;
-      store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head,
-            {block_row + row, min_of(block_row + B::kRows, params_.size.q_len)},
-            {B::piece_column(piece), params_.size.head_dim});
+      store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head, rows, columns);
     }
     if (step.flags.last() && last_piece) {
       const mask::Range keys{step.key_tile * B::kKeys + warp_key(), params_.size.kv_len};

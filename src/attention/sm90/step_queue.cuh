@@ -94,7 +94,7 @@ class StepReader {
 
 // The next number from a counter that all blocks share, for the whole warp.
 TS_DEVICE int claim_ticket(int* counter) {
-  return hw::uniform(hw::lane_index() == 0 ? hw::atomic_add(counter, 1) : 0);
+  return hw::shuffle(hw::lane_index() == 0 ? hw::atomic_add(counter, 1) : 0, 0);
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -20,7 +20,12 @@ inline constexpr std::array kForwardShapes{
 inline constexpr std::array kBackwardShapes{
     BackwardShape{.head_dim = 64, .value_dim = 64, .rows = 128},
     BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64},
-    BackwardShape{.head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .overlap = false},
+    BackwardShape{.head_dim = 192,
+                  .value_dim = 128,
+                  .rows = 48,
+                  .key_stages = 1,
+                  .support_registers = 24,
+                  .overlap = false},
     BackwardShape{.head_dim = 256,
                   .value_dim = 256,
                   .rows = 64,

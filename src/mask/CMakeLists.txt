@@ -1,0 +1,3 @@
+tilesieve_add_sources(planner_cpu.cpp planner_layout.cpp)
+target_sources(tilesieve_sim_objects PRIVATE planner_layout.cpp)
+tilesieve_add_kernels(planner_gpu.cu)
