@@ -18,6 +18,7 @@ from tilesieve.cli._output import BAD_INPUT, CHECK_FAILED, report_error
 __all__ = ["main"]
 
 _COMMANDS: dict[str, str] = {
+    "bench": "Time tilesieve beside its peers, and write CSV.",
 }
 
 

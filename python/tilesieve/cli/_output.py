@@ -61,6 +61,13 @@ def print_json(value: object) -> None:
     sys.stdout.write(json.dumps(_without_non_finite(value), indent=2) + "\n")
 
 
+def significant(value: float | None) -> str:
+    """Three digits or the whole part, without an exponent."""
+    if not value:
+        return "" if value is None else "0"
+    return f"{value:.{max(2 - math.floor(math.log10(abs(value))), 0)}f}"
+
+
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: Collection[int] = (0,)
 ) -> None:

@@ -1,0 +1,49 @@
+"""What this machine has."""
+
+from __future__ import annotations
+
+import platform
+import re
+from pathlib import Path
+
+import tilesieve as ts
+
+
+def _field(path: str, pattern: str) -> str | None:
+    try:
+        match = re.search(pattern, Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", r"^model name\s*: (.+)") or platform.machine()
+
+
+def free_host_bytes() -> int:
+    """What a process can still take, within its container's limit."""
+    free = int(_field("/proc/meminfo", r"^MemAvailable:\s*(\d+)") or 1 << 40) * 1024
+    limit = _field("/sys/fs/cgroup/memory.max", r"^(\d+)")
+    used = _field("/sys/fs/cgroup/memory.stat", r"^anon (\d+)")
+    return min(free, int(limit) - int(used or 0)) if limit else free
+
+
+def shortage(needed_bytes: int, free_bytes: int) -> str | None:
+    if needed_bytes <= free_bytes:
+        return None
+    return f"needs {needed_bytes / 2**30:.1f} GiB of memory; {free_bytes / 2**30:.1f} are free"
+
+
+def is_on_gpu(backend: str) -> bool:
+    return backend not in ("cpu", "sim")
+
+
+def require_backend(name: str) -> str:
+    """The back end that `name` means here: for "auto", the fastest."""
+    available = ts.backends()
+    if name == "auto":
+        return available[0]
+    if name not in available:
+        raise ValueError(f"backend is {name!r}; this machine runs {', '.join(available)}")
+    return name
