@@ -129,13 +129,19 @@ def _records(lines: Sequence[str], separator: str, path: Path) -> Iterator[tuple
 
 
 def _find_header(lines: Sequence[str], required: Sequence[str], path: Path) -> tuple[int, str]:
-    wanted = {simplified(name) for name in required}
+    missing = list(required)
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for separator in _SEPARATORS:
             for _, cells in _records([line], separator, path):
-                if wanted <= set(map(simplified, cells)):
+                found = set(map(simplified, cells))
+                absent = [name for name in required if simplified(name) not in found]
+                if not absent:
                     return index, separator
-    raise ValueError(f"{path}: found no header line with the columns {', '.join(required)}")
+                missing = min(missing, absent, key=len)
+    message = f"{path}: found no header line with the columns {', '.join(required)}"
+    if len(missing) < len(required):
+        message += f"; the nearest lacks {', '.join(missing)}"
+    raise ValueError(message)
 
 
 def has_columns(text: str, columns: Sequence[str]) -> bool:

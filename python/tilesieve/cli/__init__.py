@@ -19,6 +19,8 @@ __all__ = ["main"]
 
 _COMMANDS: dict[str, str] = {
     "bench": "Time tilesieve beside its peers, and write CSV.",
+    "plot": "Draw benchmark tables as radar charts.",
+    "schedule": "Predict the attention pipeline from the costs of its stages.",
 }
 
 

@@ -27,7 +27,7 @@ from tilesieve._lab.bench.suites import (
 )
 from tilesieve._lab.bench.summary import compare
 from tilesieve._lab.bench.worker import Worker
-from tilesieve._lab.files import require_writable
+from tilesieve._lab.files import read_text, require_writable
 from tilesieve._lab.workloads.cases import Case, require_dtype
 from tilesieve._lab.workloads.packings import read_packings
 from tilesieve.cli import _options as options
@@ -142,7 +142,7 @@ def _open_output(path: Path | None, resume: bool, overwrite: bool) -> tuple[Path
         return path, []
     if not resume:
         raise ValueError(f"{path} exists: add --resume to go on with it, or --overwrite")
-    return path, rows.read_results(path)
+    return path, rows.parse_results(read_text(path), path)
 
 
 def _require_same_platform(kept: Sequence[Result], platform: Platform, path: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilesieve._lab.files import write_atomically
-from tilesieve._lab.tables import Row, format_csv, read_table
+from tilesieve._lab.tables import Row, format_csv, parse_table
 from tilesieve._lab.workloads.cases import BACKWARD_COST, Case, heads_label, length_label
 
 FORMAT_VERSION = 1
@@ -103,9 +103,6 @@ def write_results(path: Path, results: Iterable[Result]) -> None:
     write_atomically(path, format_csv(list(rows[0]), rows))
 
 
-REQUIRED_COLUMNS = ("method", "mask", "length", "forward_ms", "forward_flop", "format")
-
-
 def positive(row: Row, column: str) -> float | None:
     """A time or a count, or None for an empty cell."""
     if not row.has(column):
@@ -139,7 +136,8 @@ def _result(row: Row) -> Result:
     return Result(row.text("method"), Setting(**setting), flop, measured, *where_measured)
 
 
-def read_results(path: Path) -> list[Result]:
-    required = dict.fromkeys([*REQUIRED_COLUMNS, "status", *(f.name for f in fields(Setting))])
+def parse_results(text: str, path: Path) -> list[Result]:
+    required = ["method", *(field.name for field in fields(Setting))]
+    required += ["status", "forward_ms", "forward_flop", "format"]
     optional = [*(field.name for field in fields(Measurement)), "device", "software"]
-    return [_result(row) for row in read_table(path, list(required), optional)]
+    return [_result(row) for row in parse_table(text, path, required, optional)]

@@ -1,0 +1,118 @@
+"""`tilesieve schedule`"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilesieve._lab import schedule as model
+from tilesieve._lab.plots import timeline
+from tilesieve.cli._output import JsonFlag, note, print_json, print_table, say, significant
+
+_STAGE_NAMES = {"qk": "QK", "softmax": "softmax", "pv": "PV", "rescale": "rescale"}
+_TEXT_WIDTH = 80
+_LARGEST_COST = 1e12
+
+
+def command(
+    qk: Annotated[float, typer.Option(help="The cost of a tile's QK product, in any unit.")],
+    softmax: Annotated[float, typer.Option(help="The cost of its softmax.")],
+    pv: Annotated[float, typer.Option(help="The cost of its PV product.")],
+    rescale: Annotated[float, typer.Option(help="The cost of rescaling the running sum.")],
+    tiles: Annotated[int, typer.Option(min=1, max=4096, help="Key tiles of a warpgroup.")] = 8,
+    depth: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=model.MAX_DEPTH, help="How far QK runs ahead of PV; by default the best."
+        ),
+    ] = None,
+    warpgroups: Annotated[int, typer.Option(min=1, max=4, help="How many share the units.")] = 1,
+    latency: Annotated[float, typer.Option(help="The delay of a result between the units.")] = 0,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Draw it to a .svg or .png file.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict how QK, softmax, PV and rescale overlap on the matrix and vector units."""
+    costs = {"qk": qk, "softmax": softmax, "pv": pv, "rescale": rescale}
+    for name, cost in (costs | {"latency": latency}).items():
+        if not 0 <= cost <= _LARGEST_COST:
+            raise ValueError(f"--{name} is {cost}; expected a number from 0 to {_LARGEST_COST:g}")
+    if qk + softmax + pv == 0:
+        raise ValueError("--qk, --softmax and --pv are all 0; at least one must take time")
+
+    schedules = model.by_depth(model.Pipeline(costs, tiles, depth or 0, warpgroups, latency))
+    best = model.best_depth(schedules)
+    chosen = schedules[best if depth is None else depth]
+    if output:
+        _draw(chosen, output)
+    if as_json:
+        print_json(
+            {
+                **_figures(chosen),
+                "best_depth": best,
+                "depths": [_figures(schedule) for schedule in schedules],
+                "slots": [asdict(slot) for slot in chosen.slots],
+            }
+        )
+        return
+    say(_title(chosen), "bold")
+    for line in timeline.as_text(_lanes(chosen), _TEXT_WIDTH):
+        say(line)
+    say()
+    _print_depths(schedules[: max(best, chosen.pipeline.depth) + 2])
+    say(f"The best depth is {best}.")
+
+
+def _figures(schedule: model.Schedule) -> dict[str, float]:
+    return {
+        "depth": schedule.pipeline.depth,
+        "total": schedule.total,
+        "per_tile": schedule.total / schedule.pipeline.tiles,
+        **{f"{unit}_busy": schedule.utilisation(unit) for unit in model.UNITS},
+        "score_buffers": schedule.buffers("qk", "softmax"),
+        "probability_buffers": schedule.buffers("softmax", "pv"),
+    }
+
+
+def _print_depths(schedules: list[model.Schedule]) -> None:
+    def cell(name: str, value: float) -> str:
+        if name.endswith("busy"):
+            return f"{value:.0%}"
+        return str(value) if isinstance(value, int) else significant(value)
+
+    rows = [_figures(schedule) for schedule in schedules]
+    headings = [name.replace("_", " ") for name in rows[0]]
+    print_table(headings, ([cell(*item) for item in row.items()] for row in rows), left=())
+
+
+def _title(schedule: model.Schedule) -> str:
+    pipeline = schedule.pipeline
+    return f"{pipeline.tiles} tiles at depth {pipeline.depth} take {significant(schedule.total)}"
+
+
+def _lanes(schedule: model.Schedule) -> timeline.Lanes:
+    def lane(unit: str, warpgroup: int) -> str:
+        return f"{unit}, group {warpgroup}" if schedule.pipeline.warpgroups > 1 else unit
+
+    warpgroups = range(schedule.pipeline.warpgroups)
+    lanes: dict[str, list[timeline.Span]] = {
+        lane(unit, warpgroup): [] for unit in model.UNITS for warpgroup in warpgroups
+    }
+    for slot in schedule.slots:
+        label = f"{slot.stage[0].upper()}{slot.tile}"
+        span = timeline.Span(_STAGE_NAMES[slot.stage], label, slot.start, slot.end)
+        lanes[lane(model.UNIT_OF[slot.stage], slot.warpgroup)].append(span)
+    return lanes
+
+
+def _draw(schedule: model.Schedule, path: Path) -> None:
+    from tilesieve._lab.plots import figures  # Matplotlib is slow to import
+
+    figures.require_picture_path(path)
+    kinds, unit = list(_STAGE_NAMES.values()), "time, in the unit of the costs"
+    figures.save(lambda: timeline.draw(_lanes(schedule), kinds, _title(schedule), unit), [path])
+    note(f"Wrote {path}")
