@@ -35,9 +35,10 @@ $(venv)/.for-build: pyproject.toml
 	$(pip_install) 'pip>=25.1'
 	$(pip_install) --group build --editable . --config-settings wheel.cmake=false
 	ln -sfn "$$($(venv)/bin/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13" $(cuda)
-# Where there is no nvcc: NVIDIA's packages, and two links that nvcc and CMake expect in them.
-	test -n "$$(sh tools/find_nvcc.sh)" || { $(pip_install) --group nvcc && \
-	  ln -sfn lib $(cuda)/lib64 && ln -sfn libcudart.so.13 $(cuda)/lib/libcudart.so; }
+	test -n "$$(sh tools/find_nvcc.sh)" || $(pip_install) --group nvcc
+# NVIDIA's packages lack two links that nvcc and CMake expect.
+	test ! -x $(cuda)/bin/nvcc || \
+	  { ln -sfn lib $(cuda)/lib64 && ln -sfn libcudart.so.13 $(cuda)/lib/libcudart.so; }
 	touch $@
 
 $(venv)/.for-tests: $(venv)/.for-build
