@@ -33,6 +33,8 @@ if(TILESIEVE_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES OFF)
     set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
     enable_language(CUDA)
+    # Take the runtime that belongs to this nvcc, not one in the system's folders.
+    list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
     find_package(CUDAToolkit 12.5 REQUIRED)
     # CMake 3.25.1 does not know nvcc's flag for C++20.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
