@@ -21,6 +21,7 @@ _COMMANDS: dict[str, str] = {
     "bench": "Time tilesieve beside its peers, and write CSV.",
     "plot": "Draw benchmark tables as radar charts.",
     "schedule": "Predict the attention pipeline from the costs of its stages.",
+    "check": "Find races and deadlocks in the kernels, on the simulator.",
 }
 
 

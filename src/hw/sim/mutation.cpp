@@ -7,19 +7,19 @@ const char* name_of(Damage damage) {
     case Damage::kSkipWait:
       return "skip wait";
     case Damage::kFlipParity:
-      return "wait for the other parity";
+      return "flip parity";
     case Damage::kSkipArrive:
       return "skip arrive";
     case Damage::kExpectFewerBytes:
-      return "expect too few bytes";
+      return "expect fewer bytes";
     case Damage::kExpectMoreBytes:
-      return "expect too many bytes";
+      return "expect more bytes";
     case Damage::kSkipSyncWarp:
       return "skip sync_warp";
     case Damage::kSkipSyncBlock:
       return "skip sync_block";
     case Damage::kArriveWithoutWaiting:
-      return "arrive at named barrier without waiting";
+      return "only arrive";
     case Damage::kSkipNamedArrive:
       return "skip named_barrier_arrive";
     case Damage::kSkipProxyFence:
@@ -31,19 +31,23 @@ const char* name_of(Damage damage) {
     case Damage::kSkipWgmmaCommit:
       return "skip wgmma_commit";
     case Damage::kLeaveWgmmaPending:
-      return "leave one more wgmma group pending";
+      return "weaken wgmma_wait";
     case Damage::kSkipStoreCommit:
       return "skip commit_stores";
     case Damage::kLeaveStorePending:
-      return "leave one more store group pending";
+      return "weaken wait_stores";
     case Damage::kWaitOnlyForReads:
-      return "wait only until stores have read";
+      return "wait for reads only";
     case Damage::kRelaxRelease:
-      return "store flag without release";
+      return "relax store_release";
     case Damage::kSkipFlagWait:
       return "skip wait_until_equal";
   }
   return "";
+}
+
+std::ostream& operator<<(std::ostream& out, const Mutation& mutation) {
+  return out << mutation.file << ':' << mutation.line << " \"" << name_of(mutation.damage) << '"';
 }
 
 }  // namespace tilesieve::hw::sim

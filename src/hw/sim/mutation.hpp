@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <ostream>
 #include <string>
 
 namespace tilesieve::hw::sim {
@@ -38,5 +39,7 @@ struct Mutation {
   Damage damage{};
   friend auto operator<=>(const Mutation&, const Mutation&) = default;
 };
+
+std::ostream& operator<<(std::ostream& out, const Mutation& mutation);
 
 }  // namespace tilesieve::hw::sim

@@ -1,5 +1,6 @@
 #include "hw/sim/session.hpp"
 
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -28,6 +29,18 @@ void Session::declare(const std::string& name, const void* data, std::size_t byt
     region.shadow.emplace(name, Space::kGlobal, bytes, false);
   }
   regions_.insert_or_assign(region.data, std::move(region));
+}
+
+void Session::require_written(const void* data) {
+  Region& region = regions_.at(static_cast<const std::byte*>(data));
+  if (!options_.find_races || !region.shadow) return;
+  region.shadow->for_cells(
+      0, region.bytes, [&](Shadow::Cell& cell, std::size_t start, std::uint16_t mask) {
+        if ((mask & ~cell.written) == 0) return;
+        throw Fault(Hazard::kUnfinished,
+                    text("unfinished work: nothing wrote byte ",
+                         start + std::countr_one(cell.written), " of ", region.name));
+      });
 }
 
 std::set<Mutation> Session::possible_mutations() const {

@@ -49,6 +49,9 @@ class Session {
   // global memory too. Unwritten memory is filled with NaN.
   void declare(const std::string& name, const void* data, std::size_t bytes, Contents contents);
 
+  // Throws a Fault unless kernels have written all of the tensor declared at `data`.
+  void require_written(const void* data);
+
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const BankTable& banks() const { return banks_; }
 

@@ -1,0 +1,101 @@
+"""The kernels that the simulator can check, and what it finds in them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+from tilesieve import _native
+
+_Result = TypeVar("_Result")
+_MAX_WORKERS = 8
+
+
+class Case(NamedTuple):
+    """One variant of a kernel on one small problem."""
+
+    variant: str
+    name: str
+    position: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"{self.variant} {self.name}"
+
+
+class Finding(NamedTuple):
+    hazard: str
+    report: str
+    seed: int
+
+
+class BankLine(NamedTuple):
+    """What the instructions of one source line cost, summed over warps."""
+
+    kernel: str
+    file: str
+    line: int
+    instruction: str
+    instructions: int
+    wavefronts: int
+    conflicts: int
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip("/") + "/*")
+
+
+def _require_matches(patterns: Sequence[str], names: Iterable[str], what: str) -> None:
+    known = list(dict.fromkeys(names))
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in known):
+            raise ValueError(f"no {what} matches {pattern!r}; there are {', '.join(known)}")
+
+
+def select(kernels: Sequence[str], cases: Sequence[str], *, every_variant: bool) -> list[Case]:
+    """The cases that match. Unless all are asked for, variants that synchronise alike run once."""
+    variants = list(_native.library().simulated_variants())
+    _require_matches(kernels, (str(name) for name, _, _ in variants), "kernel")
+    chosen: set[int] = set()
+    for pattern in kernels or ["*"]:
+        named = [i for i, (name, _, _) in enumerate(variants) if _matches(str(name), pattern)]
+        distinct = [i for i in named if variants[i][1]]
+        chosen.update(named if every_variant or not distinct else distinct)
+    found = [
+        Case(str(variants[i][0]), str(name), (i, j))
+        for i in sorted(chosen)
+        for j, name in enumerate(variants[i][2])
+    ]
+    _require_matches(cases, (case.name for case in found), "case")
+    return [case for case in found if any(_matches(case.name, p) for p in cases or ["*"])]
+
+
+def check(case: Case, first_seed: int, schedules: int) -> Finding | None:
+    for hazard, report, seed in _native.library().simulated_check(
+        *case.position, first_seed, schedules
+    ):
+        return Finding(str(hazard), str(report), seed)
+    return None
+
+
+def banks(case: Case) -> list[BankLine]:
+    rows = _native.library().simulated_banks(*case.position)
+    return [
+        BankLine(str(kernel), str(file), line, str(instruction), *counts)
+        for kernel, file, line, instruction, *counts in rows
+    ]
+
+
+def run_all(
+    cases: Sequence[Case], run: Callable[[Case], _Result], announce: Callable[[str], None]
+) -> Iterator[tuple[Case, _Result]]:
+    """Yield each case's result in order, working on as many at once as there are cores."""
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_WORKERS))
+    try:
+        for case, future in [(case, pool.submit(run, case)) for case in cases]:
+            announce(str(case))
+            yield case, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,203 @@
+// The attention kernels and the planner, reached only as the dispatcher reaches them.
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "attention/problem.hpp"
+#include "hw/sim/fault.hpp"
+#include "lab/check/subject.hpp"
+#include "mask/planner.hpp"
+
+namespace tilesieve::lab {
+namespace {
+
+using attn::Extents;
+using hw::sim::text;
+using mask::kFar;
+
+enum class Pattern : std::uint8_t {
+  kFull,
+  kCausal,
+  kSpeckled,   // every tile is partial
+  kDocuments,  // whole, partial and empty tiles; rows that see nothing; keys that nothing sees
+};
+
+// A pipeline is as deep as a work item has steps: key tiles forward, and row blocks backward.
+struct Workload {
+  const char* name;
+  int items;  // a head
+  int steps;
+  Pattern pattern = Pattern::kFull;
+  int heads = 1;
+  int kv_heads = 1;
+  bool ragged = false;  // the last tiles are short, and so are the head dims
+  bool extras = false;  // sinks, a soft cap, and a gradient for lse
+};
+
+constexpr std::array kWorkloads = {
+    Workload{.name = "1-tile", .items = 1, .steps = 1, .ragged = true},
+    Workload{.name = "2-tiles", .items = 1, .steps = 2},
+    Workload{.name = "3-tiles", .items = 1, .steps = 3, .pattern = Pattern::kSpeckled},
+    Workload{.name = "3-by-3", .items = 3, .steps = 3},
+    Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
+    Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true},
+    Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
+    Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},
+};
+
+struct Variant {
+  DType dtype;
+  int head_dim;
+  int value_dim;
+};
+
+mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
+  if (pattern == Pattern::kSpeckled) return {{0, key % 7 == 0 ? kFar : 0}, {0, 0}};
+  // Four documents, in twelfths of each length. The third hides from itself.
+  constexpr std::array kEnds = {0, 5, 6, 10, 12};
+  std::size_t document = 0;
+  while (std::int64_t{key} * 12 >= std::int64_t{kEnds[document + 1]} * kv_len) ++document;
+  if (document == 2) return {{0, kFar}, {0, 0}};
+  return {{0, kEnds[document] * q_len / 12}, {kEnds[document + 1] * q_len / 12, kFar}};
+}
+
+mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
+                     mask::TileShape tile) {
+  mask::Plan outline{.q_len = q_len, .kv_len = kv_len, .tile = tile};
+  if (pattern == Pattern::kCausal) outline.band.min_lag = q_len - kv_len;
+  if (pattern == Pattern::kFull || pattern == Pattern::kCausal) return outline;
+  auto* hidden = tensors.input<mask::HiddenRows>("the mask", kv_len);
+  for (int key = 0; key < kv_len; ++key) hidden[key] = hidden_rows(pattern, key, q_len, kv_len);
+  outline.hidden = hidden;
+  return mask::plan_on_gpu(outline, tensors.scratch("the plan", mask::plan_bytes(outline)),
+                           nullptr);
+}
+
+// Makes the tensors of one call. Their values steer no synchronisation, so any will do.
+class Call {
+ public:
+  Call(Tensors& tensors, const Variant& variant, const Workload& workload)
+      : tensors_(tensors), workload_(workload) {
+    const int trimmed = workload.ragged ? 8 : 0;
+    call_.dtype = variant.dtype;
+    call_.size = {1,
+                  1,
+                  1,
+                  workload.heads,
+                  workload.kv_heads,
+                  variant.head_dim - trimmed,
+                  variant.value_dim - trimmed};
+    call_.scale = 0.1F;
+    call_.softcap = workload.extras ? 30.0F : 0.0F;
+  }
+
+  void forward() {
+    const mask::TileShape tile = engine_.forward_tile(call_);
+    const mask::Plan plan = add_inputs(tile, workload_.items, workload_.steps);
+    const Extents& size = call_.size;
+    call_.out = output("out", size.q_len, size.heads, size.value_dim);
+    call_.lse = output_floats("lse", size.heads * size.q_len);
+    engine_.forward(call_, plan,
+                    tensors_.scratch("the workspace", engine_.forward_workspace(call_)), nullptr);
+  }
+
+  void backward() {
+    const mask::TileShape tile = engine_.backward_tile({call_});
+    const mask::Plan plan = add_inputs(tile, workload_.steps, workload_.items);
+    const Extents& size = call_.size;
+    call_.out = input("out", size.q_len, size.heads, size.value_dim);
+    call_.lse = input_floats("lse", size.heads * size.q_len);
+    const attn::BackwardProblem problem{
+        .forward = call_,
+        .d_out = input("d_out", size.q_len, size.heads, size.value_dim),
+        .d_q = output("d_q", size.q_len, size.heads, size.head_dim),
+        .d_k = output("d_k", size.kv_len, size.kv_heads, size.head_dim),
+        .d_v = output("d_v", size.kv_len, size.kv_heads, size.value_dim),
+        .d_lse = workload_.extras ? input_floats("d_lse", size.heads * size.q_len) : nullptr,
+        .d_sinks = workload_.extras ? output_floats("d_sinks", size.heads) : nullptr,
+    };
+    engine_.backward(problem, plan,
+                     tensors_.scratch("the workspace", engine_.backward_workspace(problem)),
+                     nullptr);
+  }
+
+ private:
+  mask::Plan add_inputs(mask::TileShape tile, int row_blocks, int key_tiles) {
+    Extents& size = call_.size;
+    size.q_len = row_blocks * tile.rows - (workload_.ragged ? tile.rows / 2 + 5 : 0);
+    size.kv_len = key_tiles * tile.keys - (workload_.ragged ? 19 : 0);
+    call_.q = input("q", size.q_len, size.heads, size.head_dim);
+    call_.k = input("k", size.kv_len, size.kv_heads, size.head_dim);
+    call_.v = input("v", size.kv_len, size.kv_heads, size.value_dim);
+    if (workload_.extras) call_.sinks = input_floats("sinks", size.heads);
+    return make_plan(tensors_, workload_.pattern, size.q_len, size.kv_len, tile);
+  }
+
+  static attn::Operand laid_out(std::int64_t rows, std::int64_t heads, int channels) {
+    return {nullptr, rows * heads * channels, heads * channels, channels};
+  }
+
+  attn::Operand input(const char* name, int rows, int heads, int channels) {
+    attn::Operand operand = laid_out(rows, heads, channels);
+    operand.data = tensors_.gaussian(name, call_.dtype, operand.batch_stride);
+    return operand;
+  }
+
+  attn::Operand output(const char* name, int rows, int heads, int channels) {
+    attn::Operand operand = laid_out(rows, heads, channels);
+    operand.data = tensors_.output(name, operand.batch_stride * sizeof(BFloat16));
+    return operand;
+  }
+
+  float* input_floats(const char* name, int count) {
+    return static_cast<float*>(tensors_.gaussian(name, DType::kFloat32, count));
+  }
+
+  float* output_floats(const char* name, int count) {
+    return static_cast<float*>(tensors_.output(name, count * sizeof(float)));
+  }
+
+  const attn::Engine& engine_ = attn::sm90_engine();
+  Tensors& tensors_;
+  const Workload& workload_;
+  attn::ForwardProblem call_;
+};
+
+Subject attention_subject(const char* kernel, void (Call::*pass)(), const Variant& variant) {
+  const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
+  Subject subject{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim, 'x',
+                               variant.value_dim),
+                  .distinct = is_bfloat16};
+  for (const Workload& workload : kWorkloads) {
+    subject.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
+                               (Call(tensors, variant, workload).*pass)();
+                             }});
+  }
+  return subject;
+}
+
+Subject planner_subject() {
+  Subject subject{.name = "planner"};
+  for (const int length : {100, 5000, 70000}) {
+    subject.cases.push_back({text(length, "-tokens"), [length](Tensors& tensors) {
+                               make_plan(tensors, Pattern::kDocuments, length, length, {64, 128});
+                             }});
+  }
+  return subject;
+}
+
+const RegisterSubjects kAttention([] {
+  std::vector<Subject> all = {planner_subject()};
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const auto& [head_dim, value_dim] :
+         {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
+      all.push_back(attention_subject("forward", &Call::forward, {dtype, head_dim, value_dim}));
+      all.push_back(attention_subject("backward", &Call::backward, {dtype, head_dim, value_dim}));
+    }
+  }
+  return all;
+});
+
+}  // namespace
+}  // namespace tilesieve::lab

@@ -1,0 +1,65 @@
+#include "lab/check/checker.hpp"
+
+#include "hw/sim/fault.hpp"
+#include "lab/check/subject.hpp"
+
+namespace tilesieve::lab {
+namespace {
+
+using hw::sim::Fault;
+using hw::sim::Session;
+
+class SimulatedChecker final : public Checker {
+ public:
+  [[nodiscard]] std::vector<VariantInfo> variants() const override {
+    std::vector<VariantInfo> all;
+    for (const Subject& subject : subjects()) {
+      all.push_back({subject.name, subject.distinct});
+      for (const CheckCase& which : subject.cases) all.back().cases.push_back(which.name);
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::optional<Finding> check(int variant, int which_case, std::uint64_t first_seed,
+                                             int seeds) const override {
+    const Subject& subject = subjects().at(variant);
+    std::optional<std::uint64_t> first_digest;
+    for (int i = 0; i < seeds; ++i) {
+      const std::uint64_t seed = first_seed + i;
+      Session session(options_for_seed(seed));
+      try {
+        const std::uint64_t digest = run_case(subject.cases.at(which_case), session);
+        if (!first_digest) first_digest = digest;
+        if (subject.repeatable && digest != *first_digest) {
+          return Finding{"unrepeatable",
+                         hw::sim::text("unrepeatable result: seeds ", first_seed, " and ", seed,
+                                       " give different bits"),
+                         seed};
+        }
+      } catch (const Fault& fault) {
+        return Finding{name_of(fault.hazard()), fault.what(), seed};
+      }
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::vector<BankRow> banks(int variant, int which_case) const override {
+    Session session({.find_races = false, .count_banks = true});
+    run_case(subjects().at(variant).cases.at(which_case), session);
+    std::vector<BankRow> rows;
+    for (const auto& [line, cost] : session.banks()) {
+      rows.push_back({line.kernel, line.file, line.line, line.instruction, cost.instructions,
+                      cost.wavefronts, cost.conflicts});
+    }
+    return rows;
+  }
+};
+
+}  // namespace
+
+extern "C" TILESIEVE_API const Checker* tilesieve_sim_checker() {
+  static const SimulatedChecker checker;
+  return &checker;
+}
+
+}  // namespace tilesieve::lab
