@@ -26,8 +26,7 @@ Accessor::Accessor(Thread& thread, Effect effect, Site site)
                 Path::kThread, effect},
                {&thread.view, 1}) {}
 
-std::byte* Accessor::shared(std::uint32_t address, int bytes, int alignment) {
-  Block& block = *thread_.block;
+std::byte* Accessor::shared(Block& block, std::uint32_t address, int bytes, int alignment) {
   if (std::int64_t{address} + bytes > block.shared_bytes) {
     fail(Hazard::kOutOfBounds, thread_, access_.site,
          text("reaches ", bytes, " bytes at ", static_cast<std::int32_t>(address),
@@ -46,6 +45,11 @@ void Accessor::global(const void* address, int bytes, int alignment) {
   if (reinterpret_cast<std::uintptr_t>(address) % alignment != 0) {
     fail(Hazard::kMisuse, thread_, access_.site,
          text("uses a global address that is not a multiple of ", alignment));
+  }
+  if (thread_.machine->grid().options.starts_early && !thread_.view.follows(kPreviousKernelEnded)) {
+    fail(Hazard::kRace, thread_, access_.site,
+         "reaches global memory while the previous kernel may still run\n"
+         "  fix: wait_for_previous_kernel before this");
   }
   Session& session = thread_.machine->session();
   if (!session.has_regions()) return;

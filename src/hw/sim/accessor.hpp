@@ -23,7 +23,10 @@ class Accessor {
       : thread_(thread), access_(access), views_(views) {}
 
   // Returns where the bytes are.
-  std::byte* shared(std::uint32_t address, int bytes, int alignment);
+  std::byte* shared(Block& block, std::uint32_t address, int bytes, int alignment);
+  std::byte* shared(std::uint32_t address, int bytes, int alignment) {
+    return shared(*thread_.block, address, bytes, alignment);
+  }
   void global(const void* address, int bytes, int alignment);
 
   // For an addition: it writes, and what it adds to must have been written.

@@ -151,6 +151,14 @@ struct Warp {
   BankRecorder banks;
 };
 
+// Blocks that are admitted and retired together.
+struct Cluster {
+  std::vector<Block*> blocks;
+  Clock gathering;  // these three are for sync_cluster
+  int arrived_warps = 0;
+  WaitList waiting;
+};
+
 struct Block {
   static constexpr int kNamedBarriers = 16;
 
@@ -177,6 +185,9 @@ struct Block {
   std::map<int, MBarrier> mbarriers;
   int spare_registers = 0;  // for one thread of a warpgroup
   WaitList waiting_for_registers;
+  std::shared_ptr<Cluster> cluster;
+  // The last time that each thread of another block reached in, which the block must outlast.
+  std::map<std::pair<int, int>, Phases::Arrival> visits;
 };
 
 }  // namespace tilesieve::hw::sim

@@ -1,5 +1,6 @@
 #include "hw/sim/machine.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -23,6 +24,18 @@ void check_nothing_in_flight(const Thread& thread) {
     fail(Hazard::kUnfinished, thread, thread.stores->last_store,
          "exits while this store may still read shared memory\n"
          "  fix: commit_stores and wait_stores_read<0> before the exit");
+  }
+}
+
+bool has_ended(const Block* block) { return block->live_threads == 0 && block->operations == 0; }
+
+void check_outlasts_visits(const Block& block) {
+  for (const auto& [visitor, visit] : block.visits) {
+    const auto follows = [&](const Thread& thread) { return thread.view.follows(visit.moment); };
+    if (std::ranges::any_of(block.threads, follows)) continue;
+    throw Fault(Hazard::kUnfinished,
+                text(visit.site, ": block ", visitor.first, " reaches into block ", block.index,
+                     ", which may already have exited\n  fix: that block must first wait for it"));
   }
 }
 
@@ -82,8 +95,15 @@ void Machine::run_until_stuck() {
 }
 
 void Machine::admit_blocks() {
-  while (next_block_ < grid_.blocks && std::ssize(blocks_) < session_.options().resident_blocks) {
+  std::shared_ptr<Cluster> cluster;
+  while (next_block_ < grid_.blocks) {
+    if (next_block_ % grid_.options.cluster_blocks == 0) {
+      if (std::ssize(blocks_) >= session_.options().resident_blocks) return;
+      cluster = std::make_shared<Cluster>();
+    }
     Block& block = *blocks_.emplace_back(std::make_unique<Block>(*this, grid_, next_block_++));
+    block.cluster = cluster;
+    cluster->blocks.push_back(&block);
     for (Warp& warp : block.warps) warp.rank = schedule_.first_rank();
     for (Thread& thread : block.threads) thread.fiber.start(thread_main);
   }
@@ -92,7 +112,10 @@ void Machine::admit_blocks() {
 void Machine::retire_blocks() {
   if (failure_) return;
   const auto retired = std::erase_if(blocks_, [&](const std::unique_ptr<Block>& block) {
-    if (block->live_threads > 0 || block->operations > 0) return false;
+    std::vector<Block*>& unfinished = block->cluster->blocks;
+    if (!std::ranges::all_of(unfinished, has_ended)) return false;
+    unfinished.clear();  // its other blocks go in this same pass
+    check_outlasts_visits(*block);
     for (const auto& [address, barrier] : block->mbarriers) {
       if (barrier.unawaited_copy_phase < 0) continue;
       throw Fault(Hazard::kUnfinished,

@@ -92,6 +92,12 @@ Thread& this_thread();
 
 void wake(WaitList& list);
 
+// The block with this rank in the thread's cluster, which the thread is about to touch.
+Block& block_at(Thread& thread, int rank, Site site);
+
+// What wait_for_previous_kernel teaches a thread.
+inline constexpr Moment kPreviousKernelEnded{{-2, 0}, 1};
+
 inline bool suffers(Thread& thread, Damage damage, Site site) {
   return thread.machine->session().suffers(damage, site);
 }

@@ -2,6 +2,7 @@
 
 #include "hw/sim/accessor.hpp"
 #include "hw/sim/seam/barrier.hpp"
+#include "hw/sim/seam/cluster.hpp"
 #include "hw/sim/seam/memory.hpp"
 
 namespace tilesieve::hw {
@@ -50,10 +51,10 @@ void arrive_on(Thread& thread, MBarrier& barrier, Site site) {
 
 }  // namespace
 
-MBarrier& find_barrier(Thread& thread, Barrier& barrier, Site site) {
+MBarrier& find_barrier(Thread& thread, Block& block, Barrier& barrier, Site site) {
   const auto address = static_cast<int>(address_of(barrier).offset);
-  const auto found = thread.block->mbarriers.find(address);
-  if (found == thread.block->mbarriers.end()) {
+  const auto found = block.mbarriers.find(address);
+  if (found == block.mbarriers.end()) {
     fail(Hazard::kUnwritten, thread, site,
          text("uses the barrier at shared byte ", address, " before init_barrier"));
   }
@@ -116,7 +117,13 @@ void name_barrier(Barrier& barrier, const char* name, int stage, int stages) {
 void arrive(Barrier& barrier, Site site) {
   Thread& thread = this_thread();
   if (suffers(thread, Damage::kSkipArrive, site)) return;
-  arrive_on(thread, find_barrier(thread, barrier, site), site);
+  arrive_on(thread, find_barrier(thread, *thread.block, barrier, site), site);
+}
+
+void arrive_at(int rank, Barrier& barrier, Site site) {
+  Thread& thread = this_thread();
+  if (suffers(thread, Damage::kSkipArrive, site)) return;
+  arrive_on(thread, find_barrier(thread, block_at(thread, rank, site), barrier, site), site);
 }
 
 void arrive_expecting(Barrier& barrier, int bytes, Site site) {
@@ -127,7 +134,7 @@ void arrive_expecting(Barrier& barrier, int bytes, Site site) {
   }
   if (bytes > 0 && suffers(thread, Damage::kExpectFewerBytes, site)) bytes -= kByteStep;
   if (suffers(thread, Damage::kExpectMoreBytes, site)) bytes += kByteStep;
-  MBarrier& state = find_barrier(thread, barrier, site);
+  MBarrier& state = find_barrier(thread, *thread.block, barrier, site);
   state.expected_bytes += bytes;
   state.last_expect = site;
   arrive_on(thread, state, site);
@@ -140,7 +147,7 @@ void wait(Barrier& barrier, int parity, Site site) {
   }
   if (suffers(thread, Damage::kFlipParity, site)) parity ^= 1;
   if (suffers(thread, Damage::kSkipWait, site)) return;
-  MBarrier& state = find_barrier(thread, barrier, site);
+  MBarrier& state = find_barrier(thread, *thread.block, barrier, site);
   Phases& phases = state.phases;
   while (phases.ended % 2 == parity) {
     thread.machine->sleep(thread, phases.waiting,

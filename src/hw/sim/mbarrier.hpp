@@ -6,7 +6,7 @@
 namespace tilesieve::hw::sim {
 
 // Throws unless `thread` can be sure that the barrier has been initialised.
-MBarrier& find_barrier(Thread& thread, Barrier& barrier, Site site);
+MBarrier& find_barrier(Thread& thread, Block& block, Barrier& barrier, Site site);
 
 void count_issued_bytes(Thread& thread, MBarrier& barrier, int bytes, Site site);
 void count_landed_bytes(Machine& machine, MBarrier& barrier, int bytes);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "hw/sim/seam/barrier.hpp"
+#include "hw/sim/seam/cluster.hpp"
+#include "hw/sim/seam/fp8.hpp"
 #include "hw/sim/seam/launch.hpp"
 #include "hw/sim/seam/math.hpp"
 #include "hw/sim/seam/memory.hpp"

@@ -7,6 +7,7 @@
 #include "core/float16.hpp"
 #include "hw/sim/accessor.hpp"
 #include "hw/sim/layout.hpp"
+#include "hw/sim/seam/fp8.hpp"
 
 #ifdef __x86_64__
 #define TS_FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -164,6 +165,18 @@ const Format& format_of<BFloat16>() {
 template <>
 const Format& format_of<Float16>() {
   static constexpr Format kFormat{2, widen_chunk<Float16>};
+  return kFormat;
+}
+
+template <>
+const Format& format_of<Float8E4M3>() {
+  static constexpr Format kFormat{1, widen_chunk<Float8E4M3>};
+  return kFormat;
+}
+
+template <>
+const Format& format_of<Float8E5M2>() {
+  static constexpr Format kFormat{1, widen_chunk<Float8E5M2>};
   return kFormat;
 }
 

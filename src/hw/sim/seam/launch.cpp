@@ -23,6 +23,11 @@ void sim::run_grid(const Grid& grid) {
   if (grid.blocks < 1) {
     throw Error(Error::Kind::kRuntime, text(grid.name, ": a launch of ", grid.blocks, " blocks"));
   }
+  const int cluster = grid.options.cluster_blocks;
+  if (cluster < 1 || cluster > 8 || grid.blocks % cluster != 0) {
+    throw Error(Error::Kind::kRuntime,
+                text(grid.name, ": a launch of ", grid.blocks, " blocks in clusters of ", cluster));
+  }
   std::optional<Session> own;
   Session* session = Session::current();
   if (session == nullptr) session = &own.emplace(default_options());

@@ -9,6 +9,7 @@
 #include "hw/sim/accessor.hpp"
 #include "hw/sim/layout.hpp"
 #include "hw/sim/mbarrier.hpp"
+#include "hw/sim/seam/cluster.hpp"
 
 namespace tilesieve::hw {
 namespace {
@@ -90,21 +91,29 @@ Accessor copy_accessor(Thread& thread, Path path, Effect effect, Moment finished
           {&thread.view, 1}};
 }
 
-void start_load(Thread& thread, Chunks chunks, Barrier& filled, Site site) {
-  MBarrier& barrier = find_barrier(thread, filled, site);
+void start_load(Thread& thread, Block& block, Chunks chunks, Barrier& filled, Site site) {
+  MBarrier& barrier = find_barrier(thread, block, filled, site);
+  if (&block != thread.block) {
+    if (thread.machine->finds_races() &&
+        !barrier.phases.known_to_have_ended(barrier.phases.ended, thread.view)) {
+      fail(Hazard::kPhase, thread, site,
+           text("sends bytes that block ", block.index, " could count in an earlier phase"));
+    }
+    thread.view.release_into(barrier.phases.gathering);  // the bytes tell that the copy was issued
+  }
   const Moment landed{barrier.phases.agent, barrier.phases.ended + 1};
   const BarrierPhase phase{barrier.address, barrier.phases.ended};
   Accessor source = copy_accessor(thread, Path::kTmaLoad, Effect::kRead, landed, phase, site);
   Accessor target = copy_accessor(thread, Path::kTmaLoad, Effect::kWrite, landed, phase, site);
   for (const Chunk& chunk : chunks) {
     if (chunk.bytes > 0) source.global(chunk.global, chunk.bytes, kChunkBytes);
-    target.shared(chunk.shared, kChunkBytes, kChunkBytes);
+    target.shared(block, chunk.shared, kChunkBytes, kChunkBytes);
   }
   const int bytes = static_cast<int>(chunks.size()) * kChunkBytes;
   count_issued_bytes(thread, barrier, bytes, site);
-  thread.machine->start(*thread.block, [&thread, &barrier, bytes, chunks = std::move(chunks)] {
+  thread.machine->start(block, [&thread, &block, &barrier, bytes, chunks = std::move(chunks)] {
     for (const Chunk& chunk : chunks) {
-      std::byte* to = thread.block->shared() + chunk.shared;
+      std::byte* to = block.shared() + chunk.shared;
       std::memset(to, 0, kChunkBytes);
       if (chunk.bytes > 0) std::memcpy(to, chunk.global, chunk.bytes);
     }
@@ -207,7 +216,17 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
 void sim::load_box(SharedAddress to, const TensorMap& map, std::span<const int> at, Barrier& filled,
                    Site site) {
   Thread& thread = this_thread();
-  start_load(thread, box_chunks(thread, map.spec, at, to, site), filled, site);
+  start_load(thread, *thread.block, box_chunks(thread, map.spec, at, to, site), filled, site);
+}
+
+void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates<3> at, Barrier& filled,
+                   std::uint16_t blocks, Eviction /*eviction*/, Site site) {
+  Thread& thread = this_thread();
+  const Chunks chunks = box_chunks(thread, map.spec, at.values, to, site);
+  for (int rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) == 0) continue;
+    start_load(thread, block_at(thread, rank, site), chunks, filled, site);
+  }
 }
 
 void sim::store_box(const TensorMap& map, std::span<const int> at, SharedAddress from, Site site) {
@@ -220,7 +239,7 @@ void sim::store_box(const TensorMap& map, std::span<const int> at, SharedAddress
 
 void bulk_load(SharedAddress to, const void* from, int bytes, Barrier& filled, Site site) {
   Thread& thread = this_thread();
-  start_load(thread, run_chunks(thread, to, from, bytes, site), filled, site);
+  start_load(thread, *thread.block, run_chunks(thread, to, from, bytes, site), filled, site);
 }
 
 void bulk_store(void* to, SharedAddress from, int bytes, Site site) {

@@ -25,6 +25,8 @@ void wait_stores(int pending, bool until_done, Site site);
 }  // namespace sim
 
 inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
+
+inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<3> /*at*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<4> /*at*/) {}
 
 inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, Barrier& filled,
@@ -33,6 +35,15 @@ inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, 
 }
 
 inline void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress from, Site site = {}) {
+  sim::store_box(map, at.values, from, site);
+}
+
+inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<3> at, Barrier& filled,
+                     Eviction /*eviction*/, Site site = {}) {
+  sim::load_box(to, map, at.values, filled, site);
+}
+
+inline void tma_store(const TensorMap& map, Coordinates<3> at, SharedAddress from, Site site = {}) {
   sim::store_box(map, at.values, from, site);
 }
 

@@ -1,0 +1,41 @@
+// The simulated tensor cores sum FP8 products in full fp32; the real ones keep fewer bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/float8.hpp"
+#include "hw/sim/seam/wgmma.hpp"
+
+namespace tilesieve::hw {
+namespace sim {
+
+template <>
+const Format& format_of<Float8E4M3>();
+template <>
+const Format& format_of<Float8E5M2>();
+
+}  // namespace sim
+
+template <class FormatA, class FormatB, int kColumns>
+void wgmma_fp8(Accumulator<kColumns>& d, SharedOperand<std::uint8_t, Major::kK> a,
+               SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site site = {}) {
+  d.guard.lend(site);
+  sim::issue_wgmma(d.registers, kColumns, {&sim::format_of<FormatA>(), Major::kK, a.descriptor},
+                   {&sim::format_of<FormatB>(), Major::kK, b.descriptor}, accumulate, site);
+}
+
+template <class FormatA, class FormatB, int kColumns>
+void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>& a,
+               SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site site = {}) {
+  d.guard.lend(site);
+  a.guard.lend(site);
+  sim::issue_wgmma(d.registers, kColumns, {&sim::format_of<FormatA>(), Major::kK, 0, a.registers},
+                   {&sim::format_of<FormatB>(), Major::kK, b.descriptor}, accumulate, site);
+}
+
+template <class Format>
+std::uint16_t pack_fp8(float low, float high) {
+  return to_float8<Format>(low).bits | to_float8<Format>(high).bits << 8;
+}
+
+}  // namespace tilesieve::hw
