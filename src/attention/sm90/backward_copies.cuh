@@ -44,7 +44,8 @@ struct PieceExtent {
 
   TS_DEVICE PieceExtent(const BackwardParams& params, const BackwardStep& step, int piece) {
     const int row = step.row_block * B::kRows + B::piece_row(piece);
-    const int rows = clamp_to(params.size.q_len - row, 0, min_of(B::kRows, B::kPieceSide));
+    const int rows =
+        clamp_to(params.size.q_len - row, 0, min_of(B::kRows - B::piece_row(piece), B::kPieceSide));
     const int columns = clamp_to(params.size.head_dim - B::piece_column(piece), 0, B::kPieceSide);
     slabs = columns == 0 ? 0 : ceil_div(rows, kWarpRows);
     slab_bytes = columns * kWarpRows * static_cast<int>(sizeof(float));

@@ -111,17 +111,15 @@ class BackwardMath {
     hw::wgmma_wait<0>();
     hw::pin(d_weights);
     if (flags.last()) values_.release_after_wgmma();
+    for_each_score([&](int i, float /*lse*/, float delta) { d_weights[i] -= delta; });
     if (scale.capped) {
-      for_each_score([&](int i, float lse, float delta) {
-        const float slope = hw::fma(-scores_[i], scores_[i], 1);
+      for_each_score([&](int i, float lse, float /*delta*/) {
+        d_weights[i] *= hw::fma(-scores_[i], scores_[i], 1);
         scores_[i] = weight(scores_[i], lse);
-        d_weights[i] = scores_[i] * slope * (d_weights[i] - delta);
-      });
-    } else {
-      for_each_score([&](int i, float /*lse*/, float delta) {
-        d_weights[i] = scores_[i] * (d_weights[i] - delta);
       });
     }
+    TS_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) d_weights[i] *= scores_[i];
     // Last of all, since a hidden key may hold values so large that either is infinite.
     if (flags.partial()) {
       hidden_.for_each([&](int i) { scores_[i] = d_weights[i] = 0; });

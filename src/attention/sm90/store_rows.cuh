@@ -60,10 +60,8 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
     for (int row = 0; row < kWarpRows; row += 4) {
       const auto chunk =
           hw::load_shared<Chunk>(staging.at(staging_row + row + lane_row, lane_column));
-      if (row + lane_row < target.rows && first + lane_column < target.columns) {
-        hw::store_global(reinterpret_cast<Chunk*>(lane_target + row * target.stride + first),
-                         chunk);
-      }
+      hw::store_global_if(row + lane_row < target.rows && first + lane_column < target.columns,
+                          lane_target + row * target.stride + first, chunk);
     }
     hw::sync_warp();
   }

@@ -32,14 +32,21 @@ TS_DEVICE T load_global(const T* address, Site = {}) {
   return detail::load_words<T>(address, [](const auto* word) { return *word; });
 }
 
+// One predicated 16-byte store. Written in C++, it may become a branch or four narrow stores.
+TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uint32_t, 4>& words,
+                               Site = {}) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 template <class T>
 TS_DEVICE void store_global(T* address, const T& value, Site = {}) {
   detail::store_words(address, value, []<class Word>(Word* word, Word bits) {
     if constexpr (sizeof(Word) == 16) {
-      // The compiler may split an assignment into four stores.
-      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(word), "r"(bits.x), "r"(bits.y),
-                   "r"(bits.z), "r"(bits.w)
-                   : "memory");
+      store_global_if(true, word, {bits.x, bits.y, bits.z, bits.w});
     } else {
       *word = bits;
     }
