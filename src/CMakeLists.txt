@@ -1,7 +1,6 @@
 add_subdirectory(core)
 add_subdirectory(hw)
 add_subdirectory(mask)
-add_subdirectory(attention/cpu)
-add_subdirectory(attention/sm90)
+add_subdirectory(attention)
 add_subdirectory(lab)
 add_subdirectory(bindings)

@@ -19,7 +19,7 @@ from tilesieve._devices import CPU, Device, from_dlpack_device, parse_device
 from tilesieve._native import library
 
 # How NumPy holds the dtypes that it lacks.
-_STORED_AS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_STORED_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _LEGACY_DEFAULT_STREAM = 1
 _NO_STREAM = -1
 
@@ -47,9 +47,9 @@ class Array:
     def from_numpy(
         cls, values: NDArray[Any], dtype: str | None = None, device: object = CPU
     ) -> Array:
-        """`values` rounded to `dtype`, to nearest even; FP8 dtypes take their bits as uint8."""
+        """`values` rounded to `dtype`. uint16 is taken for bfloat16's bits, and uint8 for FP8's."""
         if dtype == "bfloat16":
-            values = _bfloat16_bits(values)
+            values = values if values.dtype == np.uint16 else _bfloat16_bits(values)
         elif dtype is not None:
             values = values.astype(_STORED_AS.get(dtype, dtype), copy=False)
         return _share_numpy(np.require(values, requirements="C"), dtype).to(device)
@@ -78,7 +78,7 @@ class Array:
         """The values on the CPU; bfloat16 comes as float32, and FP8 as its bits."""
         stored = self.to(CPU).stored()
         if self.dtype == "bfloat16":
-            return (stored.astype(np.int32) << 16).view(np.float32)
+            return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored
 
     def stored(self) -> NDArray[Any]:
@@ -109,10 +109,10 @@ class Array:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device})"
 
 
-def _bfloat16_bits(values: NDArray[Any]) -> NDArray[np.int16]:
+def _bfloat16_bits(values: NDArray[Any]) -> NDArray[np.uint16]:
     bits = np.asarray(values, np.float32).view(np.uint32)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.int16)
+    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
 
 
 def _share_numpy(values: NDArray[Any], dtype: str | None = None) -> Array:
@@ -160,6 +160,20 @@ def adopt(value: Any, name: str) -> Any:
     except BufferError as error:
         dtype = getattr(value, "dtype", "unknown")
         raise TypeError(f"{name}, of dtype {dtype}, cannot be shared: {error}") from None
+
+
+def adopt_integers(value: Any, name: str) -> Any:
+    """`adopt` for offsets, ids and the like, which may also come as lists or unsigned."""
+    if isinstance(value, list | tuple | range):
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise ValueError(f"the rows of {name} must have one length") from None
+        if value.size == 0:
+            value = value.astype(np.int64)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "u":
+        value = value.astype(np.int64)
+    return adopt(value, name)
 
 
 def device_of(array: Any) -> Device:

@@ -1,0 +1,184 @@
+"""The attention functions."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tilesieve import _ops
+from tilesieve._arguments import Window, flag, optional_number, window_sides
+from tilesieve._arrays import Array, adopt, adopt_integers, restore
+from tilesieve._mask import Mask
+from tilesieve._ops import Inputs, Options
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = True,
+    precision: str = "native",
+    backend: str = "auto",
+) -> Any:
+    """Attention over the pairs that `mask`, `causal` and `window` all allow.
+
+    Args:
+        q, k, v: [batch, q_len, heads, head_dim], [batch, kv_len, kv_heads, head_dim] and
+            [batch, kv_len, kv_heads, value_dim], with any strides and head dims up to 256. bf16 or
+            fp16; fp32 too on the CPU. PyTorch tensors, or other DLPack arrays without gradients.
+        mask: A `Mask` on the same device.
+        causal: Row i, at position `p = i + kv_len - q_len`, sees key j if `j <= p`.
+        window: `(left, right)` for `p - left <= j <= p + right`. None on a side is unbounded.
+        scale: `head_dim ** -0.5` by default.
+        softcap: A scaled score becomes `softcap * tanh(score / softcap)`.
+        sinks: [heads], fp32 or q's dtype: one more logit for each head, with no value.
+        return_lse: Also return each row's log-sum-exp, fp32 [batch, heads, q_len].
+        deterministic: False permits results that vary from run to run. Today none does.
+        precision: "native".
+        backend: "auto", "sm90", "cpu" or "sim".
+
+    Returns:
+        A contiguous `out` [batch, q_len, heads, value_dim], or `(out, lse)`. A row that sees
+        nothing has an `out` of 0 and an `lse` of -inf, or its sink.
+    """
+    if mask is not None and not isinstance(mask, Mask):
+        raise TypeError(
+            f"mask must be a tilesieve.Mask or None, got {type(mask).__name__}; "
+            "see Mask.documents, Mask.padding and the other constructors"
+        )
+    settings = _settings(causal, window, scale, softcap, deterministic, precision, backend)
+    return _run(q, k, v, sinks, return_lse, Options(mask, None, None, *settings))
+
+
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any = None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = True,
+    precision: str = "native",
+    backend: str = "auto",
+) -> Any:
+    """`attention` within packed sequences: arrays are [tokens, heads, dim], `lse` [heads, tokens].
+
+    Sequence s holds rows `cu_seqlens_q[s]` to `cu_seqlens_q[s + 1]`, and keys likewise by
+    `cu_seqlens_k`, which defaults to `cu_seqlens_q`. The offsets are on q's device. `causal` and
+    `window` align bottom-right within each sequence. Tokens past the last offset see nothing and
+    are seen by none.
+    """
+    rows = adopt_integers(cu_seqlens_q, "cu_seqlens_q")
+    keys = None if cu_seqlens_k is None else adopt_integers(cu_seqlens_k, "cu_seqlens_k")
+    settings = _settings(causal, window, scale, softcap, deterministic, precision, backend)
+    return _run(q, k, v, sinks, return_lse, Options(None, rows, keys, *settings))
+
+
+def flashmask_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    startend_row_indices: Any = None,
+    *,
+    dropout: float = 0.0,
+    causal: bool = False,
+    window_size: int | Window | None = None,
+    return_softmax_lse: bool = False,
+    training: bool = True,
+    name: str | None = None,
+    softmax_scale: float | None = None,
+    block_mask: Any = None,
+    learnable_sink: Any = None,
+) -> Any:
+    """`attention` under the argument names of Paddle's `flashmask_attention`.
+
+    `startend_row_indices` is read as by `Mask.from_row_indices`. `window_size` is a pair, or `w`
+    for `(w, w)`. `name` is a label, as in Paddle, and has no effect. Each call builds and plans a
+    mask; to share that work between layers, pass one `Mask` to `attention`.
+    """
+    if optional_number(dropout, "dropout") and flag(training, "training"):
+        raise ValueError(f"dropout must be 0 when training, got {dropout}: tilesieve has none")
+    if block_mask is not None:
+        raise ValueError("block_mask must be None: this release has interval masks only")
+    indices = startend_row_indices
+    return attention(
+        query,
+        key,
+        value,
+        None if indices is None else Mask.from_row_indices(indices, causal),
+        causal=causal,
+        window=window_sides(window_size, "window_size", one_for_both=True),
+        scale=optional_number(softmax_scale, "softmax_scale"),
+        sinks=learnable_sink,
+        return_lse=flag(return_softmax_lse, "return_softmax_lse"),
+    )
+
+
+def _settings(
+    causal: Any,
+    window: Any,
+    scale: Any,
+    softcap: Any,
+    deterministic: Any,
+    precision: Any,
+    backend: Any,
+) -> tuple[bool, int | None, int | None, float | None, float | None, bool, str]:
+    if precision != "native":
+        raise ValueError(
+            f"precision must be 'native', got {precision!r}; this release has no 8-bit attention"
+        )
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name such as 'auto' or 'cpu', got {backend!r}")
+    return (
+        flag(causal, "causal"),
+        *window_sides(window, "window"),
+        optional_number(scale, "scale"),
+        optional_number(softcap, "softcap"),
+        flag(deterministic, "deterministic"),
+        backend,
+    )
+
+
+def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) -> Any:
+    return_lse = flag(return_lse, "return_lse")
+    inputs = Inputs(
+        adopt(q, "q"),
+        adopt(k, "k"),
+        adopt(v, "v"),
+        None if sinks is None else adopt(sinks, "sinks"),
+    )
+    if _needs_gradients(inputs):
+        from tilesieve._autograd import Attention
+
+        out, lse = Attention.apply(options, *inputs)
+    else:
+        out, lse = _ops.forward(inputs, options, with_lse=return_lse)
+    return (restore(out, q), restore(lse, q)) if return_lse else restore(out, q)
+
+
+def _needs_gradients(inputs: Inputs) -> bool:
+    wanted = foreign = False
+    for array in inputs:
+        if isinstance(array, Array):
+            foreign = True
+        elif array is not None and array.requires_grad:
+            wanted = True
+    if not (wanted and sys.modules["torch"].is_grad_enabled()):
+        return False
+    if foreign:
+        raise TypeError("for gradients, q, k, v and sinks must all be PyTorch tensors")
+    return True

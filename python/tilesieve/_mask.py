@@ -1,0 +1,262 @@
+"""Masks: which rows may see which keys."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+
+from tilesieve._arguments import Window, flag, integer, window_sides
+from tilesieve._arrays import Array, adopt_integers, device_of
+from tilesieve._devices import CPU, Device, current_stream, parse_device
+from tilesieve._native import library
+
+_MAX_LENGTH = 2**24
+
+
+class Mask:
+    """Which rows may see which keys. Build one for a batch and give it to every layer.
+
+    A mask lives on its inputs' device (for lists, the CPU). Constructors take a snapshot of their
+    inputs in stream order, never wait for the GPU, and may be captured in a CUDA graph. Where an
+    input has a batch axis, one entry may be given without it.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_from_numpy", "_handle")
+
+    _handle: Any
+    _device: Device
+    _from_numpy: bool
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("build a Mask with one of its constructors, such as Mask.documents(ids)")
+
+    @classmethod
+    def from_row_indices(cls, indices: Any, causal: bool) -> Mask:
+        """FlashMask's form: `indices` is [batch, heads, kv_len, n].
+
+        With r0..r3 stored for a key, row i is hidden when `i >= r0` (causal, n=1), `r0 <= i < r1`
+        (causal, n=2), `i >= r0 or i < r1` (n=2), or `r0 <= i < r1 or r2 <= i < r3` (n=4).
+        """
+        return _build(library().mask_from_row_indices, {"indices": indices}, flag(causal, "causal"))
+
+    @classmethod
+    def documents(cls, ids: Any, causal: bool = True) -> Mask:
+        """Each run of equal values in `ids` [batch, length] is a document."""
+        return _build(library().mask_documents, {"ids": ids}, flag(causal, "causal"))
+
+    @classmethod
+    def from_position_ids(cls, positions: Any, causal: bool = True) -> Mask:
+        """A document starts wherever `positions` [batch, length] does not go up by one."""
+        inputs = {"positions": positions}
+        return _build(library().mask_from_position_ids, inputs, flag(causal, "causal"))
+
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens: Any,
+        length: int,
+        causal: bool = True,
+        *,
+        cu_seqlens_k: Any = None,
+        kv_length: int | None = None,
+    ) -> Mask:
+        """Sequence s holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]` of `length` in all.
+
+        Keys may have offsets and a total of their own; `causal` then aligns bottom-right within
+        each sequence. Tokens past the last offset see nothing and are seen by none.
+        """
+        inputs = {"cu_seqlens": cu_seqlens}
+        length, causal = integer(length, "length"), flag(causal, "causal")
+        if cu_seqlens_k is None and kv_length is None:
+            return _build(library().mask_from_cu_seqlens, inputs, length, causal)
+        inputs["cu_seqlens_k"] = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        kv_length = length if kv_length is None else integer(kv_length, "kv_length")
+        return _build(library().mask_from_two_cu_seqlens, inputs, length, kv_length, causal)
+
+    @classmethod
+    def shared_prefix(cls, ids: Any, part: Any) -> Mask:
+        """Causal in a document, whose part 0 is seen by all and any other part only by itself.
+
+        Within a document, each run of equal values in `part` is a part.
+        """
+        return _build(library().mask_shared_prefix, {"ids": ids, "part": part})
+
+    @classmethod
+    def prefix_lm(cls, ids: Any, is_prefix: Any) -> Mask:
+        """Causal in a document, whose leading run of `is_prefix` is seen by all of it."""
+        return _build(library().mask_prefix_lm, {"ids": ids, "is_prefix": is_prefix})
+
+    @classmethod
+    def blockwise(cls, ids: Any) -> Mask:
+        """Causal in a document; the last document sees all before it."""
+        return _build(library().mask_blockwise, {"ids": ids})
+
+    @classmethod
+    def global_window(
+        cls, length: int, global_tokens: int, window: int | Window, device: object = "cpu"
+    ) -> Mask:
+        """A window, `(left, right)` or `w` for both, and leading tokens that see and are seen by all."""
+        where = parse_device(device)
+        handle = library().mask_global_window(
+            integer(length, "length"),
+            integer(global_tokens, "global_tokens"),
+            *window_sides(window, "window", one_for_both=True),
+            where.native(),
+            current_stream(where),
+        )
+        return _wrap(handle, where)
+
+    @classmethod
+    def eviction(cls, evicted_at: Any) -> Mask:
+        """Causal; key j is hidden from row `evicted_at[..., j]` on. A head axis may follow the batch."""
+        return _build(library().mask_eviction, {"evicted_at": evicted_at})
+
+    @classmethod
+    def padding(cls, keep: Any) -> Mask:
+        """`keep` [batch, kv_len], boolean or 0 and 1, is true for real keys."""
+        return _build(library().mask_padding, {"keep": keep})
+
+    @classmethod
+    def band(
+        cls,
+        q_len: int,
+        kv_len: int,
+        q_offset: Any,
+        window: Window | None = (None, 0),
+        device: object = None,
+    ) -> Mask:
+        """`window` around position `i + q_offset`, for a preallocated KV cache.
+
+        `q_offset` is an int, or an array [] or [batch]. `device` defaults to that array's device,
+        or else the CPU.
+        """
+        sizes = (integer(q_len, "q_len"), integer(kv_len, "kv_len"))
+        sides = window_sides(window, "window")
+        if isinstance(q_offset, numbers.Number):
+            where = CPU if device is None else parse_device(device)
+            offset = integer(q_offset, "q_offset")
+            handle = library().mask_band(
+                offset, *sizes, *sides, where.native(), current_stream(where)
+            )
+            return _wrap(handle, where)
+        mask = _build(library().mask_band_at, {"q_offset": q_offset}, *sizes, *sides)
+        return mask if device is None else mask.to(device)
+
+    @property
+    def batch(self) -> int:
+        return self._shape()[0]
+
+    @property
+    def heads(self) -> int:
+        return self._shape()[1]
+
+    @property
+    def q_len(self) -> int | None:
+        """None where any number of rows fits."""
+        rows = self._shape()[2]
+        return None if rows < 0 else rows
+
+    @property
+    def kv_len(self) -> int:
+        return self._shape()[3]
+
+    @property
+    def device(self) -> Device:
+        """A string such as "cuda:0", which equals the `torch.device` of that name."""
+        return self._device
+
+    def to(self, device: object) -> Mask:
+        """This mask if it is on `device` already, or else a copy there."""
+        target = parse_device(device)
+        if target == self._device:
+            return self
+        stream = current_stream(target if self._device == CPU else self._device)
+        handle = library().mask_to(self._handle, target.native(), stream)
+        return _wrap(handle, target, self._from_numpy)
+
+    def copy_(self, other: Mask) -> Mask:
+        """Overwrites this mask with one of the same shape and form, so that a captured graph sees it.
+
+        A backward pass that still needed the old values raises.
+        """
+        if not isinstance(other, Mask):
+            raise TypeError(f"other must be a Mask, got {type(other).__name__}")
+        library().mask_copy_from(self._handle, other._handle, current_stream(self._device))
+        return self
+
+    def to_dense(self, q_len: int | None = None) -> Any:
+        """Booleans [batch, heads, q_len, kv_len], true for visible.
+
+        A PyTorch tensor on the mask's device; a NumPy array if the mask was built from NumPy
+        arrays, or without PyTorch.
+        """
+        rows = self.q_len if q_len is None else integer(q_len, "q_len")
+        if rows is None:
+            raise ValueError("this mask fits any number of rows, so to_dense needs q_len")
+        if self.q_len not in (None, rows):
+            raise ValueError(f"mask was built for {self.q_len} rows, but q_len is {rows}")
+        if not 0 <= rows <= _MAX_LENGTH:
+            raise ValueError(f"q_len must be from 0 to 2^24 ({_MAX_LENGTH}), got {rows}")
+        shape = (self.batch, self.heads, rows, self.kv_len)
+        torch = None if self._from_numpy else sys.modules.get("torch")
+        if torch is None:
+            dense = Array.empty(shape, "bool", self._device)
+            library().mask_to_dense(self._handle, dense, 0)
+            return dense.numpy()
+        visible = torch.empty(shape, dtype=torch.bool, device=str(self._device))
+        library().mask_to_dense(self._handle, visible, current_stream(self._device))
+        return visible
+
+    def __and__(self, other: Mask) -> Mask:
+        """The pairs that both allow. Each mask must show every key to one run of rows."""
+        if not isinstance(other, Mask):
+            return NotImplemented
+        stream = current_stream(self._device)
+        handle = library().mask_intersect(self._handle, other._handle, stream)
+        return _wrap(handle, self._device, self._from_numpy or other._from_numpy)
+
+    def __getstate__(self) -> tuple[bytes, bool]:
+        return bytes(library().mask_serialize(self._handle)), self._from_numpy
+
+    def __setstate__(self, state: tuple[bytes, bool]) -> None:
+        stored, self._from_numpy = state
+        self._handle = library().mask_deserialize(stored)
+        self._device = CPU
+
+    def __repr__(self) -> str:
+        return (
+            f"Mask(batch={self.batch}, heads={self.heads}, q_len={self.q_len}, "
+            f"kv_len={self.kv_len}, device={self._device!r})"
+        )
+
+    def __tvm_ffi_object__(self) -> Any:
+        return self._handle
+
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(library().mask_shape(self._handle))
+
+    def _version(self) -> int:
+        """How often `copy_` has overwritten the mask."""
+        return int(library().mask_version(self._handle))
+
+
+# Pickles name the class by its module, and this one's name is private.
+Mask.__module__ = "tilesieve"
+
+
+def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
+    mask = Mask.__new__(Mask)
+    mask._handle, mask._device, mask._from_numpy = handle, device, from_numpy
+    return mask
+
+
+def _build(constructor: Any, inputs: dict[str, Any], *options: object) -> Mask:
+    arrays = [adopt_integers(value, name) for name, value in inputs.items()]
+    device = device_of(arrays[0])
+    # Only PyTorch's tensors are ordered on PyTorch's stream.
+    stream = 0 if isinstance(arrays[0], Array) else current_stream(device)
+    from_numpy = any(isinstance(value, np.ndarray) for value in inputs.values())
+    return _wrap(constructor(*arrays, *options, stream), device, from_numpy)

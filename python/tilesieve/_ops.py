@@ -1,0 +1,81 @@
+"""Attention as plain functions of adopted arrays, with no autograd and no framework of their own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilesieve._arrays import empty_like
+from tilesieve._native import library
+
+if TYPE_CHECKING:
+    from tilesieve._mask import Mask
+
+
+class Options(NamedTuple):
+    """What a call takes besides the arrays that have gradients, in the library's order."""
+
+    mask: Mask | None = None
+    cu_seqlens_q: Any = None  # with it, arrays have no batch axis
+    cu_seqlens_k: Any = None
+    causal: bool = False
+    left: int | None = None
+    right: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    deterministic: bool = True
+    backend: str = "auto"
+
+
+class Inputs(NamedTuple):
+    """The arrays that have gradients, or those gradients."""
+
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any = None
+
+
+def empty_results(inputs: Inputs, options: Options, *, with_lse: bool = True) -> tuple[Any, Any]:
+    """`out` and `lse`, not initialised."""
+    q, k, v, _ = inputs
+    library().attention_check_inputs(q, k, v, options.cu_seqlens_q is not None)
+    *batch, rows, heads, _ = q.shape
+    out = empty_like(q, (*batch, rows, heads, v.shape[-1]))
+    return out, empty_like(q, (*batch, heads, rows), "float32") if with_lse else None
+
+
+def empty_gradients(inputs: Inputs) -> Inputs:
+    return Inputs(*(None if x is None else empty_like(x, x.shape) for x in inputs))
+
+
+def forward_into(inputs: Inputs, out: Any, lse: Any, options: Options) -> None:
+    q, k, v, sinks = inputs
+    library().attention_forward(q, k, v, out, lse, sinks, *options)
+
+
+def backward_into(
+    inputs: Inputs, out: Any, lse: Any, d_out: Any, d_lse: Any, gradients: Inputs, options: Options
+) -> None:
+    q, k, v, sinks = inputs
+    library().attention_backward(q, k, v, out, lse, d_out, d_lse, *gradients, sinks, *options)
+
+
+def forward(inputs: Inputs, options: Options, *, with_lse: bool = True) -> tuple[Any, Any]:
+    out, lse = empty_results(inputs, options, with_lse=with_lse)
+    forward_into(inputs, out, lse, options)
+    return out, lse
+
+
+def backward(
+    inputs: Inputs, out: Any, lse: Any, d_out: Any, d_lse: Any, options: Options
+) -> Inputs:
+    gradients = empty_gradients(inputs)
+    backward_into(inputs, out, lse, d_out, d_lse, gradients, options)
+    return gradients
+
+
+def forward_tile(inputs: Inputs, out: Any, options: Options) -> tuple[int, int]:
+    """The rows and keys of the tiles that the forward pass would use."""
+    q, k, v, sinks = inputs
+    rows, keys = library().attention_forward_tile(q, k, v, out, sinks, *options)
+    return rows, keys

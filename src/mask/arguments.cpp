@@ -1,0 +1,137 @@
+#include "mask/arguments.hpp"
+
+#include <string>
+
+#include "core/device.hpp"
+#include "core/dtype.hpp"
+#include "core/errors.hpp"
+#include "core/views.hpp"
+
+namespace tilesieve::mask {
+namespace {
+
+void require_rank(const TensorView& view, std::string_view name, int least, int most,
+                  std::string_view layout) {
+  require_well_formed(view, name);
+  if (view.rank < least || view.rank > most) {
+    fail_value(name, " must have shape ", layout, ", got ", shape_text(view));
+  }
+}
+
+void require_integers(const TensorView& view, std::string_view name) {
+  if (!is_integer(view.dtype)) fail_type(name, " must hold integers, got ", view.dtype);
+}
+
+// `view` is [batch, heads, length] or [batch, heads, length, columns].
+Input input_of(const TensorView& view, std::string_view name) {
+  if (view.shape[2] > kMaxLength) checked_length(view.shape[2], std::string(name) + "'s length");
+  return {{view.data, view.dtype, view.strides[0], view.strides[1], view.strides[2],
+           view.rank == 4 ? view.strides[3] : 0},
+          checked_count(view.shape[0], name),
+          checked_count(view.shape[1], name),
+          static_cast<int>(view.shape[2])};
+}
+
+Input tokens_of(TensorView view, std::string_view name, int max_rank) {
+  require_rank(view, name, 1, max_rank,
+               max_rank == 2 ? "[batch, length] or [length]"
+                             : "[batch, heads, length], [batch, length] or [length]");
+  require_readable(view, name);
+  if (view.rank == 1) view = with_new_axis(view, 0);
+  if (view.rank == 2) view = with_new_axis(view, 1);
+  return input_of(view, name);
+}
+
+// An additive mask holds 0 for the keys to keep, so taking it for truth values would invert it.
+void refuse_negative_floats(const Input& input, std::string_view name) {
+  Integers bits = input.values;
+  const int bytes = size_of(bits.dtype);
+  bits.dtype = bytes == 2 ? DType::kInt16 : bytes == 4 ? DType::kInt32 : DType::kInt64;
+  for (int batch = 0; batch < input.batch; ++batch) {
+    for (int token = 0; token < input.length; ++token) {
+      if (bits.at(batch, 0, token) < 0 && input.values.at(batch, 0, token) != 0) {
+        fail_value(name,
+                   " must be boolean or hold 0 and 1, got a negative number; for an additive "
+                   "mask, pass `mask == 0`");
+      }
+    }
+  }
+}
+
+Integers offsets_of(const Offsets& offsets) {
+  const auto& [view, name, length] = offsets;
+  require_rank(view, name, 1, 1, "[sequences + 1]");
+  require_integers(view, name);
+  if (view.shape[0] == 0) fail_value(name, " must have shape [sequences + 1], got [0]");
+  checked_count(view.shape[0], name);
+  return {.data = view.data, .dtype = view.dtype, .key_stride = view.strides[0]};
+}
+
+}  // namespace
+
+int checked_length(std::int64_t length, std::string_view name) {
+  if (length < 0 || length > kMaxLength) {
+    fail_value(name, " must be from 0 to 2^24 (", kMaxLength, "), got ", length);
+  }
+  return static_cast<int>(length);
+}
+
+int checked_count(std::int64_t count, std::string_view name) {
+  if (count > INT32_MAX) fail_value(name, " has an axis of ", count, "; the limit is 2^31 - 1");
+  return static_cast<int>(count);
+}
+
+Input per_token(const TensorView& view, std::string_view name, int max_rank) {
+  require_integers(view, name);
+  return tokens_of(view, name, max_rank);
+}
+
+Input truth_per_token(const TensorView& view, std::string_view name) {
+  if (view.dtype == DType::kFloat8E4M3 || view.dtype == DType::kFloat8E5M2) {
+    fail_type(name, " must be boolean or hold 0 and 1 in 16 bits or more, got ", view.dtype);
+  }
+  const Input input = tokens_of(view, name, 2);
+  if (!is_gpu(view.device) && !is_integer(view.dtype) && view.dtype != DType::kBool) {
+    refuse_negative_floats(input, name);
+  }
+  return input;
+}
+
+Input row_indices(const TensorView& view, std::string_view name) {
+  require_integers(view, name);
+  require_rank(view, name, 4, 4, "[batch, heads, kv_len, n]");
+  require_readable(view, name);
+  return input_of(view, name);
+}
+
+Input per_batch_entry(const TensorView& view, std::string_view name) {
+  require_integers(view, name);
+  require_rank(view, name, 0, 1, "[] or [batch]");
+  return tokens_of(with_new_axis(view, view.rank), name, 2);
+}
+
+rule::Sequences sequences(const Offsets& q, const Offsets& k, Reach reach) {
+  const Integers q_offsets = offsets_of(q);
+  const Integers k_offsets = offsets_of(k);
+  require_device(k.view, k.name, q.view.device, q.name);
+  require_shape(k.view, k.name, {q.view.shape[0]});
+  return {q_offsets, k_offsets, static_cast<int>(q.view.shape[0] - 1), reach};
+}
+
+void require_ascending(const Offsets& offsets) {
+  const auto& [view, name, length] = offsets;
+  require_readable(view, name);
+  if (is_gpu(view.device)) return;
+  const Integers values = offsets_of(offsets);
+  std::int64_t previous = 0;
+  for (int index = 0; index < view.shape[0]; ++index) {
+    const std::int64_t offset = values.at(0, 0, index);
+    if (offset < previous || offset > length) {
+      fail_value(name, " must ascend from 0 to at most ", length, ", the number of tokens; entry ",
+                 index, " is ", offset, index > 0 ? ", after " + std::to_string(previous) : "");
+    }
+    previous = offset;
+  }
+}
+
+}  // namespace tilesieve::mask

@@ -1,0 +1,23 @@
+#include "mask/routines.hpp"
+
+#include "core/device.hpp"
+#include "core/errors.hpp"
+#include "core/views.hpp"
+
+namespace tilesieve::mask {
+
+const Routines& routines_for(Device device) {
+  if (is_gpu(device)) {
+    if (const GpuInfo& gpu = gpu_info(device); !has_kernels_for(gpu)) {
+      fail_value("masks need a Hopper GPU or the CPU, and ", device, " is ", gpu.name);
+    }
+    if constexpr (kHasCuda) return kernel_routines();
+  }
+  static constexpr Routines kCpu{
+      [](const Rule& rule, const Table& table, void*, Stream) { fill_on_cpu(rule, table); },
+      [](const Plan& outline, bool* visible, Stream) { expand_on_cpu(outline, visible); },
+      [](const Plan& outline, void* storage, Stream) { return plan_on_cpu(outline, storage); }};
+  return kCpu;
+}
+
+}  // namespace tilesieve::mask
