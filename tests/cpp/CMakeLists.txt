@@ -10,3 +10,9 @@ function(tilesieve_add_test name)
                        PROPERTIES TIMEOUT 600)
 endfunction()
 add_subdirectory(conformance)
+add_subdirectory(attention)
+
+add_test(NAME Package.BuildsTheExample
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
+                 -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
