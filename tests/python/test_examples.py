@@ -1,0 +1,37 @@
+"""Runs the examples as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilesieve as ts
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run_example(name, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(ts.__file__).parents[1])}
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_packed_documents_agree_with_pytorch():
+    output = run_example("packed_documents.py")
+    assert float(output.split()[-1]) < (0.04 if "on cuda" in output else 1e-5)
+
+
+@pytest.mark.parametrize(("device", "most_drift"), [("cpu", 1e-4), ("cuda", 0.02)])
+def test_training_repeats_itself_and_tracks_pytorch(device, most_drift):
+    if device == "cuda" and "sm90" not in ts.backends():
+        pytest.skip("needs a Hopper GPU")
+    output = run_example("train_packed.py", "--steps=15", f"--device={device}")
+    losses = [float(loss) for loss in re.findall(r"^ +\d+ +([\d.]+)", output, re.MULTILINE)]
+    assert losses[-1] < 0.7 * losses[0]
+    assert "identical" in output
+    assert float(output.split()[-1]) < most_drift
