@@ -36,6 +36,7 @@ if(TILESIEVE_CUDA)
     # Take the runtime that belongs to this nvcc, not one in the system's folders.
     list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
     find_package(CUDAToolkit 12.5 REQUIRED)
+    set(TILESIEVE_TOOLKIT ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT} CACHE INTERNAL "For `make tidy`")
     # CMake 3.25.1 does not know nvcc's flag for C++20.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
