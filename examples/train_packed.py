@@ -60,8 +60,8 @@ class Layer(nn.Module):
         # Slices of the fused projection, which tilesieve reads where they are.
         q, k, v = self.qkv(x).unflatten(2, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], dim=2)
         x = x + self.project(attention(q, k, v).flatten(2))
-        x = x + self.feed_forward(x)
-        return x
+        update: Tensor = self.feed_forward(x)
+        return x + update
 
 
 class Transformer(nn.Module):
