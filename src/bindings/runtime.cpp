@@ -12,6 +12,14 @@ ffi::String string_of(std::string_view text) { return {text.data(), text.size()}
 
 ffi::String library_version() { return string_of(version()); }
 
+ffi::String host_compiler() {
+#ifdef __clang__
+  return __VERSION__;
+#else
+  return "GCC " __VERSION__;
+#endif
+}
+
 ffi::Array<ffi::String> backend_names() {
   ffi::Array<ffi::String> names;
   for (const Backend backend : backends()) names.push_back(string_of(backend_name(backend)));
@@ -35,6 +43,7 @@ ffi::Array<int> runtime_and_driver_versions() {
 }  // namespace
 
 TILESIEVE_EXPORT(version, library_version)
+TILESIEVE_EXPORT(compiler, host_compiler)
 TILESIEVE_EXPORT(backends, backend_names)
 TILESIEVE_EXPORT(gpus, gpu_rows)
 TILESIEVE_EXPORT(cuda_versions, runtime_and_driver_versions)

@@ -6,7 +6,7 @@ import platform
 import re
 from pathlib import Path
 
-import tilesieve as ts
+from tilesieve import _native
 
 
 def _field(path: str, pattern: str) -> str | None:
@@ -39,9 +39,26 @@ def is_on_gpu(backend: str) -> bool:
     return backend not in ("cpu", "sim")
 
 
+def device_of(backend: str) -> str:
+    """For a GPU back end, the first Hopper card."""
+    return f"cuda:{_hopper().ordinal}" if is_on_gpu(backend) else "cpu"
+
+
+def device_name(backend: str) -> str:
+    return _hopper().name if is_on_gpu(backend) else cpu_name()
+
+
+def _hopper() -> _native.Gpu:
+    return next(gpu for gpu in _native.gpus() if gpu.compute_capability == 90)
+
+
+def cuda_version_text(number: int) -> str | None:
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
 def require_backend(name: str) -> str:
     """The back end that `name` means here: for "auto", the fastest."""
-    available = ts.backends()
+    available = _native.backends()
     if name == "auto":
         return available[0]
     if name not in available:

@@ -18,10 +18,13 @@ from tilesieve.cli._output import BAD_INPUT, CHECK_FAILED, report_error
 __all__ = ["main"]
 
 _COMMANDS: dict[str, str] = {
+    "run": "Run attention, check it against the reference, and time it.",
     "bench": "Time tilesieve beside its peers, and write CSV.",
     "plot": "Draw benchmark tables as radar charts.",
+    "golden": "Record and check the bitwise ground truth of each back end.",
     "schedule": "Predict the attention pipeline from the costs of its stages.",
     "check": "Find races and deadlocks in the kernels, on the simulator.",
+    "info": "Show versions, devices, back ends and the tuning cache.",
 }
 
 

@@ -167,7 +167,7 @@ def measure_case(case: Case, names: Sequence[str], method: Method) -> dict[str, 
         return measured
 
     for name, times in _time_in_turns(contenders, method).items():
-        forward_ms, backward_ms = map(float, np.median(times, axis=0))
+        forward_ms, backward_ms = (float(f"{time:.5g}") for time in np.median(times, axis=0))
         low, median, high = np.percentile(times.sum(axis=1), [25, 50, 75])
         has_plan = name == OURS and device == "cuda" and case.pattern.indices is not None
         measured[name] = Measurement(

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from tilesieve._lab.bench.contenders import Contender
 from tilesieve._lab.workloads import masks
-from tilesieve._lab.workloads.cases import Case
+from tilesieve._lab.workloads.cases import Case, sampled_rows
 
-_ONE_ROW_IN = 64
 _SCORES_AT_ONCE = 1 << 25
 # About four times what one rounding may do in 16 bits: 2^-8 in bf16, 2^-11 in fp16.
 _RELATIVE_ERROR_LIMITS = {"bf16": 1.5e-2, "fp16": 2e-3, "fp32": 2e-5}
@@ -35,7 +34,7 @@ class Reference:
     def __init__(self, case: Case, inputs: dict[str, Tensor], backward: bool) -> None:
         self._case = case
         device = inputs["q"].device
-        self._rows = torch.from_numpy(case.sampled_rows(_ONE_ROW_IN)).to(device)
+        self._rows = torch.from_numpy(sampled_rows(case.q_len)).to(device)
         self._columns = [torch.from_numpy(column).to(device) for column in case.pattern.columns]
         self._places = sorted({(0, 0), (case.batch - 1, case.kv_heads - 1)})
         self._d_out = None

@@ -15,6 +15,7 @@ DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 MAX_HEAD_DIM = 256
 BACKWARD_COST = 2.5  # five matrix products, against the forward pass's two
 
+_ONE_ROW_IN = 64
 _DTYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 
 
@@ -98,13 +99,9 @@ class Case:
         elements = sum(b * s * h * d for b, s, h, d in self.shapes.values())
         return elements * DTYPE_BYTES[self.dtype]
 
-    @property
-    def sequences_label(self) -> str:
-        lengths = dict.fromkeys(map(length_label, (self.q_len, self.kv_len)))
-        return f"{self.batch} x {'/'.join(lengths)}"
 
-    def sampled_rows(self, one_in: int) -> masks.Integers:
-        """The first row, the last, and one of every `one_in`, so that each tile has some."""
-        starts = np.arange(0, self.q_len, one_in)
-        drawn = starts + np.random.default_rng(0).integers(one_in, size=len(starts))
-        return np.unique([0, self.q_len - 1, *drawn.clip(max=self.q_len - 1)])
+def sampled_rows(length: int) -> masks.Integers:
+    """The first row, the last, and one of every 64, so that each tile has some."""
+    starts = np.arange(0, length, _ONE_ROW_IN)
+    drawn = starts + np.random.default_rng(0).integers(_ONE_ROW_IN, size=len(starts))
+    return np.unique([0, length - 1, *drawn.clip(max=length - 1)])

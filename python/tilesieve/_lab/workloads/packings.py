@@ -176,7 +176,7 @@ def _listed_packing(text: str, path: Path) -> Packing:
     ]
     lengths = []
     for where, line in lines:
-        if re.fullmatch(r"\"?[1-9]\d{0,2}[, ]\d{3}\"?", line) and len(lines) > 2:
+        if re.fullmatch(r"\"?[1-9]\d{0,2}[, ]\d{3}\"?", line) and len(lines) > 1:
             raise ValueError(
                 f"{where}: {line!r} may be one length or two; write one length a line without "
                 "separators, or put the heading `length` above them"

@@ -1,0 +1,54 @@
+"""A file of ground truth, and which one belongs to a back end."""
+
+from __future__ import annotations
+
+import json
+import platform
+from pathlib import Path
+
+from tilesieve import _native
+from tilesieve._lab import machine
+from tilesieve._lab.files import read_json, write_atomically
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).parent / "truth"
+# A release whose kernels give other bits takes the next number; the old file stays beside it.
+GENERATIONS = {"sm90": 1, "sim": 1, "cpu": 1}
+
+Hashes = dict[str, dict[str, str]]  # by case and tensor
+
+
+def path_of(backend: str, folder: Path) -> Path:
+    """AVX2 and AVX-512 agree with each other, but not with code that has no fused multiply-add."""
+    portable = backend == "cpu" and _native.library().cpu_instruction_set() == "portable"
+    return folder / f"{backend}{'-portable' * portable}-{GENERATIONS[backend]}.json"
+
+
+def read(path: Path, backend: str) -> Hashes:
+    content = read_json(path)
+    if not isinstance(content, dict) or "version" not in content:
+        raise ValueError(f"{path} is no file of ground truth: it names no version")
+    for key, expected in (("version", FORMAT_VERSION), ("backend", backend)):
+        if content.get(key) != expected:
+            raise ValueError(f"{path}: {key} is {content.get(key)!r}; expected {expected!r}")
+    cases = content.get("cases")
+    if not isinstance(cases, dict) or not all(isinstance(each, dict) for each in cases.values()):
+        raise ValueError(f"{path}: `cases` must give each case's hashes by tensor")
+    return cases
+
+
+def write(path: Path, backend: str, cases: Hashes) -> None:
+    """A line for each case, so that a diff shows which have changed."""
+    toolchain = [str(_native.library().compiler()), " ".join(platform.libc_ver())]
+    if machine.is_on_gpu(backend):
+        toolchain.append(f"CUDA {machine.cuda_version_text(_native.cuda_versions()[0])}")
+    about = {
+        "version": FORMAT_VERSION,
+        "backend": backend,
+        "generation": GENERATIONS[backend],
+        "device": machine.device_name(backend),
+        "toolchain": ", ".join(toolchain),
+    }
+    head = "".join(f" {json.dumps(key)}: {json.dumps(value)},\n" for key, value in about.items())
+    body = ",\n".join(f"  {json.dumps(name)}: {json.dumps(cases[name])}" for name in sorted(cases))
+    write_atomically(path, f'{{\n{head} "cases": {{\n{body}\n }}\n}}\n')
