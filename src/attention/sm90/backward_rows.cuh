@@ -74,8 +74,6 @@ struct PrepareRowsKernel {
   }
 
  private:
-  using Chunk = hw::Vector<std::uint32_t, 4>;
-
   static TS_DEVICE Chunk* chunk_at(const Operand& operand, int batch, int row, int head,
                                    int column) {
     return reinterpret_cast<Chunk*>(operand.row<Element>(batch, row, head) + column);

@@ -101,16 +101,14 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
       const int slice = plan.slice_of(item.batch, head, params.size.heads);
       const auto kind = index < count ? plan.classify(slice, plan.rows_of(row_block), item.key_tile)
                                       : mask::TileClass::kEmpty;
-      const auto flags =
-          StepFlags::of(index == 0, index == count - 1, kind != mask::TileClass::kWhole);
+      const auto flags = StepFlags::of(index == 0, index == count - 1, kind);
       BackwardStep step{flags, item.batch, head, row_block, item.kv_head, item.key_tile, slice, 0};
       if (kind == mask::TileClass::kEmpty) {
         step.flags.bits |= BackwardStep::kNoShare;
       } else {
         place_in_sum(params, step);
       }
-      // The first and last steps run even if empty: they start and store dK and dV.
-      queue.push(step, kind != mask::TileClass::kEmpty || flags.first() || flags.last());
+      queue.push(step, kind);
     }
   }
   queue.stop();

@@ -19,8 +19,8 @@ class HopperEngine final : public Engine {
     });
   }
 
-  [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& /*problem*/) const override {
-    return sizeof(int);
+  [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
+    return forward_workspace_bytes(problem.size, forward_tile(problem));
   }
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "attention/sm90/forward_layout.cuh"
@@ -19,6 +20,7 @@ struct ForwardKernel {
   static constexpr const char* kName = "attention_forward";
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
+    hw::let_next_kernel_start();
     start_block(params.maps, shared);
     const int warp = hw::warp_index();
     if (warp < hw::kWarpsPerWarpgroup) {
@@ -41,35 +43,47 @@ struct ForwardKernel {
   }
 };
 
-// `workspace` holds the ticket counter.
 template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream) {
   // Enough items for the short ones to even out the long ones.
   const int kClosingItems = knob("CLOSING", 1024);
-  const std::int64_t heads = std::int64_t{problem.size.batch} * problem.size.heads;
-  const int items = checked_item_count(heads * plan.row_block_count());
+  const Extents& size = problem.size;
+  const auto division = Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads);
+  const auto partial =
+      PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
+  const bool merges = division.needs_merge();
+  const std::int64_t heads = std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
+  const int items_per_head = plan.row_block_count() * division.splits;
   const int together = knob("TOGETHER", 1);
   const auto opening_heads =
-      std::max<std::int64_t>(heads - ceil_div(kClosingItems, plan.row_block_count()), 0) /
-      together * together;
+      std::max<std::int64_t>(heads - ceil_div(kClosingItems, items_per_head), 0) / together *
+      together;
   const ForwardParams params{
-      .maps =
-          map_inputs<typename F::QueryTile, typename F::KeyTile, typename F::ValueTile>(problem),
+      .maps = map_inputs<typename F::QueryTile, typename F::KeyTile, typename F::ValueTile>(
+          problem, division.pack_shift),
       .plan = plan,
-      .size = problem.size,
+      .size = size,
       .scale = ScoreScale::of(problem),
-      .out = problem.out,
-      .sinks = problem.sinks,
-      .lse = problem.lse,
-      .items = items,
+      .division = division,
+      .out = merges ? partial.out : problem.out,
+      .lse = merges ? partial.lse
+                    : Operand{problem.lse, std::int64_t{size.heads} * size.q_len, 1, size.q_len},
+      .sinks = merges ? nullptr : problem.sinks,
+      .items = checked_item_count(heads * items_per_head),
       .heads_together = together,
       .closing_heads = static_cast<int>(heads - opening_heads),
       .tickets = static_cast<int*>(workspace),
   };
-  const int blocks = std::min(items, hw::multiprocessor_count());
-  if (blocks < items) hw::zero_async(workspace, sizeof(int), stream);
+  using Merge = MergeKernel<typename F::Element>;
+  const int merged_rows = merges ? checked_item_count(Merge::rows(size)) : 0;
+  const int blocks = std::min(params.items, hw::multiprocessor_count());
+  if (blocks < params.items) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream);
+  if (merges) {
+    hw::launch<Merge>(ceil_div(merged_rows, Merge::kWarps), {problem, division, partial}, stream,
+                      {.starts_early = true});
+  }
 }
 
 }  // namespace tilesieve::attn::sm90

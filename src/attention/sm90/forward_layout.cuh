@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/problem.hpp"
+#include "attention/sm90/few_queries.cuh"
 #include "attention/sm90/operands.cuh"
 #include "attention/sm90/scores.cuh"
 #include "attention/sm90/step_queue.cuh"
@@ -36,8 +37,8 @@ struct alignas(16) ForwardStep {
   int batch;
   int head;
   int first_row;
-  int row_count;
-  int kv_head;
+  int row_count;  // of the tile, packed heads included
+  int out_batch;
   int first_key;
   int mask_slice;
 };
@@ -47,9 +48,10 @@ struct ForwardParams {
   mask::Plan plan;
   Extents size;
   ScoreScale scale;
+  Division division;
   Operand out;
+  Operand lse;  // with no data, if it is not wanted
   const float* sinks;
-  float* lse;
   int items;
   int heads_together;
   int closing_heads;  // see item_of

@@ -159,9 +159,8 @@ class ForwardMath {
     // The first two lanes of each quad store one row each.
     const int lane = hw::lane_index();
     const int row = first_row() + lane / 4 + lane % 2 * 8;
-    if (params_.lse != nullptr && lane % 4 < 2 && row < step.row_count) {
-      const std::int64_t head = std::int64_t{step.batch} * params_.size.heads + step.head;
-      hw::store_global(params_.lse + head * params_.size.q_len + step.first_row + row,
+    if (params_.lse.data != nullptr && lane % 4 < 2 && row < step.row_count) {
+      hw::store_global(params_.lse.row<float>(step.out_batch, step.first_row + row, step.head),
                        lane % 2 == 0 ? totals.lse[0] : totals.lse[1]);
     }
   }
@@ -169,7 +168,7 @@ class ForwardMath {
   TS_DEVICE void store_output(const ForwardStep& step) {
     const Operand& out = params_.out;
     store_rows<Element>(output_, normaliser_, shared_.staging, first_row(),
-                        {out.row<Element>(step.batch, step.first_row + first_row(), step.head),
+                        {out.row<Element>(step.out_batch, step.first_row + first_row(), step.head),
                          out.row_stride, step.row_count - first_row(), params_.size.value_dim});
   }
 

@@ -6,21 +6,43 @@
 
 namespace tilesieve::attn::sm90 {
 
-struct ItemIndex {
-  int head;  // counted across the batch
+struct RowItem {
+  int batch;
+  int head;  // the first, if heads are packed
   int rank;  // of the row block, longest first
+  int split;
 };
 
 // Heads run a few at a time, so that their keys stay in L2. The closing heads run all together,
 // longest items first, so that the blocks finish together.
-TS_DEVICE ItemIndex item_of(const ForwardParams& params, int ticket) {
-  const int blocks = params.plan.row_block_count();
-  const int opening_heads = params.size.batch * params.size.heads - params.closing_heads;
-  const bool closing = ticket >= opening_heads * blocks;
+TS_DEVICE RowItem item_of(const ForwardParams& params, int ticket) {
+  const int splits = params.division.splits;
+  const int per_head = params.plan.row_block_count() * splits;
+  const int opening_items = params.items - params.closing_heads * per_head;
+  const bool closing = ticket >= opening_items;
   const int together = closing ? params.closing_heads : params.heads_together;
-  const int first_head = closing ? opening_heads : ticket / (together * blocks) * together;
-  const int within = ticket - first_head * blocks;
-  return {first_head + within % together, within / together};
+  const int within = closing ? ticket - opening_items : ticket % (together * per_head);
+  const int head = ((ticket - within) / per_head + within % together) *
+                   params.division.heads_per_tile(params.size);
+  return {head / params.size.heads, head % params.size.heads, within / together / splits,
+          within / together % splits};
+}
+
+// An item's even share of its rows' key tiles. With none, it takes the tile past the last key:
+// that is all hidden, which gives the rows their zeros.
+TS_DEVICE mask::Range key_tiles_of(const ForwardParams& params, mask::Range live_span, int split) {
+  const auto edge = [&](int index) {
+    return live_span.begin + live_span.size() * index / params.division.splits;
+  };
+  const mask::Range share{edge(split), edge(split + 1)};
+  const int past_the_end = params.plan.key_tile_count();
+  return share.empty() ? mask::Range{past_the_end, past_the_end + 1} : share;
+}
+
+TS_DEVICE hw::Coordinates<4> query_corner(const ForwardParams& params, int batch, int row,
+                                          int head) {
+  return params.division.packed() ? hw::Coordinates<4>{0, head, row, batch}
+                                  : corner(batch, row, head);
 }
 
 // Claims work items, and queues a step for each of their live tiles. A lane classifies a tile.
@@ -29,25 +51,29 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   const mask::Plan& plan = params.plan;
   StepWriter queue(shared.queue);
   for (int ticket = hw::block_index(); ticket < params.items;) {
-    const ItemIndex item = item_of(params, ticket);
-    const int batch = item.head / params.size.heads;
-    const int head = item.head % params.size.heads;
-    const int kv_head = head / params.size.group_size();
+    const auto [batch, head, rank, split] = item_of(params, ticket);
     const int slice = plan.slice_of(batch, head, params.size.heads);
-    const auto [rows, live_span] = plan.row_block_by_rank(slice, item.rank);
-    if (F::kPrefetch)
-      prefetch_tile<typename F::QueryTile>(params.maps.q, corner(batch, rows.begin, head));
-    // Rows that see nothing take one hidden tile, which gives them their zeros.
-    const mask::Range tiles{live_span.begin, max_of(live_span.end, 1)};
+    const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
+    if (F::kPrefetch) {
+      prefetch_tile<typename F::QueryTile>(params.maps.q,
+                                           query_corner(params, batch, rows.begin, head));
+    }
+    const mask::Range tiles = key_tiles_of(params, live_span, split);
 
     for (int base = tiles.begin; base < tiles.end; base += hw::kWarpSize) {
       const int tile = base + hw::lane_index();
-      const auto kind =
-          tile < tiles.end ? plan.classify(slice, rows, tile) : mask::TileClass::kEmpty;
-      const auto flags = StepFlags::of(tile == tiles.begin, tile == tiles.end - 1,
-                                       kind != mask::TileClass::kWhole);
-      queue.push({flags, batch, head, rows.begin, rows.size(), kv_head, tile * F::kKeys, slice},
-                 kind != mask::TileClass::kEmpty || flags.first());
+      const auto kind = tile < min_of(tiles.end, live_span.end) ? plan.classify(slice, rows, tile)
+                                                                : mask::TileClass::kEmpty;
+      const auto flags = StepFlags::of(tile == tiles.begin, tile == tiles.end - 1, kind);
+      queue.push({.flags = flags,
+                  .batch = batch,
+                  .head = head,
+                  .first_row = rows.begin,
+                  .row_count = rows.size() << params.division.pack_shift,
+                  .out_batch = batch * params.division.splits + split,
+                  .first_key = tile * F::kKeys,
+                  .mask_slice = slice},
+                 kind);
     }
     if (params.items <= hw::block_count()) break;
     ticket = hw::block_count() + claim_ticket(params.tickets);
@@ -64,11 +90,12 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
-  const auto keys_of = [](const ForwardStep& step) {
-    return corner(step.batch, step.first_key, step.kv_head);
+  const auto keys_of = [group = params.size.group_size()](const ForwardStep& step) {
+    return corner(step.batch, step.first_key, step.head / group);
   };
   const auto load_queries = [&](const ForwardStep& step) {
-    refill(queries, shared.queries, params.maps.q, corner(step.batch, step.first_row, step.head));
+    refill(queries, shared.queries, params.maps.q,
+           query_corner(params, step.batch, step.first_row, step.head));
   };
   // A lone stage of queries is busy until the last scores of the item before: it must not hold
   // up the other loads.
@@ -100,8 +127,8 @@ TS_DEVICE void make_tile_bits(const ForwardParams& params, typename F::SharedMem
     TS_NO_UNROLL
     for (int maker = thread; maker < Bits::kPatches * Bits::kMakersPerPatch;
          maker += F::kMaskWarps * hw::kWarpSize) {
-      bits.store(maker,
-                 Bits::make(params.plan, step.mask_slice, step.first_row, step.first_key, maker));
+      bits.store(maker, Bits::make(params.plan, step.mask_slice, step.first_row, step.first_key,
+                                   params.division.pack_shift, maker));
     }
     ring.publish_as_warp();
   }

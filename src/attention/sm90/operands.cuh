@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 #include <string>
+#include <utility>
 
 #include "attention/problem.hpp"
 #include "hw/hw.cuh"
@@ -24,19 +25,27 @@ inline constexpr int kProductDepth = 16;
 TS_DEVICE int late_lane() { return hw::opaque(hw::thread_index()) & (hw::kWarpSize - 1); }
 
 // Rows and channels past the tensor's end load as zeros, which serves odd lengths and head dims.
+// With a `pack_shift`, each row of the box is followed by those of the next heads.
 template <class Tile>
-hw::TensorMap map_operand(const Operand& operand, int batch, int rows, int heads, int channels) {
+hw::TensorMap map_operand(const Operand& operand, int batch, int rows, int heads, int channels,
+                          int pack_shift = 0) {
   constexpr int kBytes = Tile::kElementBytes;
-  return hw::make_tensor_map({
+  hw::TensorMapSpec spec{
       .data = operand.data,
       .element_bytes = kBytes,
       .rank = 4,
       .extents = {channels, rows, heads, batch},
       .byte_strides = {kBytes, operand.row_stride * kBytes, operand.head_stride * kBytes,
                        operand.batch_stride * kBytes},
-      .box = {Tile::kPanelColumns, Tile::kRows, 1, 1},
+      .box = {Tile::kPanelColumns, Tile::kRows >> pack_shift, 1 << pack_shift, 1},
       .swizzle = hw::Swizzle::k128Bytes,
-  });
+  };
+  if (pack_shift > 0) {
+    std::swap(spec.extents[1], spec.extents[2]);
+    std::swap(spec.byte_strides[1], spec.byte_strides[2]);
+    std::swap(spec.box[1], spec.box[2]);
+  }
+  return hw::make_tensor_map(spec);
 }
 
 struct InputMaps {
@@ -44,10 +53,11 @@ struct InputMaps {
 };
 
 template <class QueryTile, class KeyTile, class ValueTile>
-InputMaps map_inputs(const ForwardProblem& problem) {
+InputMaps map_inputs(const ForwardProblem& problem, int pack_shift = 0) {
   const Extents& size = problem.size;
   return {
-      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim),
+      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim,
+                             pack_shift),
       map_operand<KeyTile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim),
       map_operand<ValueTile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim)};
 }

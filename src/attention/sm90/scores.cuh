@@ -1,6 +1,7 @@
 // From the product QK to the exponent of a weight, for both passes.
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <numbers>
 
@@ -12,6 +13,11 @@ namespace tilesieve::attn::sm90 {
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// The shift of a row that has seen nothing. Finite, so that it never computes inf - inf.
+inline constexpr float kNoShift = std::numeric_limits<float>::lowest();
+
+// Eight 16-bit channels: what a thread moves to or from global memory at once.
+using Chunk = hw::Vector<std::uint32_t, 4>;
 
 // A weight is 2^(to_exponent * x), where x is QK, or tanh(to_tanh * QK) under a soft cap.
 struct ScoreScale {

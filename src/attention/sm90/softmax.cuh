@@ -1,8 +1,6 @@
 // The running softmax of a thread's two rows, which it shares with the other lanes of its quad.
 #pragma once
 
-#include <limits>
-
 #include "attention/sm90/scores.cuh"
 #include "hw/hw.cuh"
 
@@ -43,7 +41,10 @@ class RunningSoftmax {
     if (shifted) {
       TS_UNROLL
       for (int row = 0; row < 2; ++row) {
-        const float shift = hw::max(shift_[row], quad_max(largest[row]) * to_exponent);
+        // Each row decides for itself, so that its bits do not depend on its neighbours.
+        const float top = quad_max(largest[row]);
+        const bool outgrown = hw::fma(top, to_exponent, -shift_[row]) > kHeadroom;
+        const float shift = outgrown ? top * to_exponent : shift_[row];
         correction[row] = hw::exp2(shift_[row] - shift);
         sum_[row] *= correction[row];
         shift_[row] = shift;
@@ -77,8 +78,6 @@ class RunningSoftmax {
   // A shift follows its row's maximum only once that is 2^8 ahead. Such weights still fit fp16,
   // and after the first tile most steps skip the shuffles and the rescaling of the output.
   static constexpr float kHeadroom = 8;
-  // Finite, so that a row that has seen nothing never computes inf - inf.
-  static constexpr float kNoShift = std::numeric_limits<float>::lowest();
 
   static TS_DEVICE float quad_max(float value) {
     value = hw::max(value, hw::shuffle_xor(value, 1));

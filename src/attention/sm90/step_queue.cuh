@@ -6,6 +6,7 @@
 
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
+#include "mask/plan.hpp"
 
 namespace tilesieve::attn::sm90 {
 
@@ -18,8 +19,9 @@ struct StepFlags {
 
   std::uint32_t bits;
 
-  static TS_DEVICE StepFlags of(bool first, bool last, bool partial) {
-    return {(first ? kFirst : 0) | (last ? kLast : 0) | (partial ? kPartial : 0)};
+  static TS_DEVICE StepFlags of(bool first, bool last, mask::TileClass kind) {
+    return {(first ? kFirst : 0) | (last ? kLast : 0) |
+            (kind == mask::TileClass::kWhole ? 0 : kPartial)};
   }
   [[nodiscard]] TS_DEVICE bool first() const { return (bits & kFirst) != 0; }
   [[nodiscard]] TS_DEVICE bool last() const { return (bits & kLast) != 0; }
@@ -40,8 +42,10 @@ class StepWriter {
  public:
   TS_DEVICE explicit StepWriter(StepQueue<Step>& queue) : queue_(queue), writer_(queue.ring) {}
 
-  // Queues the steps of the lanes that are `live`, from the lowest lane up.
-  TS_DEVICE void push(const Step& step, bool live, hw::Site site = {}) {
+  // Queues the lanes' steps from the lowest lane up, leaving out those whose tile is empty. An
+  // item's first and last steps stay even so: they start its sums and store them.
+  TS_DEVICE void push(const Step& step, mask::TileClass kind, hw::Site site = {}) {
+    const bool live = kind != mask::TileClass::kEmpty || step.flags.first() || step.flags.last();
     for (std::uint32_t lanes = hw::ballot(live); lanes != 0; lanes &= lanes - 1) {
       const int stage = writer_.acquire(site);
       if (hw::lane_index() == hw::lowest_bit(lanes)) {
@@ -54,7 +58,7 @@ class StepWriter {
   TS_DEVICE void stop(hw::Site site = {}) {
     Step step{};
     step.flags = {StepFlags::kStop};
-    push(step, hw::lane_index() == 0, site);
+    push(step, hw::lane_index() == 0 ? mask::TileClass::kWhole : mask::TileClass::kEmpty, site);
   }
 
  private:

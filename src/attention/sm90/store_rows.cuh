@@ -35,7 +35,6 @@ TS_DEVICE void store_fragment(Tile& tile, int first_row, int first_column,
 template <class Element, int kColumns, class Staging>
 TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair& factors,
                           Staging& staging, int staging_row, const RowsTarget<Element>& target) {
-  using Chunk = hw::Vector<std::uint32_t, 4>;
   static_assert(kColumns % kStagedColumns == 0 && Staging::kColumns >= kStagedColumns);
   const int lane = late_lane();
   const int lane_row = lane / 8;

@@ -44,7 +44,7 @@ class TileBits {
 
   // Each maker serves the eight math lanes that hold the same eight keys.
   static TS_DEVICE Words make(const mask::Plan& plan, int slice, int first_row, int first_key,
-                              int maker) {
+                              int pack_shift, int maker) {
     const int patch = maker / kMakersPerPatch;
     const int row = first_row + patch % kPatchesDown * kSide;
     const int key = first_key + patch / kPatchesDown * kSide + maker % kMakersPerPatch * 2;
@@ -53,8 +53,9 @@ class TileBits {
     Words words;
     TS_UNROLL
     for (int k = 0; k < 8; ++k) {
-      words[k] = plan.hidden_bits(runs[k], key_at(k), row);
+      words[k] = plan.hidden_bits(runs[k], key_at(k), row >> pack_shift);
     }
+    if (pack_shift > 0) repeat_for_heads(words, row, pack_shift, plan.q_len);
     transpose_bytes(words);
     return words;
   }
@@ -90,6 +91,21 @@ class TileBits {
   }
 
  private:
+  // From a bit for each query to a bit for each row of a tile with packed heads.
+  static TS_DEVICE void repeat_for_heads(Words& words, int first_row, int pack_shift, int q_len) {
+    const int first = first_row >> pack_shift;
+    const int end = min_of(((first_row + kSide - 1) >> pack_shift) + 1, q_len);
+    Words repeated{};
+    TS_NO_UNROLL
+    for (int query = first; query < end; ++query) {
+      const std::uint32_t rows = hw::ones_from(max_of((query << pack_shift) - first_row, 0)) &
+                                 ~hw::ones_from(((query + 1) << pack_shift) - first_row);
+      TS_UNROLL
+      for (int k = 0; k < 8; ++k) repeated[k] |= (words[k] >> (query - first) & 1) != 0 ? rows : 0;
+    }
+    words = repeated;
+  }
+
   // Transposes each of the four 8 x 8 bit matrices that one byte of every word makes.
   static TS_DEVICE void transpose_bytes(Words& words) {
     TS_UNROLL
