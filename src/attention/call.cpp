@@ -8,6 +8,7 @@
 #include "core/backend.hpp"
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
+#include "core/sim_library.hpp"
 #include "core/views.hpp"
 #include "mask/arguments.hpp"
 #include "mask/band.hpp"
@@ -195,6 +196,12 @@ Call check_call(const Arguments& arguments) {
   call.backend = choose_backend(
       options.backend, q.device,
       q.dtype == DType::kFloat32 ? "it takes bfloat16 or float16, and q is float32" : "");
+  if (call.backend == Backend::kSim) {
+    const Extents& size = call.size;
+    require_simulable(
+        1.0 * size.batch * size.heads * ceil_div(size.q_len, 128) * ceil_div(size.kv_len, 128),
+        "batch x heads x rows x keys");
+  }
   return call;
 }
 

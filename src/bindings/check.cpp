@@ -34,13 +34,21 @@ Rows finding_rows(int variant, int which_case, std::int64_t first_seed, int seed
   return rows;
 }
 
-Rows bank_rows(int variant, int which_case) {
+Rows rows_of(const std::vector<lab::BankRow>& banks) {
   Rows rows;
-  for (const lab::BankRow& row : checker().banks(variant, which_case)) {
+  for (const lab::BankRow& row : banks) {
     rows.push_back({ffi::String(row.kernel), ffi::String(row.file), row.line,
                     ffi::String(row.instruction), row.instructions, row.wavefronts, row.conflicts});
   }
   return rows;
+}
+
+Rows bank_rows(int variant, int which_case) {
+  return rows_of(checker().banks(variant, which_case));
+}
+
+Rows bank_rows_of(const ffi::Function& work) {
+  return rows_of(checker().banks_of([&] { work(); }));
 }
 
 }  // namespace
@@ -48,5 +56,6 @@ Rows bank_rows(int variant, int which_case) {
 TILESIEVE_EXPORT(simulated_variants, variant_rows)
 TILESIEVE_EXPORT(simulated_check, finding_rows)
 TILESIEVE_EXPORT(simulated_banks, bank_rows)
+TILESIEVE_EXPORT(simulated_banks_of, bank_rows_of)
 
 }  // namespace tilesieve::bindings

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <iomanip>
 
 #include "core/errors.hpp"
 
@@ -30,6 +31,14 @@ fs::path library_path() {
 bool has_sim_library() {
   std::error_code ignored;
   return fs::exists(library_path(), ignored);
+}
+
+void require_simulable(double tiles, std::string_view problem) {
+  constexpr int kMaxTiles = 16384;
+  if (tiles <= kMaxTiles) return;
+  fail_value("backend 'sim' takes at most ", kMaxTiles, " tiles of 128 x 128, but ", problem,
+             " makes ", std::fixed, std::setprecision(0), tiles,
+             ": use a smaller problem, or backend 'cpu'");
 }
 
 void* sim_symbol(const char* name) {

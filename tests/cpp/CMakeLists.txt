@@ -11,6 +11,7 @@ function(tilesieve_add_test name)
 endfunction()
 add_subdirectory(conformance)
 add_subdirectory(attention)
+add_subdirectory(sim)
 
 add_test(NAME Package.BuildsTheExample
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tilesieve import _native
 
@@ -80,12 +80,29 @@ def check(case: Case, first_seed: int, schedules: int) -> Finding | None:
     return None
 
 
-def banks(case: Case) -> list[BankLine]:
-    rows = _native.library().simulated_banks(*case.position)
+def _bank_lines(rows: Any) -> list[BankLine]:
     return [
         BankLine(str(kernel), str(file), line, str(instruction), *counts)
         for kernel, file, line, instruction, *counts in rows
     ]
+
+
+def banks(case: Case) -> list[BankLine]:
+    return _bank_lines(_native.library().simulated_banks(*case.position))
+
+
+def banks_of(work: Callable[[], None]) -> list[BankLine]:
+    """The cost of whatever `work` runs with backend="sim"."""
+    return _bank_lines(_native.library().simulated_banks_of(work))
+
+
+def merged(lines: Iterable[BankLine]) -> list[BankLine]:
+    """One entry for each line and instruction."""
+    totals: dict[tuple[str, str, int, str], list[int]] = {}
+    for line in lines:
+        earlier = totals.get(line[:4], [0, 0, 0])
+        totals[line[:4]] = [a + b for a, b in zip(earlier, line[4:], strict=True)]
+    return [BankLine(*place, *counts) for place, counts in sorted(totals.items())]
 
 
 def run_all(

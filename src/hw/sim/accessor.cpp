@@ -49,7 +49,7 @@ void Accessor::global(const void* address, int bytes, int alignment) {
   if (thread_.machine->grid().options.starts_early && !thread_.view.follows(kPreviousKernelEnded)) {
     fail(Hazard::kRace, thread_, access_.site,
          "reaches global memory while the previous kernel may still run\n"
-         "  fix: wait_for_previous_kernel before this");
+         "  fix:    wait_for_previous_kernel before this");
   }
   Session& session = thread_.machine->session();
   if (!session.has_regions()) return;
@@ -86,10 +86,14 @@ void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
       last_safe_write_ = write.finished;
     }
     const auto unwritten = static_cast<std::uint16_t>(mask & ~cell.written);
-    if (unwritten != 0 && (access_.effect != Effect::kWrite || accumulates_)) {
-      fail(Hazard::kUnwritten, thread_, access_.site,
-           text("reads ", byte_name(shadow, start, unwritten), ", which nothing has written"));
+    if (unwritten != 0) {
+      Reporter& reporter = thread_.machine->reporter();
+      if (access_.effect != Effect::kWrite || accumulates_) {
+        throw reporter.unwritten(access_, thread_, cell, byte_name(shadow, start, unwritten));
+      }
+      reporter.note_first_write(access_, cell);
     }
+    access_.overran = cell.reads.empty() && !cell.writes.empty();
     cell.record(access_);
   });
 }
@@ -99,7 +103,7 @@ void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
 bool Accessor::needs_fence(const Access& earlier, Space space) const {
   if (access_.path == Path::kThread || earlier.effect == Effect::kRead) return false;
   return earlier.path == Path::kThread ||
-         (space == Space::kGlobal && earlier.finished.agent.block != thread_.block->index);
+         (space == Space::kGlobal && earlier.block != thread_.block->index);
 }
 
 void Accessor::order_after(const Access& earlier, const Shadow& shadow, std::size_t offset) {

@@ -20,7 +20,9 @@ class Accessor {
 
   // An asynchronous one that `thread` starts. It must be safe in each of `views`.
   Accessor(Thread& thread, const Access& access, std::span<const View> views)
-      : thread_(thread), access_(access), views_(views) {}
+      : thread_(thread), access_(access), views_(views) {
+    access_.block = thread.block->index;
+  }
 
   // Returns where the bytes are.
   std::byte* shared(Block& block, std::uint32_t address, int bytes, int alignment);

@@ -66,6 +66,12 @@ struct NamedBarrier {
 };
 
 struct MBarrier {
+  struct Waiter {
+    const Thread* thread;
+    Epoch epoch;
+    Site site;
+  };
+
   Phases phases;
   int address = 0;
   Moment initialised;
@@ -76,6 +82,7 @@ struct MBarrier {
   int landed_bytes = 0;
   Site last_expect{nullptr, 0};
   Site last_copy{nullptr, 0};
+  std::vector<Waiter> waiters;    // that passed since the last phase ended
   int unawaited_copy_phase = -1;  // the last with a copy, until some thread has waited for it
 };
 

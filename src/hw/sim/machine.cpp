@@ -18,13 +18,17 @@ void check_nothing_in_flight(const Thread& thread) {
   }
   if (!thread.view.follows({warp.tensor_core, warp.warpgroup->committed})) {
     fail(Hazard::kUnfinished, thread, warp.warpgroup->meeting.site,
-         "exits without waiting for this wgmma group\n  fix: wgmma_wait<0> before the exit");
+         "exits without waiting for this wgmma group\n  fix:    wgmma_wait<0> before the exit");
   }
   if (thread.stores && !thread.view.follows({thread.stores->read, thread.stores->last_used})) {
     fail(Hazard::kUnfinished, thread, thread.stores->last_store,
          "exits while this store may still read shared memory\n"
-         "  fix: commit_stores and wait_stores_read<0> before the exit");
+         "  fix:    commit_stores and wait_stores_read<0> before the exit");
   }
+}
+
+Fault fault_at(Hazard hazard, const Thread& thread, Site site, const std::string& what) {
+  return {hazard, text(site, ": ", thread.machine->reporter().who(thread), ' ', what)};
 }
 
 bool has_ended(const Block* block) { return block->live_threads == 0 && block->operations == 0; }
@@ -33,9 +37,10 @@ void check_outlasts_visits(const Block& block) {
   for (const auto& [visitor, visit] : block.visits) {
     const auto follows = [&](const Thread& thread) { return thread.view.follows(visit.moment); };
     if (std::ranges::any_of(block.threads, follows)) continue;
-    throw Fault(Hazard::kUnfinished,
-                text(visit.site, ": block ", visitor.first, " reaches into block ", block.index,
-                     ", which may already have exited\n  fix: that block must first wait for it"));
+    throw Fault(
+        Hazard::kUnfinished,
+        text(visit.site, ": block ", visitor.first, " reaches into block ", block.index,
+             ", which may already have exited\n  fix:    that block must first wait for it"));
   }
 }
 
@@ -54,7 +59,12 @@ void wake(WaitList& list) {
 }
 
 void fail(Hazard hazard, const Thread& thread, Site site, const std::string& what) {
-  throw Fault(hazard, text(site, ": ", thread.machine->reporter().who(thread), ' ', what));
+  throw fault_at(hazard, thread, site, what);
+}
+
+void suspect(Hazard hazard, const Thread& thread, Site site, const std::string& what) {
+  if (thread.machine->finds_races())
+    thread.machine->reporter().suspect(fault_at(hazard, thread, site, what));
 }
 
 Machine::Machine(const Grid& grid, Session& session)
@@ -62,14 +72,17 @@ Machine::Machine(const Grid& grid, Session& session)
 
 void Machine::run() {
   session_.forget_accesses();
+  std::optional<Fault> first;
   try {
     run_until_stuck();
     if (failure_) std::rethrow_exception(failure_);
-    if (!blocks_.empty()) throw reporter_.deadlock(blocks_, grid_.blocks - next_block_);
+    if (!blocks_.empty()) first = reporter_.deadlock(blocks_, grid_.blocks - next_block_);
   } catch (const Fault& fault) {
-    throw Fault(fault.hazard(),
-                text(name_of(fault.hazard()), " in kernel ", grid_.name, ": ", fault.what(),
-                     reporter_.advice(), "\n  seed: ", session_.options().seed));
+    first = fault;
+  }
+  if (const std::optional<Fault> fault = reporter_.verdict(first)) {
+    throw Fault(fault->hazard(), text(name_of(fault->hazard()), " in kernel ", grid_.name, ": ",
+                                      fault->what(), "\n  seed:   ", session_.options().seed));
   }
 }
 
@@ -77,7 +90,7 @@ void Machine::run() {
 // should have waited for.
 void Machine::run_until_stuck() {
   admit_blocks();
-  while (!failure_ || reporter_.seeks_signal()) {
+  while (!failure_ || reporter_.wants_more()) {
     ++turn_;
     while (!operations_.empty() && operations_.begin()->first <= turn_) finish_operation();
     retire_blocks();
@@ -118,10 +131,11 @@ void Machine::retire_blocks() {
     check_outlasts_visits(*block);
     for (const auto& [address, barrier] : block->mbarriers) {
       if (barrier.unawaited_copy_phase < 0) continue;
-      throw Fault(Hazard::kUnfinished,
-                  text(barrier.last_copy, ": block ", block->index,
-                       " exits while this load may still write its shared memory\n  fix: wait for ",
-                       reporter_.phase_name({address, barrier.unawaited_copy_phase})));
+      throw Fault(
+          Hazard::kUnfinished,
+          text(barrier.last_copy, ": block ", block->index,
+               " exits while this load may still write its shared memory\n  fix:    wait for ",
+               reporter_.phase_name({address, barrier.unawaited_copy_phase})));
     }
     for (Warp& warp : block->warps) flush_banks(warp);
     return true;
@@ -150,7 +164,7 @@ void Machine::finish_operation() {
   try {
     operation.finish();
   } catch (const Fault&) {
-    if (!failure_) failure_ = std::current_exception();
+    record_failure();
   }
 }
 
@@ -194,9 +208,13 @@ void Machine::run_thread(Thread& thread) {
     thread.exited = true;
     --thread.block->live_threads;
   } catch (...) {
-    if (!failure_) failure_ = std::current_exception();
-    reporter_.close();
+    record_failure();
   }
+}
+
+void Machine::record_failure() {
+  if (!failure_) failure_ = std::current_exception();
+  reporter_.close();
 }
 
 }  // namespace tilesieve::hw::sim

@@ -61,6 +61,7 @@ class Machine {
 
   static void thread_main();
   void run_thread(Thread& thread);
+  void record_failure();
   void admit_blocks();
   void retire_blocks();
   Warp* next_warp();
@@ -104,6 +105,9 @@ inline bool suffers(Thread& thread, Damage damage, Site site) {
 
 // Ends the launch with a report of what `thread` did at `site`.
 [[noreturn]] void fail(Hazard hazard, const Thread& thread, Site site, const std::string& what);
+
+// The same for a fault that the thread can run past, in case a race then shows its cause.
+void suspect(Hazard hazard, const Thread& thread, Site site, const std::string& what);
 
 // Waits for all the meeting's threads. The last to come calls execute(everyone's operands).
 template <int kThreads, class Operands, class Execute>

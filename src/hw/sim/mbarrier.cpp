@@ -12,35 +12,54 @@ namespace {
 constexpr int kMaxCount = (1 << 20) - 1;  // of arrivals, and of bytes
 constexpr int kByteStep = 16;
 
+// Once this phase ends, a wait for the one before it blocks. One lane speaks for its warp.
+void check_no_waiter_is_lapped(MBarrier& barrier) {
+  std::uint32_t safe_warps = 0;
+  const auto warp_bit = [](const Thread& thread) { return 1U << thread.index / kWarpSize; };
+  for (const auto& [thread, epoch, site] : barrier.waiters) {
+    if (barrier.phases.gathering.at(thread->view.now.agent) >= epoch)
+      safe_warps |= warp_bit(*thread);
+  }
+  for (const auto& [thread, epoch, site] : barrier.waiters) {
+    if ((safe_warps & warp_bit(*thread)) != 0) continue;
+    suspect(
+        Hazard::kPhase, *thread, site,
+        text("could miss ",
+             thread->machine->reporter().phase_name({barrier.address, barrier.phases.ended - 1}),
+             ", since nothing keeps the next phase from ending first"));
+    break;
+  }
+  barrier.waiters.clear();
+}
+
 void end_phase_if_complete(Machine& machine, MBarrier& barrier) {
   if (barrier.missing_arrivals > 0) return;
   if (barrier.issued_bytes > barrier.expected_bytes) {
     throw machine.reporter().wrong_byte_count(barrier, barrier.phases.agent.block);
   }
   if (barrier.landed_bytes < barrier.expected_bytes) return;
+  check_no_waiter_is_lapped(barrier);
   barrier.missing_arrivals = barrier.arrivals;
   barrier.expected_bytes = barrier.issued_bytes = barrier.landed_bytes = 0;
   barrier.phases.end();
 }
 
-void arrive_on(Thread& thread, MBarrier& barrier, Site site) {
+void arrive_on(Thread& thread, MBarrier& barrier, Site site, int bytes = 0) {
   Machine& machine = *thread.machine;
   Phases& phases = barrier.phases;
-  const auto open_phase = [&] {
-    return machine.reporter().phase_name({barrier.address, phases.ended});
-  };
-  if (barrier.missing_arrivals == 0) {
-    fail(Hazard::kPhase, thread, site,
-         text("arrives on ", open_phase(), ", which already has all its arrivals, the last from ",
-              phases.record(phases.ended).arrivals.back().site));
+  const bool is_extra = barrier.missing_arrivals == 0;
+  if (is_extra || !phases.known_to_have_ended(phases.ended, thread.view)) {
+    const int earlier = is_extra ? phases.ended : phases.ended - 1;
+    suspect(
+        Hazard::kPhase, thread, site,
+        text("arrives before it can know that ",
+             machine.reporter().phase_name({barrier.address, earlier}),
+             " has ended, whose last arrival is at ", phases.record(earlier).arrivals.back().site));
   }
-  if (machine.finds_races() && !phases.known_to_have_ended(phases.ended, thread.view)) {
-    fail(Hazard::kPhase, thread, site,
-         text("arrives on ", open_phase(),
-              ", but could be counted in the phase before, with the arrival at ",
-              phases.record(phases.ended - 1).arrivals.back().site,
-              "\n  fix: first wait for something that follows that phase"));
+  while (barrier.missing_arrivals == 0) {
+    machine.sleep(thread, phases.waiting, {.call = "arrive", .site = site, .mbarrier = &barrier});
   }
+  barrier.expected_bytes += bytes;
   phases.record(phases.ended).arrivals.push_back({thread.view.now, site});
   machine.reporter().note({Signal::Kind::kMBarrier, barrier.address, phases.ended, site,
                            thread.view.now, thread.view.known});
@@ -62,7 +81,7 @@ MBarrier& find_barrier(Thread& thread, Block& block, Barrier& barrier, Site site
     fail(Hazard::kRace, thread, site,
          text("uses a barrier that may not yet have been set up at ",
               thread.machine->reporter().barrier_name(address).initialised,
-              "\n  fix: sync_block between the two"));
+              "\n  fix:    sync_block between the two"));
   }
   return found->second;
 }
@@ -75,7 +94,7 @@ void count_issued_bytes(Thread& thread, MBarrier& barrier, int bytes, Site site)
     fail(Hazard::kMissingFence, thread, site,
          text("gives TMA a barrier that was set up without a fence at ",
               machine.reporter().barrier_name(barrier.address).initialised,
-              "\n  fix: fence_barrier_init after it"));
+              "\n  fix:    fence_barrier_init after it"));
   }
   barrier.issued_bytes += bytes;
   barrier.last_copy = site;
@@ -135,9 +154,8 @@ void arrive_expecting(Barrier& barrier, int bytes, Site site) {
   if (bytes > 0 && suffers(thread, Damage::kExpectFewerBytes, site)) bytes -= kByteStep;
   if (suffers(thread, Damage::kExpectMoreBytes, site)) bytes += kByteStep;
   MBarrier& state = find_barrier(thread, *thread.block, barrier, site);
-  state.expected_bytes += bytes;
   state.last_expect = site;
-  arrive_on(thread, state, site);
+  arrive_on(thread, state, site, bytes);
 }
 
 void wait(Barrier& barrier, int parity, Site site) {
@@ -154,14 +172,15 @@ void wait(Barrier& barrier, int parity, Site site) {
                           {.call = "wait", .site = site, .mbarrier = &state});
   }
   const BarrierPhase passed{state.address, phases.ended - 1};
-  if (thread.machine->finds_races() && !phases.known_to_have_ended(passed.phase, thread.view)) {
-    fail(Hazard::kPhase, thread, site,
-         text("waits for ", thread.machine->reporter().phase_name(passed),
-              ", but would also pass two phases earlier, which has the same parity"
-              "\n  fix: wait for the phase in between as well"));
+  if (!phases.known_to_have_ended(passed.phase, thread.view)) {
+    suspect(Hazard::kPhase, thread, site,
+            text("waits for ", thread.machine->reporter().phase_name(passed),
+                 ", but would also pass two phases earlier, which has the same parity"
+                 "\n  fix:    wait for the phase in between as well"));
   }
   if (!thread.view.follows({phases.agent, phases.ended})) thread.view.known.join(phases.released);
   if (state.unawaited_copy_phase <= passed.phase) state.unawaited_copy_phase = -1;
+  state.waiters.push_back({&thread, thread.view.now.epoch, site});
   thread.last_wait = passed;
 }
 

@@ -60,8 +60,8 @@ std::string Reporter::phase_name(BarrierPhase phase) const {
 }
 
 std::string Reporter::describe(const Access& access) const {
-  std::string words = text(action_of(access), " at ", access.site, " by ",
-                           who(access.finished.agent.block, access.thread));
+  std::string words =
+      text(action_of(access), " at ", access.site, " by ", who(access.block, access.thread));
   if (access.context.barrier < 0) return words;
   return text(words, "\n          ", access.path == Path::kTmaLoad ? "counted on " : "after ",
               phase_name(access.context));
@@ -87,32 +87,69 @@ void Reporter::note(Signal signal) {
   signals_.push_back(std::move(signal));
 }
 
+// A ring's other barrier for the same stage, or -1.
+int Reporter::emptied_barrier_of(int filled) const {
+  const BarrierName& own = barriers_.at(filled);
+  for (auto other = barriers_.upper_bound(filled); other != barriers_.end(); ++other) {
+    if (own.name != nullptr && other->second.name != nullptr && other->second.stage == own.stage) {
+      return other->first;
+    }
+  }
+  return -1;
+}
+
 // The narrowest wait is for the earliest signal that follows the first access.
 void Reporter::consider(const Signal& signal) {
   if (!unordered_) return;
   const auto& [first, second] = *unordered_;
-  const bool reaches = signal.kind == Signal::Kind::kFlag ||
-                       signal.sender.agent.block == second.finished.agent.block;
+  const bool reaches =
+      signal.kind == Signal::Kind::kFlag || signal.sender.agent.block == second.block;
   if (!reaches || !View{signal.sender, signal.known}.follows(first.finished)) return;
-  // Two loads into one stage are ordered through its readers, whose named barriers are their own.
-  if (first.path == Path::kTmaLoad && signal.kind == Signal::Kind::kNamedBarrier) return;
+  // A load must wait for the readers of the load before it, not merely for that load to land.
+  if (first.path == Path::kTmaLoad && first.effect == Effect::kWrite) {
+    const int emptied = emptied_barrier_of(first.context.barrier);
+    if (signal.kind != Signal::Kind::kMBarrier || (emptied >= 0 && signal.number != emptied))
+      return;
+  }
   advice_ = text("before the second, wait for ", describe(signal));
   unordered_.reset();
 }
 
-Fault Reporter::race(const Access& first, const Access& second, const Thread& thread,
-                     const std::string& where) {
-  Fault fault(Hazard::kRace, text(where, headline(first, second), "\n  first:  ", describe(first),
-                                  "\n  second: ", describe(second)));
-  if (closed_) return fault;
-  const bool same_block = first.finished.agent.block == thread.block->index;
+// The commonest race of all: the second did wait, for a signal that came before the first was over.
+std::string Reporter::early_signal(const Access& first, const Access& second) const {
+  if (first.effect != Effect::kRead) return "";
+  const BarrierPhase awaited =
+      second.path == Path::kTmaLoad
+          ? BarrierPhase{emptied_barrier_of(second.context.barrier), second.context.phase - 1}
+          : second.context;
+  for (const Signal& signal : signals_) {
+    if (signal.kind != Signal::Kind::kMBarrier || signal.number != awaited.barrier ||
+        signal.phase != awaited.phase || signal.sender.agent.block != first.block ||
+        signal.sender.agent.index / kWarpSize != first.thread / kWarpSize ||
+        View{signal.sender, signal.known}.follows(first.finished)) {
+      continue;
+    }
+    return text("the signal at ", signal.site, " comes too early: give it after the first",
+                first.path == Path::kThread ? "" : text("'s ", own_wait(first, "")));
+  }
+  return "";
+}
+
+void Reporter::advise(const Access& first, const Access& second, const Thread& thread) {
+  const bool same_block = first.block == second.block;
   const bool same_warp = same_block && first.thread / kWarpSize == second.thread / kWarpSize;
+  const bool after_load = first.path == Path::kTmaLoad && second.path != Path::kTmaLoad &&
+                          first.finished.agent.block == second.block;
   const auto leaving = [&](int committed) {
     const int newer = committed - first.finished.epoch;
     return newer < 0 ? text("commit the first, then ", own_wait(first, "<0>"), " before the second")
                      : text(own_wait(first, text('<', newer, '>')), " before the second");
   };
-  if (first.path == Path::kTmaLoad && same_block && second.path != Path::kTmaLoad) {
+  if (after_load && first.overran && first.context.phase > 0) {
+    const int emptied = emptied_barrier_of(first.context.barrier);
+    advice_ = text("the first replaced what nothing had read yet: before it, wait for ",
+                   emptied < 0 ? "the readers" : phase_name({emptied, first.context.phase - 1}));
+  } else if (after_load) {
     advice_ = text("before the second, wait for ", phase_name(first.context));
   } else if (first.path == Path::kWgmma && same_warp) {
     advice_ = leaving(thread.warp->warpgroup->committed);
@@ -122,17 +159,57 @@ Fault Reporter::race(const Access& first, const Access& second, const Thread& th
     advice_ = "sync_warp between the two";
   } else {
     const bool waited = first.path == Path::kWgmma || first.path == Path::kTmaStore;
-    advice_ = text("nothing signals the end of the first: ",
+    advice_ = text("no signal follows the first: ",
                    waited ? text("after its ", own_wait(first, ""), ", ") : "",
                    same_block ? "arrive on a barrier" : "release a flag",
                    ", and wait for that before the second");
     unordered_ = {first, second};
     for (const Signal& signal : signals_) consider(signal);
+    early_signal_ = early_signal(first, second);
+  }
+}
+
+Fault Reporter::describe_race(const Access& first, const Access& second,
+                              const std::string& where) const {
+  return {Hazard::kRace, text(where, headline(first, second), "\n  first:  ", describe(first),
+                              "\n  second: ", describe(second))};
+}
+
+Fault Reporter::race(const Access& first, const Access& second, const Thread& thread,
+                     const std::string& where) {
+  Fault fault = describe_race(first, second, where);
+  if (!closed_) {
+    race_ = fault;
+    advise(first, second, thread);
   }
   return fault;
 }
 
-std::string Reporter::advice() const { return advice_.empty() ? "" : "\n  fix:    " + advice_; }
+Fault Reporter::unwritten(const Access& read, const Thread& thread, const Shadow::Cell& cell,
+                          const std::string& where) {
+  if (!closed_) early_read_ = {read, &thread, &cell, where};
+  return {Hazard::kUnwritten,
+          text(where, " is read, but nothing writes it\n  read:   ", describe(read))};
+}
+
+void Reporter::note_first_write(const Access& write, const Shadow::Cell& cell) {
+  if (!early_read_ || early_read_->cell != &cell || (write.bytes & early_read_->read.bytes) == 0) {
+    return;
+  }
+  const EarlyRead early = *std::exchange(early_read_, std::nullopt);
+  race_ = describe_race(write, early.read, early.where);
+  advise(write, early.read, *early.thread);
+}
+
+void Reporter::suspect(const Fault& fault) {
+  if (!closed_ && !suspicion_) suspicion_ = fault;
+}
+
+std::optional<Fault> Reporter::verdict(const std::optional<Fault>& fault) const {
+  if (!race_) return suspicion_ ? suspicion_ : fault;
+  const std::string first_choice = early_signal_.empty() ? "" : early_signal_ + "\n  or:     ";
+  return Fault(Hazard::kRace, text(race_->what(), "\n  fix:    ", first_choice, advice_));
+}
 
 Fault Reporter::missing_fence(const Access& first, const Access& second, Space space,
                               const std::string& where) const {

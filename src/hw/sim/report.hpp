@@ -52,10 +52,22 @@ class Reporter {
   [[nodiscard]] Fault deadlock(std::span<const std::unique_ptr<Block>> blocks, int unstarted) const;
   [[nodiscard]] Fault wrong_byte_count(const MBarrier& barrier, int block) const;
 
-  // Only the first fault is reported, so only it gets advice.
+  // For an access to a cell that is still poisoned. If the write then comes, this was a race.
+  Fault unwritten(const Access& read, const Thread& thread, const Shadow::Cell& cell,
+                  const std::string& where);
+  void note_first_write(const Access& write, const Shadow::Cell& cell);
+
+  // A fault that the kernel can run past. It is reported unless a race follows, which says more.
+  void suspect(const Fault& fault);
+
+  // A thread has failed. Later faults are its consequences, and change nothing.
   void close() { closed_ = true; }
-  [[nodiscard]] bool seeks_signal() const { return unordered_.has_value(); }
-  [[nodiscard]] std::string advice() const;
+
+  // Whether the other threads should run on, to show what the failed one should have waited for.
+  [[nodiscard]] bool wants_more() const { return unordered_ || early_read_; }
+
+  // What to report of a launch that ended with `fault`.
+  [[nodiscard]] std::optional<Fault> verdict(const std::optional<Fault>& fault) const;
 
  private:
   struct Unordered {
@@ -63,17 +75,33 @@ class Reporter {
     Access second;
   };
 
+  struct EarlyRead {
+    Access read;
+    const Thread* thread;
+    const Shadow::Cell* cell;
+    std::string where;
+  };
+
   [[nodiscard]] std::string who(int block, int thread) const;
   [[nodiscard]] std::string describe(const Access& access) const;
   [[nodiscard]] std::string describe(const Sleep& sleep) const;
   [[nodiscard]] std::string describe(const Signal& signal) const;
+  [[nodiscard]] Fault describe_race(const Access& first, const Access& second,
+                                    const std::string& where) const;
+  [[nodiscard]] int emptied_barrier_of(int filled) const;
+  [[nodiscard]] std::string early_signal(const Access& first, const Access& second) const;
+  void advise(const Access& first, const Access& second, const Thread& thread);
   void consider(const Signal& signal);
 
   std::vector<const char*> roles_;
   std::map<int, BarrierName> barriers_;
   std::deque<Signal> signals_;  // the latest
   std::optional<Unordered> unordered_;
+  std::optional<EarlyRead> early_read_;
+  std::optional<Fault> race_;
+  std::optional<Fault> suspicion_;
   std::string advice_;
+  std::string early_signal_;
   bool closed_ = false;
 };
 

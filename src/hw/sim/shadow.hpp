@@ -29,6 +29,8 @@ struct Access {
   Path path = Path::kThread;
   Effect effect = Effect::kRead;
   std::uint8_t agents = 1;  // four consecutive ones, for what all the warps of a wgmma read
+  bool overran = false;     // a write that replaced what nothing had read
+  int block = 0;            // the thread's
   std::uint16_t bytes = 0;  // a bit for each byte of the cell
 };
 

@@ -44,8 +44,13 @@ class SimulatedChecker final : public Checker {
   }
 
   [[nodiscard]] std::vector<BankRow> banks(int variant, int which_case) const override {
+    return banks_of(
+        [&] { run_case(subjects().at(variant).cases.at(which_case), *Session::current()); });
+  }
+
+  [[nodiscard]] std::vector<BankRow> banks_of(const std::function<void()>& work) const override {
     Session session({.find_races = false, .count_banks = true});
-    run_case(subjects().at(variant).cases.at(which_case), session);
+    work();
     std::vector<BankRow> rows;
     for (const auto& [line, cost] : session.banks()) {
       rows.push_back({line.kernel, line.file, line.line, line.instruction, cost.instructions,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,6 +43,9 @@ class Checker {
                                                      std::uint64_t first_seed, int seeds) const = 0;
 
   [[nodiscard]] virtual std::vector<BankRow> banks(int variant, int which_case) const = 0;
+
+  // Counts whatever `work` runs on the simulator, from the calling thread.
+  [[nodiscard]] virtual std::vector<BankRow> banks_of(const std::function<void()>& work) const = 0;
 };
 
 // The simulator's library exports a function of this name that returns its `const Checker*`.

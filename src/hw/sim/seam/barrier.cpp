@@ -34,10 +34,10 @@ void arrive_as_one(Thread& thread, int id, int threads, Site site) {
          text("arrives on barrier ", id, " again before the others have come; it last did at ",
               arrival.site));
   }
-  if (thread.machine->finds_races() && !phases.known_to_have_ended(phases.ended, warp)) {
-    fail(Hazard::kPhase, thread, site,
-         text("arrives on barrier ", id, ", but could be counted in its previous use, with ",
-              phases.record(phases.ended - 1).arrivals.back().site));
+  if (!phases.known_to_have_ended(phases.ended, warp)) {
+    suspect(Hazard::kPhase, thread, site,
+            text("arrives on barrier ", id, ", but could be counted in its previous use, with ",
+                 phases.record(phases.ended - 1).arrivals.back().site));
   }
   phases.record(phases.ended).arrivals.push_back({now, site});
   phases.gathering.join(warp.known);

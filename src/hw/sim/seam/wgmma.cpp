@@ -25,7 +25,7 @@ void RegisterGuard::first_touch(Site site) {
     const int newer = thread.warp->warpgroup->committed - group_;
     fail(Hazard::kRegistersInFlight, thread, site,
          text("touches registers that the wgmma at ", last_use_,
-              " may still use\n  fix: ", newer < 0 ? "wgmma_commit and " : "", "wgmma_wait<",
+              " may still use\n  fix:    ", newer < 0 ? "wgmma_commit and " : "", "wgmma_wait<",
               std::max(newer, 0), "> before this"));
   }
   fences_ = &thread.wgmma_fences;
