@@ -36,6 +36,7 @@ class BackwardMath {
     start_scores(step.flags, keys_);
     differentiate(step.flags);
 
+    // Survives "skip sync_warp": the writers happen to release a step only after the math warps.
     for (BackwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
       start_key_gradients(step.flags);
       find_hidden(next);
@@ -92,6 +93,7 @@ class BackwardMath {
     if (flags.first()) values_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.wait_filled()].rows_from(0);
     Scores d_weights;
+    // Survives "skip wgmma_fence": nothing has touched d_weights, but ptxas wants the fence.
     hw::start_product<B::kValueDim / kProductDepth>(
         d_weights, shared_.values[0].rows_from(group_key()), d_outs, false);
 
@@ -155,6 +157,7 @@ class BackwardMath {
     const auto queries =
         shared_.queries[queries_.stage()].columns_from(group_channel(B::kKeyChannels));
     hw::pin(d_values_, weights_);
+    // Survives "skip wgmma_commit": no wait tells this group from the next.
     hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
 
     d_scores_out_.acquire();
@@ -167,6 +170,7 @@ class BackwardMath {
                      {words[0], words[1], words[2], words[3]}, lane);
     }
     hw::pin(d_keys_, d_scores_);
+    // Survives "skip wgmma_fence": the fence above covers these registers, but ptxas wants one.
     hw::start_product<kRowSteps>(d_keys_, d_scores_, queries, !flags.first());
     hw::fence_async_shared();
     d_scores_out_.publish_as_warp();
@@ -175,6 +179,7 @@ class BackwardMath {
   TS_DEVICE void release_rows() {
     hw::pin(d_values_, d_keys_, weights_, d_scores_);
     d_outs_.release_after_wgmma();
+    // Survives "skip sync_warp": the lanes have met since they read the statistics.
     queries_.release_as_warp();
   }
 

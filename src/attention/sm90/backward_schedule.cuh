@@ -111,6 +111,7 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
       queue.push(step, kind);
     }
   }
+  // Survives "skip sync_warp": the lane that writes this step also arrives.
   queue.stop();
 }
 

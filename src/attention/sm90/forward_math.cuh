@@ -65,6 +65,7 @@ class ForwardMath {
       hw::wgmma_wait<1>();
       const bool shifted = weigh_scores(next.flags);
 
+      // Survives "skip wait": it only steers the compiler, and the next pop waits again.
       if (F::kHold) queue.await();
       hw::wgmma_wait<0>();
       release_values();

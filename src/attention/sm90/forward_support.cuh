@@ -78,6 +78,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     if (params.items <= hw::block_count()) break;
     ticket = hw::block_count() + claim_ticket(params.tickets);
   }
+  // Survives "skip sync_warp": the lane that writes this step also arrives.
   queue.stop();
 }
 
@@ -103,6 +104,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
 
   ForwardStep step = queue.pop();
   load_queries(step);
+  // Survives "skip wait": a ring's first stage is free from the start.
   refill(keys, shared.keys, params.maps.k, keys_of(step));
   while (!step.flags.stop()) {
     const ForwardStep next = queue.pop();
