@@ -71,6 +71,7 @@ def rows_of(text):
         'sep=,\n"size","time_ms",\n"4,096",1.234,\nsize,time_ms,\n16.0,5E-01,\n',
         "size  \t time_ms\n# warm\n4 096 \t 1.234\n16\t.5",
         "| size | time_ms |\n|---|--:|\n| 4096 | 1.234 |\n| 16 | 0.5 |\n",
+        "```csv\nname,size,time_ms\n\x1b[1ma\x1b[0m,4096,1.234\nb,16,0.5\nTotal,4112,1.734\n```",
         "  size  time_ms\n  4096    1.234\n    16      0.5\n",
     ],
 )

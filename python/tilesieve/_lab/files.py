@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 import secrets
 import stat
 import unicodedata
@@ -20,6 +21,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# What comes along from a terminal or a chat: colour codes, and the fence of a code block.
+_PASTED = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
@@ -57,7 +60,7 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is a binary file, not text")
     text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE))
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return _PASTED.sub("", re.sub(r"\r{0,2}\n|\r", "\n", text))
 
 
 def read_json(path: Path) -> Any:

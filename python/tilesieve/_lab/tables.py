@@ -16,6 +16,7 @@ from tilesieve._lab.files import read_text
 _SEPARATORS = ",\t;| "
 _HEADER_WITHIN_LINES = 50
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_TOTALS = {"total", "totals", "sum", "grandtotal"}
 _NO_VALUE = {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "none", "null"}
 
 
@@ -159,7 +160,7 @@ def parse_table(
     """The rows under the first line that names all `required` columns.
 
     Columns match in any order, case and punctuation. Other columns, blank lines, `#` comments,
-    rules and repeats of the header are passed over.
+    rules, a row of totals and repeats of the header are passed over.
     """
     lines = text.splitlines(keepends=True)
     start, separator = _find_header(lines, required, path)
@@ -177,7 +178,8 @@ def parse_table(
         where = f"{path}, line {start + line}"
         is_comment = bool(cells) and re.match(r"#(?!N/A)", cells[0]) is not None
         is_blank_or_rule = not re.search(r"[^-=:+\s]", "".join(cells))
-        if is_comment or is_blank_or_rule or list(map(simplified, cells)) == header:
+        is_total = simplified(next(filter(None, cells), "")) in _TOTALS
+        if is_comment or is_blank_or_rule or is_total or list(map(simplified, cells)) == header:
             continue
         if any(cell and not cell.startswith("#") for cell in cells[len(header) : len(header) + 1]):
             raise ValueError(

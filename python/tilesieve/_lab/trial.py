@@ -34,7 +34,9 @@ def generate(case: Case, backward: bool, seed: int = 0) -> reference.Case:
     }
     indices = case.pattern.indices
     return reference.Case(
-        *(tensors[name] for name in "qkv"),
+        tensors["q"],
+        tensors["k"],
+        tensors["v"],
         indices=None if indices is None else indices[None, None],
         causal=case.pattern.causal,
         sinks=reference.gaussian([case.heads], "fp32", seed * 8 + 4) + 2 if case.sinks else None,
@@ -47,7 +49,7 @@ def visible_pairs(call: reference.Case) -> int:
     batch, q_len, heads, _ = call.q.shape
     slices = [None] if call.indices is None else [each for row in call.indices for each in row]
     patterns = (Pattern(q_len, call.k.shape[1], call.causal, indices) for indices in slices)
-    return sum(pattern.visible_pairs() for pattern in patterns) * batch * heads // len(slices)
+    return sum(pattern.visible_pairs() for pattern in patterns) * int(batch * heads) // len(slices)
 
 
 def describe(verdict: Verdict) -> str:

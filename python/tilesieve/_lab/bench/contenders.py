@@ -69,7 +69,7 @@ def _flash_attention(case: Case, device: str, module_name: str) -> Attend:
 
     def attend(*qkv: Tensor) -> Tensor:
         out = module.flash_attn_varlen_func(*(x.flatten(0, 1) for x in qkv), **options)
-        return out_of(out).unflatten(0, (case.batch, case.q_len))
+        return out_of(out).view(case.shapes["d_out"])
 
     return attend
 

@@ -44,20 +44,22 @@ def block_mask(case: Case, device: str) -> BlockMask:
         chosen_first = chosen.int().argsort(dim=-1, descending=True, stable=True)
         return chosen.sum(-1).int(), chosen_first.int()
 
-    return BlockMask.from_kv_blocks(
+    mask: BlockMask = BlockMask.from_kv_blocks(
         *listed((pairs > 0) & ~whole),
         *listed(whole),
         BLOCK_SIZE=_BLOCK,
         mask_mod=mask_mod(case, device),
         seq_lengths=(case.q_len, case.kv_len),
     )
+    return mask
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask | None) -> Any:
     grouped = q.shape[1] != k.shape[1]
     if sinks is None:
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    out, lse = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped, return_lse=True)
+    both: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped, return_lse=True)
+    out, lse = both
     return (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(q.dtype)
 
 

@@ -118,7 +118,8 @@ def _planning_microseconds(case: Case, inputs: dict[str, Tensor], backend: str) 
     """GPU time to build a mask and plan its forward pass: `copy_` renews a mask's plans."""
     indices, causal = indices_of(case, "cuda"), case.pattern.causal
     mask = ts.Mask.from_row_indices(indices, causal)
-    ts.attention(*(inputs[name][:1, :, :1] for name in "qkv"), mask, backend=backend)
+    q, k, v = (inputs[name][:1, :, :1] for name in "qkv")
+    ts.attention(q, k, v, mask, backend=backend)
     times = []
     for _ in range(9):
         torch.cuda._sleep(_HEAD_START_CYCLES)

@@ -91,11 +91,11 @@ class Pattern:
 
 def _ends(lengths: Sequence[int]) -> Integers:
     """For each token, where its document ends."""
-    return np.repeat(np.cumsum(lengths), lengths)
+    return np.cumsum(lengths, dtype=np.int64).repeat(lengths)
 
 
 def _starts(lengths: Sequence[int]) -> Integers:
-    return _ends(lengths) - np.repeat(lengths, lengths)
+    return np.cumsum([0, *lengths[:-1]], dtype=np.int64).repeat(lengths)
 
 
 def _pattern(causal: bool, *columns: Integers | int) -> Pattern:

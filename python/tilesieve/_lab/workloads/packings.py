@@ -179,7 +179,7 @@ def _listed_packing(text: str, path: Path) -> Packing:
         if re.fullmatch(r"\"?[1-9]\d{0,2}[, ]\d{3}\"?", line) and len(lines) > 1:
             raise ValueError(
                 f"{where}: {line!r} may be one length or two; write one length a line without "
-                "separators, or put the heading `length` above them"
+                "thousands separators"
             )
         lengths += _numbers(line, where)
     return _own_packing(str(path), lengths)
