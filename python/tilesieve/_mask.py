@@ -98,7 +98,7 @@ class Mask:
     def global_window(
         cls, length: int, global_tokens: int, window: int | Window, device: object = "cpu"
     ) -> Mask:
-        """A window, `(left, right)` or `w` for both, and leading tokens that see and are seen by all."""
+        """A window, `(left, right)` or `w` for both; leading tokens see and are seen by all."""
         where = parse_device(device)
         handle = library().mask_global_window(
             integer(length, "length"),
@@ -111,7 +111,7 @@ class Mask:
 
     @classmethod
     def eviction(cls, evicted_at: Any) -> Mask:
-        """Causal; key j is hidden from row `evicted_at[..., j]` on. A head axis may follow the batch."""
+        """Causal; key j is hidden from row `evicted_at[..., j]` on. It may have a head axis."""
         return _build(library().mask_eviction, {"evicted_at": evicted_at})
 
     @classmethod
@@ -178,7 +178,7 @@ class Mask:
         return _wrap(handle, target, self._from_numpy)
 
     def copy_(self, other: Mask) -> Mask:
-        """Overwrites this mask with one of the same shape and form, so that a captured graph sees it.
+        """Overwrites this mask with one of the same shape and form. Captured graphs see that.
 
         A backward pass that still needed the old values raises.
         """

@@ -1,4 +1,4 @@
-"""Attention as plain functions of adopted arrays, with no autograd and no framework of their own."""
+"""Attention as plain functions of adopted arrays, with no autograd and no framework."""
 
 from __future__ import annotations
 

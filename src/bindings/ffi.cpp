@@ -36,6 +36,9 @@ DType dtype_of(DLDataType dtype, std::string_view name) {
       return entry.dtype;
     }
   }
+  // tvm-ffi has no name for these.
+  if (dtype.code == kDLComplex)
+    fail_type(name, " has dtype complex", +dtype.bits, ", which is not supported");
   fail_type(name, " has dtype ", ffi::DLDataTypeToString(dtype), ", which is not supported");
 }
 
@@ -82,7 +85,7 @@ Stream current_stream(Device device) {
 
 Scratch::Scratch(std::size_t bytes, Device device) {
   if (bytes == 0) return;
-  if (is_gpu(device) && TVMFFIEnvGetDLPackManagedTensorAllocator() != nullptr) {
+  if (TVMFFIEnvGetDLPackManagedTensorAllocator() != nullptr) {
     const auto length = static_cast<std::int64_t>(bytes);
     borrowed_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&length, 1),
                                           {kDLUInt, 8, 1}, dlpack_device(device));

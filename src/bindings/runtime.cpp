@@ -46,6 +46,7 @@ TILESIEVE_EXPORT(version, library_version)
 TILESIEVE_EXPORT(compiler, host_compiler)
 TILESIEVE_EXPORT(backends, backend_names)
 TILESIEVE_EXPORT(gpus, gpu_rows)
+TILESIEVE_EXPORT(gpu_bytes_held, gpu_bytes_held)
 TILESIEVE_EXPORT(cuda_versions, runtime_and_driver_versions)
 
 }  // namespace tilesieve::bindings

@@ -49,4 +49,9 @@ void copy_bytes(void* to, const void* from, std::size_t bytes,
   std::memcpy(to, from, bytes);
 }
 
+std::size_t gpu_bytes_held() {
+  if constexpr (kHasCuda) return gpu::bytes_held();
+  return 0;
+}
+
 }  // namespace tilesieve

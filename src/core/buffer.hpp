@@ -65,11 +65,15 @@ class Buffer {
 // free to change, or holds the result, when the call returns.
 void copy_bytes(void* to, const void* from, std::size_t bytes, const Queue& queue);
 
+// The bytes that buffers on all GPUs take now, those that wait to be freed included.
+std::size_t gpu_bytes_held();
+
 // The GPU's side of the above, in a build with CUDA.
 namespace gpu {
 Queue describe_queue(Device device, Stream stream);
 std::shared_ptr<Buffer> allocate(std::size_t bytes, const Queue& queue);
 void copy_bytes(void* to, const void* from, std::size_t bytes, Stream stream);
+std::size_t bytes_held();
 }  // namespace gpu
 
 }  // namespace tilesieve

@@ -2,6 +2,7 @@
 // since it may run during a capture, in the driver's own thread or at exit: it retires the memory,
 // and a later allocation frees it, once that is safe in the allocating stream's order.
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -51,6 +52,8 @@ void drop_marks(std::vector<Mark>& marks, Predicate should_drop) {
   });
 }
 
+std::atomic<std::size_t> held_bytes = 0;
+
 class Heap {
  public:
   // Never destroyed: graphs may release buffers during exit.
@@ -67,22 +70,25 @@ class Heap {
     if (queue.capture != 0) {
       // A stream-ordered allocation would belong to the graph, and exist only while it runs.
       check_cuda(cudaMalloc(&data, bytes), "allocating GPU memory");
-      return data;
+    } else {
+      free_retired(queue);
+      std::call_once(pool_made_, [&] { make_pool(queue.device); });
+      check_cuda(cudaMallocFromPoolAsync(&data, bytes, pool_, queue.stream),
+                 "allocating GPU memory");
     }
-    free_retired(queue);
-    std::call_once(pool_made_, [&] { make_pool(queue.device); });
-    check_cuda(cudaMallocFromPoolAsync(&data, bytes, pool_, queue.stream), "allocating GPU memory");
+    held_bytes += bytes;
     return data;
   }
 
-  void retire(void* data, std::vector<Mark> marks) {
+  void retire(void* data, std::size_t bytes, std::vector<Mark> marks) {
     const std::scoped_lock lock(mutex_);
-    retired_.push_back({data, std::move(marks)});
+    retired_.push_back({data, bytes, std::move(marks)});
   }
 
  private:
   struct Retired {
     void* data;
+    std::size_t bytes;
     std::vector<Mark> marks;
   };
 
@@ -105,14 +111,15 @@ class Heap {
       const std::scoped_lock lock(mutex_);
       candidates.swap(retired_);
     }
-    for (auto& [data, marks] : candidates) {
+    for (auto& [data, bytes, marks] : candidates) {
       drop_marks(marks,
                  [&](const Mark& mark) { return mark.queue.capture != 0 || mark.has_passed(); });
       if (std::ranges::all_of(marks, [&](const Mark& mark) { return mark.is_on(queue); })) {
         drop_marks(marks, [](const Mark&) { return true; });
         check_cuda(cudaFreeAsync(data, queue.stream), "freeing GPU memory");
+        held_bytes -= bytes;
       } else {
-        retire(data, std::move(marks));
+        retire(data, bytes, std::move(marks));
       }
     }
   }
@@ -126,8 +133,8 @@ class Heap {
 class GpuBuffer final : public Buffer, public std::enable_shared_from_this<GpuBuffer> {
  public:
   GpuBuffer(Heap& heap, std::size_t bytes, const Queue& queue)
-      : Buffer(heap.allocate(std::max<std::size_t>(bytes, 1), queue)), heap_(heap) {}
-  ~GpuBuffer() override { heap_.retire(data(), std::move(marks_)); }
+      : Buffer(heap.allocate(bytes, queue)), heap_(heap), bytes_(bytes) {}
+  ~GpuBuffer() override { heap_.retire(data(), bytes_, std::move(marks_)); }
 
  private:
   static constexpr std::size_t kMarksBeforePruning = 16;
@@ -197,6 +204,7 @@ class GpuBuffer final : public Buffer, public std::enable_shared_from_this<GpuBu
   }
 
   Heap& heap_;
+  std::size_t bytes_;
   std::mutex mutex_;
   std::vector<Mark> marks_;
   std::uint64_t last_capture_ = 0;
@@ -217,8 +225,11 @@ Queue describe_queue(Device device, Stream stream) {
 }
 
 std::shared_ptr<Buffer> allocate(std::size_t bytes, const Queue& queue) {
-  return std::make_shared<GpuBuffer>(Heap::of(queue.device), bytes, queue);
+  return std::make_shared<GpuBuffer>(Heap::of(queue.device), std::max<std::size_t>(bytes, 1),
+                                     queue);
 }
+
+std::size_t bytes_held() { return held_bytes; }
 
 void copy_bytes(void* to, const void* from, std::size_t bytes, Stream stream) {
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying memory");

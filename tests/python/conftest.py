@@ -1,0 +1,49 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tilesieve as ts
+
+pytest.register_assert_rewrite("oracle")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    return "sm90" in ts.backends() and torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("sm90", marks=pytest.mark.gpu)])
+def fast_backend(request):
+    """For cases too large to simulate."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
