@@ -32,6 +32,11 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
         read_json(tmp_path / "file")
 
 
+def test_pasted_text_loses_its_fence_and_colours_but_keeps_its_lines(tmp_path):
+    (tmp_path / "pasted").write_text("```csv\n\x1b[1;32msize\x1b[0m\n```\n")
+    assert read_text(tmp_path / "pasted") == "\nsize\n\n"
+
+
 def test_a_huge_file_is_refused(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_INPUT_BYTES + 1)
@@ -71,7 +76,7 @@ def rows_of(text):
         'sep=,\n"size","time_ms",\n"4,096",1.234,\nsize,time_ms,\n16.0,5E-01,\n',
         "size  \t time_ms\n# warm\n4 096 \t 1.234\n16\t.5",
         "| size | time_ms |\n|---|--:|\n| 4096 | 1.234 |\n| 16 | 0.5 |\n",
-        "```csv\nname,size,time_ms\n\x1b[1ma\x1b[0m,4096,1.234\nb,16,0.5\nTotal,4112,1.734\n```",
+        "name,size,time_ms\na,4096,1.234\nb,16,0.5\nTotal,4112,1.734",
         "  size  time_ms\n  4096    1.234\n    16      0.5\n",
     ],
 )
