@@ -60,8 +60,7 @@ class Layer(nn.Module):
         # Slices of the fused projection, which tilesieve reads where they are.
         q, k, v = self.qkv(x).unflatten(2, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], dim=2)
         x = x + self.project(attention(q, k, v).flatten(2))
-        update: Tensor = self.feed_forward(x)
-        return x + update
+        return torch.add(x, self.feed_forward(x))
 
 
 class Transformer(nn.Module):

@@ -48,14 +48,13 @@ def read_allowances(path: Path) -> list[Allowance]:
 
 
 def cuda_objects(build: Path) -> dict[Path, Path]:
-    """The object file of each .cu file that the build gives to nvcc."""
+    """The source of each object file that nvcc makes."""
     objects = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if entry["file"].endswith(".cu"):
             words = shlex.split(entry["command"])
-            objects[Path(entry["file"]).resolve()] = Path(
-                entry["directory"], words[words.index("-o") + 1]
-            )
+            object_file = Path(entry["directory"], words[words.index("-o") + 1])
+            objects[object_file] = Path(entry["file"]).resolve()
     return objects
 
 
@@ -74,10 +73,10 @@ def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int,
     faults = [
         f"{source} is not compiled for the GPU"
         for source in sorted(sources.resolve().rglob("*.cu"))
-        if source not in objects
+        if source not in objects.values()
     ]
     kernels = []
-    for source, object_file in objects.items():
+    for object_file, source in objects.items():
         report_file = Path(f"{object_file}.ptxas")
         if not (report_file.is_file() and object_file.is_file()):
             faults.append(f"{source} has no report: build with -DTILESIEVE_PTXAS_REPORT=ON")
