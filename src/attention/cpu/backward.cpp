@@ -38,6 +38,16 @@ struct StreamedRows {
   RowStatistics statistics;
 };
 
+void dot_rows(const Matrix& rows, const Panel& panel, Line& products) {
+  for (int row = 0; row < rows.rows; ++row) {
+    double sum = 0;
+    for (int c = 0; c < rows.columns; ++c) {
+      sum += double{rows.data[row * rows.row_stride + c]} * panel[c].lane[row];
+    }
+    products.lane[row] = static_cast<float>(sum);
+  }
+}
+
 class Backward {
  public:
   Backward(const BackwardProblem& problem, const Plan& plan, float* delta)
@@ -46,26 +56,62 @@ class Backward {
   // Also fills `delta`, which the other two read.
   void sum_query_gradients(const Item& item, Scratch<RowBlockState>& scratch) const {
     const Heads heads{math_, forward_, item.batch};
-    for (int block = 0; block < item.blocks.size(); ++block) {
-      start_rows(heads, item.head, plan_.rows_of(item.blocks.begin + block), scratch.buffers[0],
-                 scratch.blocks[block]);
-    }
+    const auto for_each_block = [&](auto visit) {
+      for (int block = 0; block < item.blocks.size(); ++block) {
+        visit(plan_.rows_of(item.blocks.begin + block), scratch.blocks[block]);
+      }
+    };
+    const auto for_each_tile = [&](auto visit) {
+      for_each_live_tile(
+          plan_, slice_of(item.batch, item.head), item.blocks, InLanes::kRows,
+          [&](Range keys) { return heads.read_for(item.head, keys, scratch.buffers); },
+          [&](int block, const KeysAndValues& tile, const TileMask& mask) {
+            RowBlockState& state = scratch.blocks[block];
+            multiply(tile.keys, state.queries, mask, scratch.probabilities);
+            multiply(tile.values, state.d_out, mask, scratch.gradients);
+            visit(tile.keys, mask, state);
+          });
+    };
+    Rows& buffer = scratch.buffers[0];
+    const std::int64_t first = heads.statistics_offset(item.head);
 
-    for_each_live_tile(
-        plan_, slice_of(item.batch, item.head), item.blocks, InLanes::kRows,
-        [&](Range keys) { return heads.read_for(item.head, keys, scratch.buffers); },
-        [&](int block, const KeysAndValues& tile, const TileMask& mask) {
-          RowBlockState& state = scratch.blocks[block];
-          differentiate(tile.keys, state.queries, tile.values, state.d_out, mask,
-                        {state.lse.lane, state.delta.lane, true}, scratch);
-          accumulate(tile.keys, scratch.gradients, mask, state.d_queries);
-        });
+    for_each_block([&](Range rows, RowBlockState& state) {
+      heads.like_keys(forward_.q, item.head).read_panel(rows, buffer, state.queries);
+      heads.like_values(problem_.d_out, item.head).read_panel(rows, buffer, state.d_out);
+      std::fill_n(state.d_queries.begin(), forward_.size.head_dim, Line{});
+      state.lse = state.delta = Line{};
+      std::copy_n(forward_.lse + first + rows.begin, rows.size(), state.lse.lane);
+    });
 
-    for (int block = 0; block < item.blocks.size(); ++block) {
-      heads.like_keys(problem_.d_q, item.head)
-          .write_panel(plan_.rows_of(item.blocks.begin + block), scratch.blocks[block].d_queries,
-                       scale_, scratch.buffers[0]);
+    // The mean gradient of a row's probabilities is the product of its `out` and `d_out`. But where
+    // one key dominates, a 16-bit `out` is too coarse for the difference that is taken from it.
+    if (forward_.dtype == DType::kFloat32) {
+      for_each_block([&](Range rows, RowBlockState& state) {
+        dot_rows(heads.like_values(forward_.out, item.head).read(rows, buffer), state.d_out,
+                 state.delta);
+      });
+    } else {
+      for_each_tile([&](const Matrix&, const TileMask& mask, RowBlockState& state) {
+        math_.mean_step(mask, scoring_, state.lse, scratch.probabilities.data(),
+                        scratch.gradients.data(), state.delta);
+      });
     }
+    for_each_block([&](Range rows, RowBlockState& state) {
+      for (int row = rows.begin; row < rows.end; ++row) {
+        float& delta = state.delta.lane[row - rows.begin];
+        if (problem_.d_lse) delta -= problem_.d_lse[first + row];
+        delta_[first + row] = delta;
+      }
+    });
+
+    for_each_tile([&](const Matrix& keys, const TileMask& mask, RowBlockState& state) {
+      math_.gradient_step(mask, scoring_, {state.lse.lane, state.delta.lane, true},
+                          scratch.probabilities.data(), scratch.gradients.data());
+      accumulate(keys, scratch.gradients, mask, state.d_queries);
+    });
+    for_each_block([&](Range rows, const RowBlockState& state) {
+      heads.like_keys(problem_.d_q, item.head).write_panel(rows, state.d_queries, scale_, buffer);
+    });
   }
 
   void sum_key_gradients(const Item& item, Scratch<KeyTileState>& scratch) const {
@@ -92,8 +138,10 @@ class Backward {
           },
           [&](int block, const StreamedRows& rows, const TileMask& mask) {
             KeyTileState& state = scratch.blocks[block];
-            differentiate(rows.queries, state.keys, rows.d_out, state.values, mask, rows.statistics,
-                          scratch);
+            multiply(rows.queries, state.keys, mask, scratch.probabilities);
+            multiply(rows.d_out, state.values, mask, scratch.gradients);
+            math_.gradient_step(mask, scoring_, rows.statistics, scratch.probabilities.data(),
+                                scratch.gradients.data());
             accumulate(rows.d_out, scratch.probabilities, mask, state.d_values);
             accumulate(rows.queries, scratch.gradients, mask, state.d_keys);
           });
@@ -127,35 +175,9 @@ class Backward {
     return plan_.slice_of(batch, head, forward_.size.heads);
   }
 
-  void start_rows(const Heads& heads, int head, Range rows, Rows& buffer,
-                  RowBlockState& state) const {
-    heads.like_keys(forward_.q, head).read_panel(rows, buffer, state.queries);
-    heads.like_values(problem_.d_out, head).read_panel(rows, buffer, state.d_out);
-    std::fill_n(state.d_queries.begin(), forward_.size.head_dim, Line{});
-
-    const Matrix out = heads.like_values(forward_.out, head).read(rows, buffer);
-    const std::int64_t first = heads.statistics_offset(head) + rows.begin;
-    state.lse = state.delta = Line{};
-    for (int row = 0; row < rows.size(); ++row) {
-      double delta = problem_.d_lse ? -problem_.d_lse[first + row] : 0;
-      for (int c = 0; c < out.columns; ++c) {
-        delta += double{out.data[row * out.row_stride + c]} * state.d_out[c].lane[row];
-      }
-      state.lse.lane[row] = forward_.lse[first + row];
-      state.delta.lane[row] = delta_[first + row] = static_cast<float>(delta);
-    }
-  }
-
-  // Fills the scratch tiles from the factors of Q K^T and of dO V^T, whichever lie in the lanes.
-  template <class BlockState>
-  void differentiate(const Matrix& score_lines, const Panel& score_lanes, const Matrix& value_lines,
-                     const Panel& value_lanes, const TileMask& mask, const RowStatistics& rows,
-                     Scratch<BlockState>& scratch) const {
-    Line* const probabilities = scratch.probabilities.data();
-    Line* const gradients = scratch.gradients.data();
-    math_.multiply(score_lines, score_lanes.data(), mask.lanes, nullptr, probabilities);
-    math_.multiply(value_lines, value_lanes.data(), mask.lanes, nullptr, gradients);
-    math_.gradient_step(mask, scoring_, rows, probabilities, gradients);
+  void multiply(const Matrix& streamed, const Panel& panel, const TileMask& mask,
+                Tile& tile) const {
+    math_.multiply(streamed, panel.data(), mask.lanes, nullptr, tile.data());
   }
 
   void accumulate(const Matrix& streamed, const Tile& tile, const TileMask& mask,

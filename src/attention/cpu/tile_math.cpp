@@ -107,6 +107,23 @@ void softmax_step(const TileMask& __restrict mask, const Scoring& __restrict sco
   }
 }
 
+Floats probability_of(Floats score, const Scoring& scoring, Floats lse) {
+  return exp(at_most(score * scoring.unit - lse, Floats{}));
+}
+
+void mean_step(const TileMask& mask, const Scoring& scoring, const Line& lse, const Line* tile,
+               const Line* gradients, Line& mean) {
+  for (int lane = 0; lane < mask.lanes; lane += kWidth) {
+    Floats sum{};
+    for (int line = 0; line < mask.lines; ++line) {
+      const Floats score = score_of(load(tile[line].lane + lane), scoring);
+      const Floats probability = probability_of(score, scoring, load(lse.lane + lane));
+      sum += hide(probability * load(gradients[line].lane + lane), mask, line, lane, 0);
+    }
+    store(mean.lane + lane, load(mean.lane + lane) + sum);
+  }
+}
+
 void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict scoring,
                    const RowStatistics& __restrict rows, Line* tile, Line* gradients) {
   for (int line = 0; line < mask.lines; ++line) {
@@ -115,7 +132,7 @@ void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict sc
         return rows.in_lanes ? load(values + lane) : splat(values[line]);
       };
       const Floats score = score_of(load(tile[line].lane + lane), scoring);
-      const Floats probability = exp(at_most(score * scoring.unit - of_rows(rows.lse), Floats{}));
+      const Floats probability = probability_of(score, scoring, of_rows(rows.lse));
       Floats gradient = probability * (load(gradients[line].lane + lane) - of_rows(rows.delta));
       if (scoring.capped) gradient *= multiply_add(-score, score, splat(1));
       store(tile[line].lane + lane, hide(probability, mask, line, lane, 0));
@@ -146,7 +163,7 @@ void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict sc
 
 }  // namespace
 
-const TileMath TILESIEVE_TILE_MATH{kInstructionSet, multiply, softmax_step,
+const TileMath TILESIEVE_TILE_MATH{kInstructionSet, multiply, softmax_step, mean_step,
                                    gradient_step,   widen,    narrow};
 
 }  // namespace tilesieve::attn::cpu

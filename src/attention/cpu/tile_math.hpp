@@ -55,7 +55,7 @@ struct Softmax {
 // What the backward pass knows of a tile's query rows.
 struct RowStatistics {
   const float* lse;
-  const float* delta;  // the gradient of the weights, averaged under them, less that of lse
+  const float* delta;  // the mean gradient of the probabilities, less the gradient of lse
   bool in_lanes;       // if so, both point at a Line; if not, there is one value for each line
 };
 
@@ -68,6 +68,10 @@ struct TileMath {
 
   // Turns products into weights, and moves `softmax` on.
   void (*softmax_step)(const TileMask& mask, const Scoring& scoring, Line* tile, Softmax& softmax);
+
+  // Adds to `mean` the gradients of the probabilities, weighted by them. Rows lie in the lanes.
+  void (*mean_step)(const TileMask& mask, const Scoring& scoring, const Line& lse, const Line* tile,
+                    const Line* gradients, Line& mean);
 
   // Turns products into probabilities, and the gradients of those into the gradients of the
   // products divided by the call's scale.

@@ -152,6 +152,14 @@ TEST(Cpu, Avx2GivesTheBitsOfTheWidestVectors) {
   unsetenv("TILESIEVE_CPU_ISA");
 }
 
+TEST(Cpu, GradientsStayAccurateWhereOneKeyDominates) {
+  for (int head_dim = 1; head_dim <= 256; ++head_dim) {
+    SCOPED_TRACE(head_dim);
+    Call call({.q_len = 5, .head_dim = head_dim, .value_dim = 7, .scale = 2}, Backend::kCpu);
+    call.expect_accurate(call.forward_and_backward());
+  }
+}
+
 TEST(Cpu, AScaleThatOverflowsTheLogitsPicksTheBestKey) {
   Call call({.dtype = DType::kFloat32, .causal = true, .scale = -1e38}, Backend::kCpu);
   const lab::AttentionCase attention = call.reference_case(false);
