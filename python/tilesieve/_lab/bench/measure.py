@@ -23,7 +23,7 @@ from tilesieve._lab.bench.worker import describe_error
 from tilesieve._lab.workloads.cases import Case
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_MILLISECONDS_A_CASE = 250
+_MILLISECONDS_A_CONTENDER = 100
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 60
 _HEAD_START_CYCLES = 2_000_000
@@ -102,7 +102,8 @@ def _time_in_turns(contenders: dict[str, Contender], method: Method) -> dict[str
     round_ms = sum(sum(read()) for read in warm_up)
     rounds = method.rounds
     if rounds is None:
-        wanted = min(max(_MILLISECONDS_A_CASE / round_ms, _FEWEST_ROUNDS), _MOST_ROUNDS)
+        affordable = _MILLISECONDS_A_CONTENDER * len(names) / round_ms
+        wanted = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
         rounds = math.ceil(wanted / len(names)) * len(names)
     if device == "cuda":  # lets the host get ahead, so that launching stays out of the times
         torch.cuda._sleep(_HEAD_START_CYCLES)
@@ -170,13 +171,19 @@ def measure_case(case: Case, names: Sequence[str], method: Method) -> dict[str, 
     for name, times in _time_in_turns(contenders, method).items():
         forward_ms, backward_ms = (float(f"{time:.5g}") for time in np.median(times, axis=0))
         low, median, high = np.percentile(times.sum(axis=1), [25, 50, 75])
-        has_plan = name == OURS and device == "cuda" and case.pattern.indices is not None
+        plan_us, note = None, ""
+        if name == OURS and device == "cuda" and case.pattern.indices is not None:
+            try:
+                plan_us = _planning_microseconds(case, inputs, backend)
+            except Exception as error:
+                note = f"planning was not timed: {_failure(error, device).note}"
         measured[name] = Measurement(
             OK,
             forward_ms,
             backward_ms if method.backward else None,
             spread=float((high - low) / median),
-            plan_us=_planning_microseconds(case, inputs, backend) if has_plan else None,
+            plan_us=plan_us,
             error=errors[name],
+            note=note,
         )
     return measured
