@@ -9,9 +9,11 @@ from tilesieve import _ops
 from tilesieve._arguments import Window, flag, optional_number, window_sides
 from tilesieve._arrays import Array, adopt, adopt_integers, restore
 from tilesieve._mask import Mask
+from tilesieve._native import untraced
 from tilesieve._ops import Inputs, Options
 
 
+@untraced
 def attention(
     q: Any,
     k: Any,
@@ -58,6 +60,7 @@ def attention(
     return _run(q, k, v, sinks, return_lse, Options(mask, None, None, *settings))
 
 
+@untraced
 def attention_varlen(
     q: Any,
     k: Any,
@@ -88,6 +91,7 @@ def attention_varlen(
     return _run(q, k, v, sinks, return_lse, Options(None, rows, keys, *settings))
 
 
+@untraced
 def flashmask_attention(
     query: Any,
     key: Any,
@@ -164,7 +168,7 @@ def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) 
     if _needs_gradients(inputs):
         from tilesieve._autograd import Attention
 
-        out, lse = Attention.apply(options, *inputs)
+        out, lse = Attention.apply(options, *inputs)  # type: ignore[no-untyped-call]
     else:
         out, lse = _ops.forward(inputs, options, with_lse=return_lse)
     return (restore(out, q), restore(lse, q)) if return_lse else restore(out, q)

@@ -34,7 +34,8 @@ class Attention(torch.autograd.Function):
         d_out = torch.zeros_like(out) if d_out is None else d_out.resolve_neg()
         d_lse = None if d_lse is None else d_lse.resolve_neg()
         if torch.is_grad_enabled():
-            return None, *_Gradients.apply(options, out, lse, d_out, d_lse, *inputs)
+            arguments = (options, out, lse, d_out, d_lse, *inputs)
+            return None, *_Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
         return None, *_ops.backward(Inputs(*inputs), out, lse, d_out, d_lse, options)
 
 
@@ -59,4 +60,4 @@ def _as_tensor(array: Any) -> Any:
     if array is None or isinstance(array, torch.Tensor):
         return array
     # A copy, since autograd cannot watch another framework's memory.
-    return torch.from_dlpack(array).clone()
+    return torch.utils.dlpack.from_dlpack(array).clone()

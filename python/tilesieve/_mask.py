@@ -11,7 +11,7 @@ import numpy as np
 from tilesieve._arguments import Window, flag, integer, window_sides
 from tilesieve._arrays import Array, adopt_integers, device_of
 from tilesieve._devices import CPU, Device, current_stream, parse_device
-from tilesieve._native import library
+from tilesieve._native import library, untraced
 
 _MAX_LENGTH = 2**24
 
@@ -40,18 +40,18 @@ class Mask:
         With r0..r3 stored for a key, row i is hidden when `i >= r0` (causal, n=1), `r0 <= i < r1`
         (causal, n=2), `i >= r0 or i < r1` (n=2), or `r0 <= i < r1 or r2 <= i < r3` (n=4).
         """
-        return _build(library().mask_from_row_indices, {"indices": indices}, flag(causal, "causal"))
+        return _build("mask_from_row_indices", {"indices": indices}, flag(causal, "causal"))
 
     @classmethod
     def documents(cls, ids: Any, causal: bool = True) -> Mask:
         """Each run of equal values in `ids` [batch, length] is a document."""
-        return _build(library().mask_documents, {"ids": ids}, flag(causal, "causal"))
+        return _build("mask_documents", {"ids": ids}, flag(causal, "causal"))
 
     @classmethod
     def from_position_ids(cls, positions: Any, causal: bool = True) -> Mask:
         """A document starts wherever `positions` [batch, length] does not go up by one."""
         inputs = {"positions": positions}
-        return _build(library().mask_from_position_ids, inputs, flag(causal, "causal"))
+        return _build("mask_from_position_ids", inputs, flag(causal, "causal"))
 
     @classmethod
     def from_cu_seqlens(
@@ -71,10 +71,10 @@ class Mask:
         inputs = {"cu_seqlens": cu_seqlens}
         length, causal = integer(length, "length"), flag(causal, "causal")
         if cu_seqlens_k is None and kv_length is None:
-            return _build(library().mask_from_cu_seqlens, inputs, length, causal)
+            return _build("mask_from_cu_seqlens", inputs, length, causal)
         inputs["cu_seqlens_k"] = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
         kv_length = length if kv_length is None else integer(kv_length, "kv_length")
-        return _build(library().mask_from_two_cu_seqlens, inputs, length, kv_length, causal)
+        return _build("mask_from_two_cu_seqlens", inputs, length, kv_length, causal)
 
     @classmethod
     def shared_prefix(cls, ids: Any, part: Any) -> Mask:
@@ -82,19 +82,20 @@ class Mask:
 
         Within a document, each run of equal values in `part` is a part.
         """
-        return _build(library().mask_shared_prefix, {"ids": ids, "part": part})
+        return _build("mask_shared_prefix", {"ids": ids, "part": part})
 
     @classmethod
     def prefix_lm(cls, ids: Any, is_prefix: Any) -> Mask:
         """Causal in a document, whose leading run of `is_prefix` is seen by all of it."""
-        return _build(library().mask_prefix_lm, {"ids": ids, "is_prefix": is_prefix})
+        return _build("mask_prefix_lm", {"ids": ids, "is_prefix": is_prefix})
 
     @classmethod
     def blockwise(cls, ids: Any) -> Mask:
         """Causal in a document; the last document sees all before it."""
-        return _build(library().mask_blockwise, {"ids": ids})
+        return _build("mask_blockwise", {"ids": ids})
 
     @classmethod
+    @untraced
     def global_window(
         cls, length: int, global_tokens: int, window: int | Window, device: object = "cpu"
     ) -> Mask:
@@ -112,14 +113,15 @@ class Mask:
     @classmethod
     def eviction(cls, evicted_at: Any) -> Mask:
         """Causal; key j is hidden from row `evicted_at[..., j]` on. It may have a head axis."""
-        return _build(library().mask_eviction, {"evicted_at": evicted_at})
+        return _build("mask_eviction", {"evicted_at": evicted_at})
 
     @classmethod
     def padding(cls, keep: Any) -> Mask:
         """`keep` [batch, kv_len], boolean or 0 and 1, is true for real keys."""
-        return _build(library().mask_padding, {"keep": keep})
+        return _build("mask_padding", {"keep": keep})
 
     @classmethod
+    @untraced
     def band(
         cls,
         q_len: int,
@@ -142,7 +144,7 @@ class Mask:
                 offset, *sizes, *sides, where.native(), current_stream(where)
             )
             return _wrap(handle, where)
-        mask = _build(library().mask_band_at, {"q_offset": q_offset}, *sizes, *sides)
+        mask = _build("mask_band_at", {"q_offset": q_offset}, *sizes, *sides)
         return mask if device is None else mask.to(device)
 
     @property
@@ -168,8 +170,13 @@ class Mask:
         """A string such as "cuda:0", which equals the `torch.device` of that name."""
         return self._device
 
-    def to(self, device: object) -> Mask:
-        """This mask if it is on `device` already, or else a copy there."""
+    @untraced
+    def to(self, device: object, non_blocking: bool = False) -> Mask:
+        """This mask if it is on `device` already, or else a copy there.
+
+        The copy is safe to use at once, with or without PyTorch's `non_blocking` permission.
+        """
+        flag(non_blocking, "non_blocking")
         target = parse_device(device)
         if target == self._device:
             return self
@@ -177,6 +184,7 @@ class Mask:
         handle = library().mask_to(self._handle, target.native(), stream)
         return _wrap(handle, target, self._from_numpy)
 
+    @untraced
     def copy_(self, other: Mask) -> Mask:
         """Overwrites this mask with one of the same shape and form. Captured graphs see that.
 
@@ -187,6 +195,7 @@ class Mask:
         library().mask_copy_from(self._handle, other._handle, current_stream(self._device))
         return self
 
+    @untraced
     def to_dense(self, q_len: int | None = None) -> Any:
         """Booleans [batch, heads, q_len, kv_len], true for visible.
 
@@ -210,6 +219,7 @@ class Mask:
         library().mask_to_dense(self._handle, visible, current_stream(self._device))
         return visible
 
+    @untraced
     def __and__(self, other: Mask) -> Mask:
         """The pairs that both allow. Each mask must show every key to one run of rows."""
         if not isinstance(other, Mask):
@@ -235,6 +245,7 @@ class Mask:
     def __tvm_ffi_object__(self) -> Any:
         return self._handle
 
+    @untraced
     def _shape(self) -> tuple[int, ...]:
         return tuple(library().mask_shape(self._handle))
 
@@ -253,10 +264,11 @@ def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
     return mask
 
 
-def _build(constructor: Any, inputs: dict[str, Any], *options: object) -> Mask:
+@untraced
+def _build(export: str, inputs: dict[str, Any], *options: object) -> Mask:
     arrays = [adopt_integers(value, name) for name, value in inputs.items()]
     device = device_of(arrays[0])
     # Only PyTorch's tensors are ordered on PyTorch's stream.
     stream = 0 if isinstance(arrays[0], Array) else current_stream(device)
     from_numpy = any(isinstance(value, np.ndarray) for value in inputs.values())
-    return _wrap(constructor(*arrays, *options, stream), device, from_numpy)
+    return _wrap(getattr(library(), export)(*arrays, *options, stream), device, from_numpy)

@@ -39,7 +39,9 @@ struct Mark {
   // Only for a mark made outside any capture.
   [[nodiscard]] bool has_passed() const {
     const RelaxedCapture relaxed;
-    return cudaEventQuery(event) == cudaSuccess;
+    if (cudaEventQuery(event) == cudaSuccess) return true;
+    cudaGetLastError();  // "not ready" is no error for the next launch to report
+    return false;
   }
 };
 

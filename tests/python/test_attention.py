@@ -1,11 +1,13 @@
 """What attention computes, forward and backward, on every back end."""
 
+import functools
 import math
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import mask_cases
 import oracle
@@ -245,3 +247,20 @@ def test_the_oracle_notices_one_wrong_key(name):
     visible = oracle.visibility(q, k, window=(41, 0))
     with pytest.raises(AssertionError):
         oracle.assert_accurate({name: wrong[name]}, q, k, v, visible, d_out)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # PyTorch's own, at any graph break
+@pytest.mark.parametrize("wrapper", ["checkpoint", "compile"])
+def test_inside_pytorchs_wrappers(wrapper):
+    def layer(x, ids):
+        return ts.attention(2 * x, x, x, ts.Mask.documents(ids) & ts.Mask.band(150, 150, -1)).sin()
+
+    if wrapper == "compile":
+        wrapped = torch.compile(layer, backend="eager")
+    else:
+        wrapped = functools.partial(checkpoint, layer, use_reentrant=False)
+    x = inputs("cpu")[0].requires_grad_()
+    for each in (40, 90):
+        ids = torch.arange(150) // each
+        gradients = [torch.autograd.grad(f(x, ids).sum(), x)[0] for f in (layer, wrapped)]
+        assert torch.equal(*gradients)
