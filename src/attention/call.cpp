@@ -128,7 +128,7 @@ float checked_scale(std::optional<double> scale, int head_dim) {
 }
 
 float checked_softcap(std::optional<double> softcap) {
-  if (softcap && !(*softcap >= kSmallest && *softcap <= kLargest)) {
+  if (softcap && (std::isnan(*softcap) || *softcap < kSmallest || *softcap > kLargest)) {
     fail_value("softcap must be None, or finite and positive in fp32, got ", *softcap);
   }
   return static_cast<float>(softcap.value_or(0));

@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kMaxPlans = 16;
 
 // Broadcast inputs can describe more keys than any machine holds.
-const Form& checked(const Form& form) {
+Form checked(const Form& form) {
   if (static_cast<double>(form.batch) * form.heads * std::max(form.kv_len, 1) > 0x1p36 ||
       std::int64_t{form.batch} * form.heads > INT32_MAX) {
     fail_value("a mask of shape ", shape_text(form), " is too large to hold");

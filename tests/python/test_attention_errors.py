@@ -64,6 +64,7 @@ def row_indices(*shape):
         ({"scale": "1"}, TypeError, "scale"),
         ({"softcap": 0}, ValueError, "softcap.*None.*got 0"),
         ({"softcap": -2.0}, ValueError, "softcap"),
+        ({"softcap": math.nan}, ValueError, "softcap"),
         ({"softcap": math.inf}, ValueError, "softcap"),
         ({"sinks": zeros(2)}, ValueError, r"sinks must have shape \[4\], got \[2\]"),
         ({"sinks": zeros(4, dtype=FP16)}, TypeError, "sinks.*float16"),
