@@ -15,7 +15,8 @@ export PATH := $(venv)/bin:$(PATH):$(cuda)/bin
 
 # With paths relative to the checkout, the wheel's build finds the main build's objects in ccache.
 export CCACHE_BASEDIR := $(CURDIR)
-cmake_options = -DTILESIEVE_PTXAS_REPORT=ON -DCMAKE_CUDA_COMPILER=$(nvcc) \
+cmake_options = -DTILESIEVE_PTXAS_REPORT=ON \
+                -DCMAKE_CXX_COMPILER=$(shell command -v c++) -DCMAKE_CUDA_COMPILER=$(nvcc) \
                 -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
 
 cpp_files = $(shell find include src tests examples -regex '.*\.\([ch]pp\|cuh?\)')
