@@ -155,12 +155,18 @@ def has_columns(text: str, columns: Sequence[str]) -> bool:
 
 
 def parse_table(
-    text: str, path: Path, required: Sequence[str], optional: Sequence[str] = ()
+    text: str,
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    skipped: int = 0,
 ) -> list[Row]:
     """The rows under the first line that names all `required` columns.
 
     Columns match in any order, case and punctuation. Other columns, blank lines, `#` comments,
     rules, a row of totals and repeats of the header are passed over.
+    `skipped` lines of the file precede `text`.
     """
     lines = text.splitlines(keepends=True)
     start, separator = _find_header(lines, required, path)
@@ -169,13 +175,13 @@ def parse_table(
     positions = {}
     for name in (*required, *optional):
         if header.count(simplified(name)) > 1:
-            raise ValueError(f"{path}, line {start + 1}: the column {name} appears twice")
+            raise ValueError(f"{path}, line {skipped + start + 1}: the column {name} appears twice")
         if simplified(name) in header:
             positions[name] = header.index(simplified(name))
 
     found = {}
     for line, cells in records:
-        where = f"{path}, line {start + line}"
+        where = f"{path}, line {skipped + start + line}"
         is_comment = bool(cells) and re.match(r"#(?!N/A)", cells[0]) is not None
         is_blank_or_rule = not re.search(r"[^-=:+\s]", "".join(cells))
         is_total = simplified(next(filter(None, cells), "")) in _TOTALS

@@ -24,6 +24,7 @@ _COMMANDS: dict[str, str] = {
     "golden": "Record and check the bitwise ground truth of each back end.",
     "schedule": "Predict the attention pipeline from the costs of its stages.",
     "check": "Find races and deadlocks in the kernels, on the simulator.",
+    "banks": "Count shared-memory bank conflicts: simulated, measured, or from a log.",
     "info": "Show versions, devices, back ends and the tuning cache.",
 }
 

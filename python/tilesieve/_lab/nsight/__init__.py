@@ -1,0 +1,1 @@
+"""Bank conflicts as Nsight Compute measures them."""

@@ -1,0 +1,117 @@
+"""`tilesieve banks`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilesieve._lab import simulated
+from tilesieve._lab.nsight import logs, metrics, profiling, workload
+from tilesieve.cli._output import (
+    CHECK_FAILED,
+    JsonFlag,
+    note,
+    print_json,
+    print_table,
+    progress,
+    report_error,
+)
+
+
+def _simulate(kernels: Sequence[str], *, every_variant: bool, as_json: bool) -> Counter[str]:
+    cases = simulated.select(kernels, [], every_variant=every_variant)
+    with progress(len(cases)) as announce:
+        results = simulated.run_all(cases, simulated.banks, announce)
+        lines = simulated.merged(line for _, its in results for line in its)
+    if as_json:
+        print_json({"lines": [line._asdict() for line in lines]})
+    else:
+        print_table(
+            ["kernel", "line", "instruction", "executed", "wavefronts", "conflicts"],
+            [(line.kernel, f"{line.file}:{line.line}", *line[3:]) for line in lines],
+            left=(0, 1, 2),
+        )
+    totals: Counter[str] = Counter()
+    for line in lines:
+        totals[line.kernel] += line.conflicts
+    return totals
+
+
+def _tabulate(
+    kernels: Sequence[logs.Kernel], predicted: Mapping[str, int], *, as_json: bool
+) -> dict[str, int]:
+    if as_json:
+        entries = [
+            {**k._asdict(), "total": k.total, "simulated": predicted.get(k.name)} for k in kernels
+        ]
+        print_json({"kernels": entries})
+    else:
+        kinds = [kind for kind in metrics.KINDS if any(kind in k.conflicts for k in kernels)]
+        extra = ["simulated"] if predicted else []
+        rows = [
+            [
+                k.launches,
+                *(k.conflicts.get(kind, "-") for kind in kinds),
+                "-" if k.total is None else k.total,
+            ]
+            + [predicted.get(k.name, "-")] * len(extra)
+            + [k.name]
+            for k in kernels
+        ]
+        headings = ["launches", *kinds, "total", *extra, "kernel"]
+        print_table(headings, rows, left=(len(headings) - 1,))
+    return {kernel.name: kernel.total or 0 for kernel in kernels}
+
+
+def _profile(program: Sequence[str], *, as_json: bool) -> dict[str, int]:
+    if program:
+        return _tabulate(profiling.profile(program, note), {}, as_json=as_json)
+    kernels = profiling.profile(workload.COMMAND, note)
+    note("simulating the same calls")
+    return _tabulate(kernels, workload.predict([k.name for k in kernels]), as_json=as_json)
+
+
+def command(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Kernels or variants, as for `check`. With `--ncu`: a command, after `--`.",
+            metavar="[KERNEL... | -- COMMAND...]",
+            show_default=False,
+        ),
+    ] = None,
+    *,
+    every_variant: Annotated[bool, typer.Option("--all", help="Simulate every variant.")] = False,
+    ncu: Annotated[bool, typer.Option("--ncu", help="Measure with Nsight Compute.")] = False,
+    log: Annotated[
+        Path | None, typer.Option(help="Read Nsight Compute's output, text or CSV; `-` for stdin.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option("--max", min=0, help="Exit with 1 if a kernel has more conflicts.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Count shared-memory bank conflicts: for each source line on the simulator, or by Nsight."""
+    if ncu and log is not None:
+        raise ValueError("--ncu measures and --log reads a file: give one of them")
+    if every_variant and (ncu or log is not None):
+        raise ValueError("--all is for the simulator; it cannot go with --ncu or --log")
+    if log is not None and words:
+        raise ValueError(f"--log takes no kernels and no command, got {words[0]!r}")
+    totals: Mapping[str, int]
+    if log is not None:
+        source = Path("/dev/stdin") if str(log) == "-" else log
+        totals = _tabulate(logs.read(source), {}, as_json=as_json)
+    elif ncu:
+        totals = _profile(words or [], as_json=as_json)
+    else:
+        totals = _simulate(words or [], every_variant=every_variant, as_json=as_json)
+    over = {name: count for name, count in totals.items() if limit is not None and count > limit}
+    for name, count in over.items():
+        report_error(f"{name} has {count} conflicts; --max is {limit}")
+    if over:
+        raise typer.Exit(CHECK_FAILED)
