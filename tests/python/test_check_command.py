@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import time
 
 import numpy as np
@@ -102,6 +103,20 @@ def test_bad_usage_names_its_cause(capsys, monkeypatch, words, cause):
 def test_profiled_kernels_are_matched_to_simulated_ones():
     names = ["void entry<ForwardKernel<Forward<BFloat16>>>(Params)", "somebody_elses(float *)"]
     assert workload.predict(names) == {names[0]: 0}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(shutil.which("ncu") is None, reason="needs Nsight Compute")
+def test_nsight_measures_the_kernels_beside_the_simulator(capsys):
+    status = main(["banks", "--ncu", "--json"])
+    output = capsys.readouterr()
+    if "ERR_NVGPUCTRPERM" in output.err:
+        pytest.skip("no permission to read the GPU's counters")
+    assert status == 0, output.err
+    for kernel in ("ForwardKernel", "BackwardKernel"):
+        (measured,) = (k for k in json.loads(output.out)["kernels"] if kernel in k["name"])
+        assert measured["simulated"] == 0
+        assert {"load", "store"} <= set(measured["conflicts"])
 
 
 def test_a_problem_too_large_to_simulate_is_refused_at_once():

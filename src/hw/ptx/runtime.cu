@@ -2,10 +2,9 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
-#include <cstdlib>
 #include <string>
 
+#include "hw/environment.hpp"
 #include "hw/ptx/tma.cuh"
 #include "tilesieve/error.hpp"
 
@@ -64,15 +63,7 @@ int multiprocessor_count() {
   int count = 0;
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()),
         "counting multiprocessors");
-  const char* limit = std::getenv("TILESIEVE_SMS");
-  if (limit == nullptr || *limit == '\0') return count;
-  char* end = nullptr;
-  const long wanted = std::strtol(limit, &end, 10);
-  if (*end != '\0' || wanted < 1) {
-    throw Error(Error::Kind::kValue,
-                std::string("TILESIEVE_SMS must be a positive integer, got '") + limit + "'");
-  }
-  return static_cast<int>(std::min<long>(wanted, count));
+  return usable_multiprocessors(count);
 }
 
 void zero_async(void* data, std::size_t bytes, Stream stream) {

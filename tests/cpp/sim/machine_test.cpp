@@ -3,7 +3,7 @@
 
 #include <array>
 #include <cmath>
-#include <cstring>
+#include <cstdlib>
 #include <future>
 #include <set>
 #include <vector>
@@ -84,6 +84,21 @@ TEST(Machine, AnOutputMustBeWrittenToItsEnd) {
   EXPECT_THROW(session.require_written(output.data()), Fault);
   ASSERT_FALSE(write_from(1));
   EXPECT_NO_THROW(session.require_written(output.data()));
+}
+
+TEST(Machine, TheEnvironmentSetsTheDefaults) {
+  const auto with = [](const char* name, const char* value, const auto& action) {
+    setenv(name, value, 1);
+    action();
+    unsetenv(name);
+  };
+  const Body racy = [](Scratchpad& shared) { store_shared(shared.at(0), 1); };
+  with("TILESIEVE_SMS", "1", [] { EXPECT_EQ(multiprocessor_count(), 1); });
+  with("TILESIEVE_SMS", "100", [] { EXPECT_EQ(multiprocessor_count(), 2); });
+  with("TILESIEVE_SMS", "1x", [] { EXPECT_THROW(multiprocessor_count(), Error); });
+  with("TILESIEVE_SIM_CHECKS", "0", [&] { EXPECT_FALSE(fault_of<32>(racy)); });
+  with("TILESIEVE_SIM_SEED", "41",
+       [&] { EXPECT_TRUE(std::string(fault_of<32>(racy).value().what()).ends_with(" 41")); });
 }
 
 TEST(Machine, DeviceCallsNeedAKernel) { EXPECT_THROW(thread_index(), Error); }

@@ -195,7 +195,7 @@ def _text_page(lines: Sequence[str], path: Path) -> list[_Launches]:
         name = _name_in(lines[start]) if start < end else None
         averaged = re.search(r"Invocations\s+(\d+)", lines[start]) if name else None
         launch = _Launches(name or _UNNAMED, int(averaged[1]) if averaged else 1)
-        seen = set()
+        seen: set[str] = set()
         for number, line in enumerate(lines[start:end], start + 1):
             metric = _METRIC_NAME.match(line.lstrip('"| \t'))
             if not metric:

@@ -1,10 +1,9 @@
 #include "hw/sim/seam/launch.hpp"
 
-#include <cstdlib>
 #include <cstring>
 #include <optional>
-#include <string_view>
 
+#include "hw/environment.hpp"
 #include "hw/sim/machine.hpp"
 
 namespace tilesieve::hw {
@@ -13,8 +12,9 @@ namespace {
 using namespace sim;
 
 Options default_options() {
-  const char* checks = std::getenv("TILESIEVE_SIM_CHECKS");
-  return {.find_races = checks == nullptr || std::string_view(checks) != "0"};
+  return {.seed = static_cast<std::uint64_t>(integer_setting("TILESIEVE_SIM_SEED", 0, 0)),
+          .multiprocessors = usable_multiprocessors(Options{}.multiprocessors),
+          .find_races = integer_setting("TILESIEVE_SIM_CHECKS", 0, 1) != 0};
 }
 
 }  // namespace
@@ -36,7 +36,8 @@ void sim::run_grid(const Grid& grid) {
 
 int multiprocessor_count() {
   const Session* session = Session::current();
-  return session != nullptr ? session->options().multiprocessors : Options{}.multiprocessors;
+  return session != nullptr ? session->options().multiprocessors
+                            : default_options().multiprocessors;
 }
 
 void zero_async(void* data, std::size_t bytes, Stream /*stream*/) {
