@@ -13,7 +13,8 @@ target_link_libraries(tilesieve_objects PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIB
 if(TILESIEVE_HAS_CUDA)
   target_link_libraries(tilesieve_objects PUBLIC CUDA::cudart_static)
   target_compile_definitions(tilesieve_objects PUBLIC TILESIEVE_HAS_CUDA
-                             $<$<BOOL:${TILESIEVE_WATCHDOG}>:TILESIEVE_WATCHDOG>)
+                             $<$<BOOL:${TILESIEVE_WATCHDOG}>:TILESIEVE_WATCHDOG>
+                             $<$<BOOL:${TILESIEVE_JITTER}>:TILESIEVE_JITTER>)
 endif()
 target_compile_definitions(tilesieve_sim_objects PUBLIC TILESIEVE_SIM)
 

@@ -10,6 +10,7 @@
 #include "hw/ptx/barrier.cuh"
 #include "hw/ptx/cluster.cuh"
 #include "hw/ptx/fp8.cuh"
+#include "hw/ptx/int8.cuh"
 #include "hw/ptx/launch.cuh"
 #include "hw/ptx/math.cuh"
 #include "hw/ptx/memory.cuh"

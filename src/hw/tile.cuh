@@ -85,9 +85,8 @@ TS_DEVICE void load_tile(Tile<Element, kRows, kColumns>& tile, const TensorMap& 
 
 // Issues d (+)= a b over kSteps slices as one group. `a` is a tile's slices or an array of
 // fragments.
-template <int kSteps, int kColumns, class A, class B>
-TS_DEVICE void start_product(Accumulator<kColumns>& d, const A& a, const B& b, bool accumulate,
-                             Site site = {}) {
+template <int kSteps, class D, class A, class B>
+TS_DEVICE void start_product(D& d, const A& a, const B& b, bool accumulate, Site site = {}) {
   wgmma_fence(site);
   TS_UNROLL
   for (int step = 0; step < kSteps; ++step)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "hw/ptx/jitter.cuh"
 #include "hw/ptx/memory.cuh"
 #include "hw/ptx/watchdog.cuh"
 #include "hw/types.hpp"
@@ -16,6 +17,7 @@ TS_DEVICE void sync_block(Site = {}) { __syncthreads(); }
 // only arrive.
 TS_DEVICE void named_barrier_sync(int id, int threads, Site = {}) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  detail::jitter();
 }
 
 TS_DEVICE void named_barrier_arrive(int id, int threads, Site = {}) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/portable.hpp"
+#include "hw/ptx/jitter.cuh"
 
 namespace tilesieve::hw::detail {
 
@@ -12,7 +13,7 @@ template <class Condition>
 TS_DEVICE void spin_until(Condition done) {
 #ifdef TILESIEVE_WATCHDOG
   constexpr std::uint32_t kPatience = 3'000'000'000;  // cycles
-  if (done()) return;
+  if (done()) return jitter();
   const auto start = static_cast<std::uint32_t>(clock());
   while (!done()) {
     if (static_cast<std::uint32_t>(clock()) - start > kPatience) __trap();
@@ -21,6 +22,7 @@ TS_DEVICE void spin_until(Condition done) {
   while (!done()) {
   }
 #endif
+  jitter();
 }
 
 }  // namespace tilesieve::hw::detail

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "hw/ptx/jitter.cuh"
 #include "hw/ptx/wgmma_widths.cuh"
 #include "hw/types.hpp"
 
@@ -11,13 +12,13 @@ namespace tilesieve::hw {
 
 // A thread's part of D. Element i lies in row 16 * warp + lane / 4 + 8 * (i / 2 % 2) and column
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <int kColumns>
+template <int kColumns, class Number = float>
 struct Accumulator {
   static constexpr int kSize = kColumns / 2;
-  float registers[kSize];
+  Number registers[kSize];
 
-  TS_DEVICE float& operator[](int index) { return registers[index]; }
-  TS_DEVICE float operator[](int index) const { return registers[index]; }
+  TS_DEVICE Number& operator[](int index) { return registers[index]; }
+  TS_DEVICE Number operator[](int index) const { return registers[index]; }
 };
 
 // A thread's part of A in registers: word i holds what elements 2i and 2i+1 of an Accumulator<16>
@@ -71,7 +72,7 @@ struct Wgmma;
                    " wgmma.mma_async.sync.aligned.m64n" #N "%" #i1 " {" TS_REGISTERS_##N           \
                    "},"                                                                            \
                    " %" #i4 ", %" #i2 ", p, 1, 1%" #i3 "; }"                                       \
-                   : TS_OPERANDS_##N(d)                                                            \
+                   : TS_OPERANDS_##N("+f", d)                                                      \
                    : "r"(add), "C"(Types::kValue), "l"(b), "C"(Tail::kValue), "l"(a));             \
     }                                                                                              \
     template <class Types, class Tail>                                                             \
@@ -82,7 +83,7 @@ struct Wgmma;
                    " wgmma.mma_async.sync.aligned.m64n" #N "%" #i1 " {" TS_REGISTERS_##N           \
                    "},"                                                                            \
                    " {%" #i4 ", %" #i5 ", %" #i6 ", %" #i7 "}, %" #i2 ", p, 1, 1%" #i3 "; }"       \
-                   : TS_OPERANDS_##N(d)                                                            \
+                   : TS_OPERANDS_##N("+f", d)                                                      \
                    : "r"(add), "C"(Types::kValue), "l"(b), "C"(Tail::kValue), "r"(a[0]),           \
                      "r"(a[1]), "r"(a[2]), "r"(a[3]));                                             \
     }                                                                                              \
@@ -95,6 +96,12 @@ template <int kColumns>
 TS_DEVICE void pin(Accumulator<kColumns>& d) {
   TS_UNROLL
   for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+f"(d.registers[i])::"memory");
+}
+
+template <int kColumns>
+TS_DEVICE void pin(Accumulator<kColumns, int>& d) {
+  TS_UNROLL
+  for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+r"(d.registers[i])::"memory");
 }
 
 template <class Element>
@@ -141,6 +148,7 @@ TS_DEVICE void wgmma_commit(Site = {}) {
 template <int kPending>
 TS_DEVICE void wgmma_wait(Site = {}) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  detail::jitter();
 }
 
 // The compiler does not know that wgmma is asynchronous. Pin its accumulators and fragments (or

@@ -21,24 +21,25 @@
 #define TS_REGISTERS_240 TS_REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define TS_REGISTERS_256 TS_REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define TS_FOUR(d, i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define TS_OPERANDS_8(d) TS_FOUR(d, 0)
-#define TS_OPERANDS_16(d) TS_OPERANDS_8(d), TS_FOUR(d, 4)
-#define TS_OPERANDS_32(d) TS_OPERANDS_16(d), TS_FOUR(d, 8), TS_FOUR(d, 12)
-#define TS_OPERANDS_48(d) TS_OPERANDS_32(d), TS_FOUR(d, 16), TS_FOUR(d, 20)
-#define TS_OPERANDS_64(d) TS_OPERANDS_48(d), TS_FOUR(d, 24), TS_FOUR(d, 28)
-#define TS_OPERANDS_80(d) TS_OPERANDS_64(d), TS_FOUR(d, 32), TS_FOUR(d, 36)
-#define TS_OPERANDS_96(d) TS_OPERANDS_80(d), TS_FOUR(d, 40), TS_FOUR(d, 44)
-#define TS_OPERANDS_112(d) TS_OPERANDS_96(d), TS_FOUR(d, 48), TS_FOUR(d, 52)
-#define TS_OPERANDS_128(d) TS_OPERANDS_112(d), TS_FOUR(d, 56), TS_FOUR(d, 60)
-#define TS_OPERANDS_144(d) TS_OPERANDS_128(d), TS_FOUR(d, 64), TS_FOUR(d, 68)
-#define TS_OPERANDS_160(d) TS_OPERANDS_144(d), TS_FOUR(d, 72), TS_FOUR(d, 76)
-#define TS_OPERANDS_176(d) TS_OPERANDS_160(d), TS_FOUR(d, 80), TS_FOUR(d, 84)
-#define TS_OPERANDS_192(d) TS_OPERANDS_176(d), TS_FOUR(d, 88), TS_FOUR(d, 92)
-#define TS_OPERANDS_208(d) TS_OPERANDS_192(d), TS_FOUR(d, 96), TS_FOUR(d, 100)
-#define TS_OPERANDS_224(d) TS_OPERANDS_208(d), TS_FOUR(d, 104), TS_FOUR(d, 108)
-#define TS_OPERANDS_240(d) TS_OPERANDS_224(d), TS_FOUR(d, 112), TS_FOUR(d, 116)
-#define TS_OPERANDS_256(d) TS_OPERANDS_240(d), TS_FOUR(d, 120), TS_FOUR(d, 124)
+// `c` is the registers' constraint.
+#define TS_FOUR(c, d, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define TS_OPERANDS_8(c, d) TS_FOUR(c, d, 0)
+#define TS_OPERANDS_16(c, d) TS_OPERANDS_8(c, d), TS_FOUR(c, d, 4)
+#define TS_OPERANDS_32(c, d) TS_OPERANDS_16(c, d), TS_FOUR(c, d, 8), TS_FOUR(c, d, 12)
+#define TS_OPERANDS_48(c, d) TS_OPERANDS_32(c, d), TS_FOUR(c, d, 16), TS_FOUR(c, d, 20)
+#define TS_OPERANDS_64(c, d) TS_OPERANDS_48(c, d), TS_FOUR(c, d, 24), TS_FOUR(c, d, 28)
+#define TS_OPERANDS_80(c, d) TS_OPERANDS_64(c, d), TS_FOUR(c, d, 32), TS_FOUR(c, d, 36)
+#define TS_OPERANDS_96(c, d) TS_OPERANDS_80(c, d), TS_FOUR(c, d, 40), TS_FOUR(c, d, 44)
+#define TS_OPERANDS_112(c, d) TS_OPERANDS_96(c, d), TS_FOUR(c, d, 48), TS_FOUR(c, d, 52)
+#define TS_OPERANDS_128(c, d) TS_OPERANDS_112(c, d), TS_FOUR(c, d, 56), TS_FOUR(c, d, 60)
+#define TS_OPERANDS_144(c, d) TS_OPERANDS_128(c, d), TS_FOUR(c, d, 64), TS_FOUR(c, d, 68)
+#define TS_OPERANDS_160(c, d) TS_OPERANDS_144(c, d), TS_FOUR(c, d, 72), TS_FOUR(c, d, 76)
+#define TS_OPERANDS_176(c, d) TS_OPERANDS_160(c, d), TS_FOUR(c, d, 80), TS_FOUR(c, d, 84)
+#define TS_OPERANDS_192(c, d) TS_OPERANDS_176(c, d), TS_FOUR(c, d, 88), TS_FOUR(c, d, 92)
+#define TS_OPERANDS_208(c, d) TS_OPERANDS_192(c, d), TS_FOUR(c, d, 96), TS_FOUR(c, d, 100)
+#define TS_OPERANDS_224(c, d) TS_OPERANDS_208(c, d), TS_FOUR(c, d, 104), TS_FOUR(c, d, 108)
+#define TS_OPERANDS_240(c, d) TS_OPERANDS_224(c, d), TS_FOUR(c, d, 112), TS_FOUR(c, d, 116)
+#define TS_OPERANDS_256(c, d) TS_OPERANDS_240(c, d), TS_FOUR(c, d, 120), TS_FOUR(c, d, 124)
 
 // Each width, then the numbers of the eight operands that follow its accumulators.
 #define TS_FOR_EACH_WGMMA_WIDTH(X) \

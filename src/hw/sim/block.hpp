@@ -88,7 +88,7 @@ struct MBarrier {
 
 // One thread's part of a wgmma.
 struct PendingWgmma {
-  float* d;
+  void* d;  // fp32, or int32 for integral operands
   int columns;
   MatrixOperand a;
   MatrixOperand b;

@@ -4,6 +4,7 @@
 #include "hw/sim/seam/barrier.hpp"
 #include "hw/sim/seam/cluster.hpp"
 #include "hw/sim/seam/fp8.hpp"
+#include "hw/sim/seam/int8.hpp"
 #include "hw/sim/seam/launch.hpp"
 #include "hw/sim/seam/math.hpp"
 #include "hw/sim/seam/memory.hpp"

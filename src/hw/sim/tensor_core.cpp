@@ -8,6 +8,7 @@
 #include "hw/sim/accessor.hpp"
 #include "hw/sim/layout.hpp"
 #include "hw/sim/seam/fp8.hpp"
+#include "hw/sim/seam/int8.hpp"
 
 #ifdef __x86_64__
 #define TS_FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -56,14 +57,26 @@ TS_FOR_EACH_VECTOR_WIDTH void multiply_add(Matrices& m, int columns, int depth) 
 
 int first_row_of(int thread) { return thread / kWarpSize * kRowsPerWarp + thread % kWarpSize / 4; }
 
-// Calls visit(the pair of registers, the pair of elements of D that they hold).
-template <class Visit>
-void for_accumulator_pairs(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+// Calls visit(a register, the element of D that it holds).
+template <class Number, class Visit>
+void for_registers_of(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
   for (int thread = 0; thread < kWarpgroupSize; ++thread) {
     const PendingWgmma& wgmma = threads[thread].wgmmas[index];
+    auto* const registers = static_cast<Number*>(wgmma.d);
     for (int i = 0; i < wgmma.columns / 2; i += 2) {
-      visit(wgmma.d + i, &m.d[first_row_of(thread) + i / 2 % 2 * 8][i / 4 * 8 + thread % 4 * 2]);
+      float* const pair = &m.d[first_row_of(thread) + i / 2 % 2 * 8][i / 4 * 8 + thread % 4 * 2];
+      visit(registers[i], pair[0]);
+      visit(registers[i + 1], pair[1]);
     }
+  }
+}
+
+template <class Visit>
+void for_registers(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+  if (threads->wgmmas[index].b.format->integral) {
+    for_registers_of<int>(threads, index, m, visit);
+  } else {
+    for_registers_of<float>(threads, index, m, visit);
   }
 }
 
@@ -180,28 +193,35 @@ const Format& format_of<Float8E5M2>() {
   return kFormat;
 }
 
+template <>
+const Format& format_of<std::int8_t>() {
+  static constexpr Format kFormat{1,
+                                  [](const void* chunk, float* values) {
+                                    std::copy_n(static_cast<const std::int8_t*>(chunk), kChunkBytes,
+                                                values);
+                                  },
+                                  true};
+  return kFormat;
+}
+
 void execute_wgmmas(Thread* first, Epoch group) {
   check_agreement(first);
   thread_local const auto matrices = std::make_unique<Matrices>();
   Matrices& m = *matrices;
   const std::vector<PendingWgmma>& wgmmas = first->wgmmas;
-  constexpr std::size_t kPairBytes = 2 * sizeof(float);
   // D stays out of the threads' registers for as long as wgmmas add to it.
   for (std::size_t i = 0; i < wgmmas.size(); ++i) {
     const PendingWgmma& wgmma = wgmmas[i];
     if (!wgmma.accumulate) {
       for (auto& row : m.d) std::fill_n(row, wgmma.columns, 0.0F);
     } else if (i == 0 || wgmmas[i - 1].d != wgmma.d) {
-      for_accumulator_pairs(first, i, m, [](const float* registers, float* elements) {
-        std::memcpy(elements, registers, kPairBytes);
-      });
+      for_registers(first, i, m, [](auto held, float& sum) { sum = static_cast<float>(held); });
     }
     read_operands(first, i, group, m);
     multiply_add(m, wgmma.columns, kDepthBytes / wgmma.b.format->bytes);
     if (i + 1 == wgmmas.size() || wgmmas[i + 1].d != wgmma.d) {
-      for_accumulator_pairs(first, i, m, [](float* registers, const float* elements) {
-        std::memcpy(registers, elements, kPairBytes);
-      });
+      for_registers(first, i, m,
+                    []<class Number>(Number& held, float sum) { held = static_cast<Number>(sum); });
     }
   }
   for (Thread& thread : std::span(first, kWarpgroupSize)) {

@@ -47,7 +47,7 @@ void RegisterGuard::lend(Site site) {
   last_use_ = site;
 }
 
-void sim::issue_wgmma(float* d, int columns, const MatrixOperand& a, const MatrixOperand& b,
+void sim::issue_wgmma(void* d, int columns, const MatrixOperand& a, const MatrixOperand& b,
                       bool accumulate, Site site) {
   Thread& thread = this_thread();
   if (((a.descriptor | b.descriptor) & ~Descriptor::kKnownBits) != 0) {

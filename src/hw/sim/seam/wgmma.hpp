@@ -43,6 +43,7 @@ class RegisterGuard {
 struct Format {
   int bytes;
   void (*widen)(const void* chunk, float* values);  // 16 bytes at a time
+  bool integral = false;                            // its sums are int32
 };
 
 template <class Element>
@@ -64,24 +65,24 @@ MatrixOperand erase(SharedOperand<Element, kMajor> operand) {
   return {&format_of<Element>(), kMajor, operand.descriptor};
 }
 
-void issue_wgmma(float* d, int columns, const MatrixOperand& a, const MatrixOperand& b,
+void issue_wgmma(void* d, int columns, const MatrixOperand& a, const MatrixOperand& b,
                  bool accumulate, Site site);
 void wait_wgmma(int pending, Site site);
 
 }  // namespace sim
 
-template <int kColumns>
+template <int kColumns, class Number = float>
 struct Accumulator {
   static_assert(kColumns % 8 == 0 && kColumns <= 256);
   static constexpr int kSize = kColumns / 2;
-  float registers[kSize];
+  Number registers[kSize];
   mutable sim::RegisterGuard guard;
 
-  float& operator[](sim::Index index) {
+  Number& operator[](sim::Index index) {
     guard.touch(index.site);
     return registers[index.value];
   }
-  float operator[](sim::Index index) const {
+  Number operator[](sim::Index index) const {
     guard.touch(index.site);
     return registers[index.value];
   }

@@ -1,0 +1,23 @@
+// 8-bit integers: exact products on the tensor cores.
+#pragma once
+
+#include <cstdint>
+
+#include "hw/ptx/wgmma.cuh"
+#include "hw/types.hpp"
+
+namespace tilesieve::hw {
+
+// D[64, 128] (+)= A[64, 32] B[32, 128]. Byte for byte, the fragment is laid out like a 16-bit one.
+TS_DEVICE void wgmma(Accumulator<128, int>& d, const Fragment<std::int8_t>& a,
+                     SharedOperand<std::int8_t, Major::kK> b, bool accumulate, Site = {}) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" TS_REGISTERS_128
+      "}, {%64, %65, %66, %67}, %68, p; }"
+      : TS_OPERANDS_128("+r", d.registers)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor),
+        "r"(static_cast<int>(accumulate)));
+}
+
+}  // namespace tilesieve::hw

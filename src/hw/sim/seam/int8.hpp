@@ -1,0 +1,24 @@
+// The simulated tensor cores sum integers in fp32, which is exact up to a depth of 1,024.
+#pragma once
+
+#include <cstdint>
+
+#include "hw/sim/seam/wgmma.hpp"
+
+namespace tilesieve::hw {
+namespace sim {
+
+template <>
+const Format& format_of<std::int8_t>();
+
+}  // namespace sim
+
+inline void wgmma(Accumulator<128, int>& d, const Fragment<std::int8_t>& a,
+                  SharedOperand<std::int8_t, Major::kK> b, bool accumulate, Site site = {}) {
+  d.guard.lend(site);
+  a.guard.lend(site);
+  sim::issue_wgmma(d.registers, 128, {&sim::format_of<std::int8_t>(), Major::kK, 0, a.registers},
+                   sim::erase(b), accumulate, site);
+}
+
+}  // namespace tilesieve::hw
