@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string_view>
 
 #include "tilesieve/mask.hpp"
 #include "tilesieve/tensor.hpp"
@@ -30,6 +31,18 @@ struct AttentionGradients {
   std::optional<TensorView> d_sinks;  ///< computed if present
 };
 
+/// The 8-bit modes take ordinary tensors and quantise them inside the call. They are forward only,
+/// at head dims up to 128.
+enum class Precision {
+  kNative,
+  kInt8,     ///< QK in int8
+  kInt8Fp8,  ///< QK in int8, and PV in e4m3
+};
+
+/// "native", "int8" or "int8_fp8".
+TILESIEVE_API std::string_view precision_name(Precision precision);
+TILESIEVE_API Precision precision_from_name(std::string_view name);
+
 /// A pair is visible when `mask`, `causal` and `window` all allow it.
 struct AttentionOptions {
   std::optional<Mask> mask;
@@ -40,6 +53,7 @@ struct AttentionOptions {
   std::optional<TensorView> sinks;  ///< [heads], fp32 or q's dtype: one more logit, with no value
   bool deterministic = true;        ///< false permits results that vary; today none does
   Backend backend = Backend::kAuto;
+  Precision precision = Precision::kNative;
 };
 
 /// Offsets [sequences + 1] into the token axis, on the tensors' device. `causal` and `window` align

@@ -44,7 +44,8 @@ def attention(
         sinks: [heads], fp32 or q's dtype: one more logit for each head, with no value.
         return_lse: Also return each row's log-sum-exp, fp32 [batch, heads, q_len].
         deterministic: False permits results that vary from run to run. Today none does.
-        precision: "native".
+        precision: "native"; "int8" for QK in INT8; "int8_fp8" for PV in FP8 as well. The 8-bit
+            modes quantise inside the call. They are forward only, at head dims up to 128.
         backend: "auto", "sm90", "cpu" or "sim".
 
     Returns:
@@ -140,11 +141,9 @@ def _settings(
     deterministic: Any,
     precision: Any,
     backend: Any,
-) -> tuple[bool, int | None, int | None, float | None, float | None, bool, str]:
-    if precision != "native":
-        raise ValueError(
-            f"precision must be 'native', got {precision!r}; this release has no 8-bit attention"
-        )
+) -> tuple[bool, int | None, int | None, float | None, float | None, bool, str, str]:
+    if not isinstance(precision, str):
+        raise TypeError(f"precision must be a name such as 'native' or 'int8', got {precision!r}")
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name such as 'auto' or 'cpu', got {backend!r}")
     return (
@@ -154,6 +153,7 @@ def _settings(
         optional_number(softcap, "softcap"),
         flag(deterministic, "deterministic"),
         backend,
+        precision,
     )
 
 
@@ -166,6 +166,12 @@ def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) 
         None if sinks is None else adopt(sinks, "sinks"),
     )
     if _needs_gradients(inputs):
+        if options.precision != "native":
+            raise ValueError(
+                f"precision must be 'native' for inputs that require a gradient, got "
+                f"{options.precision!r}; the 8-bit modes are forward only, so call them under "
+                "torch.no_grad()"
+            )
         from tilesieve._autograd import Attention
 
         out, lse = Attention.apply(options, *inputs)  # type: ignore[no-untyped-call]

@@ -24,6 +24,7 @@ class Options(NamedTuple):
     softcap: float | None = None
     deterministic: bool = True
     backend: str = "auto"
+    precision: str = "native"
 
 
 class Inputs(NamedTuple):

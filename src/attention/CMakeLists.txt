@@ -4,4 +4,5 @@ target_sources(tilesieve_sim_objects PRIVATE sim_entry.cpp)
 tilesieve_add_kernels(transfer_gpu.cu)
 
 add_subdirectory(cpu)
+add_subdirectory(eight_bit)
 add_subdirectory(sm90)

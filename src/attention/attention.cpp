@@ -1,11 +1,16 @@
 #include "tilesieve/attention.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "attention/call.hpp"
 #include "attention/execution.hpp"
 #include "core/errors.hpp"
 
 namespace tilesieve {
 namespace {
+
+constexpr std::array<std::string_view, 3> kPrecisionNames{"native", "int8", "int8_fp8"};
 
 std::size_t measure(const attn::Arguments& arguments) {
   const attn::Call call = attn::check_call(arguments);
@@ -25,6 +30,22 @@ void run(const attn::Arguments& arguments, Workspace workspace, Stream stream) {
 }
 
 }  // namespace
+
+std::string_view precision_name(Precision precision) {
+  const auto index = static_cast<std::size_t>(precision);
+  if (index >= kPrecisionNames.size()) {
+    fail_value("precision ", static_cast<int>(precision), " is not a member of Precision");
+  }
+  return kPrecisionNames[index];
+}
+
+Precision precision_from_name(std::string_view name) {
+  const auto* found = std::ranges::find(kPrecisionNames, name);
+  if (found == kPrecisionNames.end()) {
+    fail_value("precision must be 'native', 'int8' or 'int8_fp8', got '", name, "'");
+  }
+  return static_cast<Precision>(found - kPrecisionNames.begin());
+}
 
 std::size_t attention_workspace(const AttentionTensors& tensors, const AttentionOptions& options) {
   return measure({tensors, options});

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 
+#include "attention/eight_bit/format.hpp"
 #include "core/backend.hpp"
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
@@ -134,6 +135,19 @@ float checked_softcap(std::optional<double> softcap) {
   return static_cast<float>(softcap.value_or(0));
 }
 
+void check_precision(const Call& call) {
+  if (call.options.precision == Precision::kNative) return;
+  const std::string_view name = precision_name(call.options.precision);
+  if (call.gradients != nullptr) {
+    fail_value("precision '", name, "' is forward only; the backward pass accepts 'native'");
+  }
+  if (std::max(call.size.head_dim, call.size.value_dim) > eight_bit::kMaxChannels) {
+    fail_value("precision '", name, "' accepts head dims up to ", eight_bit::kMaxChannels, ", got ",
+               call.size.head_dim, " for q and k and ", call.size.value_dim,
+               " for v; 'native' accepts up to ", kMaxHeadDim);
+  }
+}
+
 mask::Offsets row_offsets(const Call& call) {
   return {call.sequences->cu_seqlens_q, "cu_seqlens_q", call.size.q_len};
 }
@@ -180,6 +194,7 @@ Call check_call(const Arguments& arguments) {
   const TensorView& q = arguments.tensors.q;
   const bool packed = arguments.sequences != nullptr;
   Call call{arguments, check_inputs(q, arguments.tensors.k, arguments.tensors.v, packed)};
+  check_precision(call);
   check_results(call);
   if (options.sinks) check_sinks(*options.sinks, q, call.size.heads);
   if (call.gradients != nullptr) check_gradients(call);

@@ -4,8 +4,10 @@
 
 #include "core/device.hpp"
 #include "core/dtype.hpp"
+#include "core/errors.hpp"
 #include "mask/band.hpp"
 #include "mask/state.hpp"
+#include "tilesieve/runtime.hpp"
 
 namespace tilesieve::attn {
 
@@ -14,6 +16,11 @@ Execution::Execution(const Call& call, void* workspace)
       provider_(provider_of(call.backend)),
       staging_(workspace, provider_.engine.requirements().alignment) {
   const Engine& engine = provider_.engine;
+  if (call.options.precision != Precision::kNative && engine.requirements().native_precision) {
+    fail_value("backend '", backend_name(call.backend), "' accepts precision 'native', got '",
+               precision_name(call.options.precision),
+               "'; the 8-bit modes need a Hopper GPU or the CPU");
+  }
   if (!has_rows()) {
     if (call.gradients != nullptr) clear_gradients();
     return;
@@ -48,6 +55,7 @@ void Execution::lay_out_forward_tensors() {
   const int multiple = std::max(needs.alignment / size_of(q.dtype), 1);
   ForwardProblem& problem = problem_.forward;
   problem = {q.dtype, call_.size, call_.scale, call_.softcap};
+  problem.precision = call_.options.precision;
   Extents& size = problem.size;
   size.kv_len = std::max(size.kv_len, 1);
   size.head_dim = round_up(std::max(size.head_dim, 1), multiple);

@@ -6,6 +6,7 @@
 
 #include "core/portable.hpp"
 #include "mask/plan.hpp"
+#include "tilesieve/attention.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::attn {
@@ -45,6 +46,7 @@ struct ForwardProblem {
   Operand q, k, v, out;
   const float* sinks = nullptr;  // [heads], or null
   float* lse = nullptr;          // contiguous [batch, heads, q_len]; may be null in a forward call
+  Precision precision = Precision::kNative;
 };
 
 struct BackwardProblem {
@@ -60,10 +62,11 @@ struct Requirements {
   // axes longer than 1 must also be positive and under 2^40 bytes.
   int alignment = 1;
   bool positive_forward_scale = false;
+  bool native_precision = true;  // it has no 8-bit modes
 };
 
 // Calls run on the current device. Workspaces are 256-byte aligned and hold anything on entry;
-// their sizes depend on `dtype`, `size` and `softcap` alone.
+// their sizes depend on `dtype`, `size`, `softcap` and `precision` alone.
 class Engine {
  public:
   virtual ~Engine() = default;

@@ -27,14 +27,15 @@ Settings settings_of(const OptionalTensor& sinks, const ffi::Optional<MaskRef>& 
                      const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
                      bool causal, const OptionalInteger& left, const OptionalInteger& right,
                      const ffi::Optional<double>& scale, const ffi::Optional<double>& softcap,
-                     bool deterministic, const ffi::String& backend) {
+                     bool deterministic, const ffi::String& backend, const ffi::String& precision) {
   Settings settings{{.causal = causal,
                      .window = window_of(left, right),
                      .scale = plain(scale),
                      .softcap = plain(softcap),
                      .sinks = view_of(sinks, "sinks"),
                      .deterministic = deterministic,
-                     .backend = backend_from_name(text_of(backend))}};
+                     .backend = backend_from_name(text_of(backend)),
+                     .precision = precision_from_name(text_of(precision))}};
   if (mask.has_value()) settings.options.mask = (*mask)->mask;
   if (cu_seqlens_q.has_value()) {
     settings.sequences = {view_of(*cu_seqlens_q, "cu_seqlens_q"),

@@ -141,6 +141,14 @@ def visibility(q, k, rule=None, causal=False, window=None, rows=None):
     return _by_query_head(visible, q.shape[2], 1)
 
 
+def exact_forward(q, k, v, visible, *, sinks=None, scale=None, softcap=None):
+    """`out` and `lse` in float64."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    q, k, v, sinks = (x if x is None else x.double() for x in (q, k, v, sinks))
+    weights, lse = _weights(q, k, sinks, visible, scale, softcap, torch.float64)
+    return torch.einsum("bhij,bjhd->bihd", weights, _by_query_head(v, q.shape[2], 2)), lse
+
+
 def assert_accurate(
     actual, q, k, v, visible, d_out, d_lse=None, *, sinks=None, scale=None, softcap=None, slack=1
 ):

@@ -1,19 +1,24 @@
 #include "attention/cpu/passes.hpp"
+#include "attention/eight_bit/cpu_rounding.hpp"
 
 namespace tilesieve::attn {
 namespace {
 
 class CpuEngine final : public Engine {
  public:
-  [[nodiscard]] Requirements requirements() const override { return {}; }
+  [[nodiscard]] Requirements requirements() const override { return {.native_precision = false}; }
 
   [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem&) const override {
     return cpu::kTile;
   }
-  [[nodiscard]] std::size_t forward_workspace(const ForwardProblem&) const override { return 0; }
-  void forward(const ForwardProblem& problem, const mask::Plan& plan, void*,
+  [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
+    return problem.precision == Precision::kNative
+               ? 0
+               : eight_bit::CpuScales::workspace_bytes(problem.size);
+  }
+  void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                Stream) const override {
-    cpu::run_forward(problem, plan);
+    cpu::run_forward(problem, plan, workspace);
   }
 
   [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem&) const override {

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <optional>
 
 #include "attention/cpu/passes.hpp"
+#include "attention/eight_bit/cpu_rounding.hpp"
 
 namespace tilesieve::attn::cpu {
 namespace {
@@ -32,34 +34,45 @@ RowResult finish_row(double max_logit, double sum, double sink) {
   return {static_cast<float>(share / total), static_cast<float>(top + std::log(total))};
 }
 
-void attend(const Heads& heads, const Plan& plan, const Item& item, Scratch& scratch) {
+void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit::CpuScales>& scales,
+            const Item& item, Scratch& scratch) {
   const TileMath& math = heads.math;
   const ForwardProblem& problem = heads.problem;
   const Scoring scoring = scoring_of(problem);
+  std::optional<eight_bit::CpuRounding> rounding;
+  if (scales) rounding.emplace(*scales, problem, item);
 
   for (int block = 0; block < item.blocks.size(); ++block) {
     RowBlockState& state = scratch.blocks[block];
     heads.like_keys(problem.q, item.head)
         .read_panel(plan.rows_of(item.blocks.begin + block), scratch.buffers[0], state.queries);
+    if (rounding) rounding->round_queries(block, state.queries);
     std::fill_n(state.output.begin(), problem.size.value_dim, Line{});
     state.softmax = {filled_line(-FLT_MAX)};  // finite, so that hidden scores give 0 and not NaN
   }
 
   for_each_live_tile(
       plan, plan.slice_of(item.batch, item.head, problem.size.heads), item.blocks, InLanes::kRows,
-      [&](Range keys) { return heads.read_for(item.head, keys, scratch.buffers); },
+      [&](Range keys) {
+        const KeysAndValues tile = heads.read_for(item.head, keys, scratch.buffers);
+        if (rounding) rounding->round_keys_and_values(keys, scratch.buffers);
+        return tile;
+      },
       [&](int block, const KeysAndValues& tile, const TileMask& mask) {
         RowBlockState& state = scratch.blocks[block];
         Line* const weights = scratch.weights.data();
         math.multiply(tile.keys, state.queries.data(), mask.lanes, nullptr, weights);
+        if (rounding) rounding->restore_key_means(block, mask, weights);
         math.softmax_step(mask, scoring, weights, state.softmax);
+        if (rounding) rounding->round_weights(mask, weights);
         math.multiply(tile.values.transposed(), weights, mask.lanes, &state.softmax.rescale,
                       state.output.data());
       });
 
   const float sink = problem.sinks ? problem.sinks[item.head] : -INFINITY;
   for (int block = 0; block < item.blocks.size(); ++block) {
-    const RowBlockState& state = scratch.blocks[block];
+    RowBlockState& state = scratch.blocks[block];
+    if (rounding) rounding->restore_value_means(state.softmax.sum, state.output);
     const Range rows = plan.rows_of(item.blocks.begin + block);
     Line factors;
     for (int row = 0; row < rows.size(); ++row) {
@@ -75,11 +88,13 @@ void attend(const Heads& heads, const Plan& plan, const Item& item, Scratch& scr
 
 }  // namespace
 
-void run_forward(const ForwardProblem& problem, const Plan& plan) {
+void run_forward(const ForwardProblem& problem, const Plan& plan, void* workspace) {
   const TileMath& math = chosen_tile_math();
+  std::optional<eight_bit::CpuScales> scales;
+  if (problem.precision != Precision::kNative) scales.emplace(problem, plan, workspace);
   for_each_item<Scratch>(problem.size.batch, problem.size.heads, plan.row_block_count(),
                          InLanes::kRows, [&](const Item& item, Scratch& scratch) {
-                           attend({math, problem, item.batch}, plan, item, scratch);
+                           attend({math, problem, item.batch}, plan, scales, item, scratch);
                          });
 }
 

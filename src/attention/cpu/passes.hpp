@@ -5,7 +5,8 @@
 
 namespace tilesieve::attn::cpu {
 
-void run_forward(const ForwardProblem& problem, const Plan& plan);
+// Only the 8-bit modes use `workspace`.
+void run_forward(const ForwardProblem& problem, const Plan& plan, void* workspace);
 
 // `delta` is scratch memory shaped like lse.
 void run_backward(const BackwardProblem& problem, const Plan& plan, float* delta);

@@ -10,22 +10,29 @@ namespace {
 class HopperEngine final : public Engine {
  public:
   [[nodiscard]] Requirements requirements() const override {
-    return {.alignment = 16, .positive_forward_scale = true};
+    return {.alignment = 16, .positive_forward_scale = true, .native_precision = false};
   }
 
   [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
-    return with_shape<kForwardShapes>(problem.size, []<ForwardShape kShape> {
+    const auto tile_of = []<ForwardShape kShape> {
       return mask::TileShape{kShape.rows(), kShape.keys};
-    });
+    };
+    return problem.precision == Precision::kNative
+               ? with_shape<kForwardShapes>(problem.size, tile_of)
+               : with_shape<kEightBitShapes>(problem.size, tile_of);
   }
 
   [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
+    if (problem.precision != Precision::kNative) {
+      return kTicketBytes + eight_bit::Quantised::in(nullptr, problem).bytes;
+    }
     return forward_workspace_bytes(problem.size, forward_tile(problem));
   }
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                Stream stream) const override {
-    run_forward(problem, plan, workspace, stream);
+    const auto run = problem.precision == Precision::kNative ? run_forward : run_eight_bit;
+    run(problem, plan, workspace, stream);
   }
 
   [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {

@@ -43,13 +43,16 @@ struct ForwardKernel {
   }
 };
 
+// Only the 8-bit products read `quantised`.
 template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
-                    Stream stream) {
+                    Stream stream, const eight_bit::Quantised& quantised = {}) {
   // Enough items for the short ones to even out the long ones.
   const int kClosingItems = knob("CLOSING", 1024);
   const Extents& size = problem.size;
-  const auto division = Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads);
+  const auto division = problem.precision == Precision::kNative
+                            ? Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
+                            : Division{};
   const auto partial =
       PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
   const bool merges = division.needs_merge();
@@ -60,8 +63,10 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       std::max<std::int64_t>(heads - ceil_div(kClosingItems, items_per_head), 0) / together *
       together;
   const ForwardParams params{
-      .maps = map_inputs<typename F::QueryTile, typename F::KeyTile, typename F::ValueTile>(
-          problem, division.pack_shift),
+      .maps = {map_operand<typename F::QueryTile>(problem.q, size.batch, size.q_len, size.heads,
+                                                  size.head_dim, division.pack_shift),
+               F::ScoreProduct::map_keys(problem, quantised),
+               F::OutputProduct::map_values(problem, quantised)},
       .plan = plan,
       .size = size,
       .scale = ScoreScale::of(problem),
@@ -74,6 +79,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .heads_together = together,
       .closing_heads = static_cast<int>(heads - opening_heads),
       .tickets = static_cast<int*>(workspace),
+      .quantised = quantised,
   };
   using Merge = MergeKernel<typename F::Element>;
   const int merged_rows = merges ? checked_item_count(Merge::rows(size)) : 0;

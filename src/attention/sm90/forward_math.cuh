@@ -39,7 +39,8 @@ class ForwardMath {
         queries_(shared.query_ring),
         keys_(shared.key_ring),
         values_(shared.value_ring),
-        bits_(shared.bit_ring) {}
+        bits_(shared.bit_ring),
+        output_(shared.output_scratch) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps weigh the next step's scores, even if those are another item's.
@@ -48,14 +49,14 @@ class ForwardMath {
     const TensorCoreTurns<F::kMathGroups, F::kTakeTurns> turns(group());
 
     ForwardStep step = queue.pop_as_warp();
-    await_operands(step.flags);
+    await_operands(step);
     start_scores();
     hw::wgmma_wait<0>();
-    weigh_scores(step.flags);
-    round_to_fragments(scores_, weights_);
+    weigh_scores(step);
+    output_.take_weights(scores_);
 
     for (ForwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
-      await_operands(next.flags);
+      await_operands(next);
       turns.take();
       start_scores();
       start_output(step.flags);
@@ -63,17 +64,17 @@ class ForwardMath {
       if (step.flags.last()) finish_softmax(step);
 
       hw::wgmma_wait<1>();
-      const bool shifted = weigh_scores(next.flags);
+      const bool shifted = weigh_scores(next);
 
       // Survives "skip wait": it only steers the compiler, and the next pop waits again.
       if (F::kHold) queue.await();
       hw::wgmma_wait<0>();
       release_values();
-      round_to_fragments(scores_, weights_);
+      output_.take_weights(scores_);
       if (step.flags.last()) {
         store_output(step);
-      } else if (shifted) {
-        scale_rows(output_, correction_);
+      } else {
+        output_.carry_on(shifted, correction_);
       }
       step = next;
     }
@@ -87,23 +88,15 @@ class ForwardMath {
 
  private:
   using Element = typename F::Element;
-  static constexpr int kScoreSteps = F::kHeadDim / kProductDepth;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
 
-  TS_DEVICE void await_operands(StepFlags flags) {
-    if (flags.first()) {
+  TS_DEVICE void await_operands(const ForwardStep& step) {
+    if (step.flags.first()) {
       const auto& tile = shared_.queries[queries_.wait_filled()];
       if constexpr (F::kQueriesInRegisters) {
-        const int lane = hw::lane_index();
-        TS_UNROLL
-        for (int k = 0; k < kScoreSteps; ++k) {
-          const auto words =
-              hw::load_matrices(tile.at(first_row() + lane % 16, 16 * k + lane / 16 * 8));
-          TS_UNROLL
-          for (int word = 0; word < 4; ++word) held_queries_[k][word] = words[word];
-        }
+        score_product_.hold_queries(params_, step, tile, first_row());
         queries_.release_as_warp();
       }
     }
@@ -112,63 +105,58 @@ class ForwardMath {
 
   // scores = Q K^T
   TS_DEVICE void start_scores() {
-    const auto keys = shared_.keys[keys_.stage()].rows_from(0);
+    const auto& keys = shared_.keys[keys_.stage()];
     if constexpr (F::kQueriesInRegisters) {
-      hw::pin(held_queries_);
-      hw::start_product<kScoreSteps>(scores_, held_queries_, keys, false);
+      score_product_.start(scores_, keys);
     } else {
-      const auto queries = shared_.queries[queries_.stage()].rows_from(group() * kWarpgroupRows);
-      hw::start_product<kScoreSteps>(scores_, queries, keys, false);
+      score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
     }
   }
 
   // Returns whether the output needs `correction_`.
-  TS_DEVICE bool weigh_scores(StepFlags flags) {
-    hw::pin(scores_);
+  TS_DEVICE bool weigh_scores(const ForwardStep& step) {
     keys_.release_after_wgmma();
-    if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
-    if (params_.scale.capped) params_.scale.cap(scores_);
-    if (flags.partial()) {
+    if (!F::kQueriesInRegisters && step.flags.last()) queries_.release_after_wgmma();
+    const Exponent exponent = score_product_.finish(params_, step, scores_);
+    if (step.flags.partial()) {
       const auto held = shared_.bits[bits_.wait_filled()].load(warp_);
       F::Bits::hide(scores_, held);
       bits_.release_as_warp();
     }
-    const bool shifted = softmax_.weigh(scores_, params_.scale.to_exponent, correction_);
+    const bool shifted = softmax_.weigh(scores_, exponent, output_.weight_range(), correction_);
     hw::pin(scores_);
     return shifted;
   }
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
-    const auto values = shared_.values[values_.wait_filled()].columns_from(0);
-    hw::pin(output_, weights_);
-    hw::start_product<F::kKeys / kProductDepth>(output_, weights_, values, !flags.first());
+    output_.start(shared_.values[values_.wait_filled()], flags.first());
   }
 
   TS_DEVICE void release_values() {
-    hw::pin(output_, weights_);
+    output_.pin();
     values_.release_after_wgmma();
   }
 
   TS_DEVICE void finish_softmax(const ForwardStep& step) {
     const float sink =
         params_.sinks == nullptr ? -kInfinity : hw::load_global(params_.sinks + step.head);
-    const RunningSoftmax::Totals totals = softmax_.finish(sink);
+    totals_ = softmax_.finish(sink);
     softmax_.reset();
-    normaliser_ = totals.normaliser;
 
     // The first two lanes of each quad store one row each.
     const int lane = hw::lane_index();
     const int row = first_row() + lane / 4 + lane % 2 * 8;
     if (params_.lse.data != nullptr && lane % 4 < 2 && row < step.row_count) {
       hw::store_global(params_.lse.row<float>(step.out_batch, step.first_row + row, step.head),
-                       lane % 2 == 0 ? totals.lse[0] : totals.lse[1]);
+                       lane % 2 == 0 ? totals_.lse[0] : totals_.lse[1]);
     }
   }
 
   TS_DEVICE void store_output(const ForwardStep& step) {
     const Operand& out = params_.out;
-    store_rows<Element>(output_, normaliser_, shared_.staging, first_row(),
+    store_rows<Element>(output_.finish(params_, step, totals_.sum), totals_.normaliser,
+                        shared_.staging, first_row(),
                         {out.row<Element>(step.out_batch, step.first_row + first_row(), step.head),
                          out.row_stride, step.row_count - first_row(), params_.size.value_dim});
   }
@@ -181,13 +169,12 @@ class ForwardMath {
   hw::RingReader<F::kKeyStages> values_;
   hw::RingReader<F::kBitStages> bits_;
 
-  Fragments<Element, F::kHeadDim> held_queries_;  // [rows, head dim], if kQueriesInRegisters
-  hw::Accumulator<F::kKeys> scores_;              // [rows, keys]
-  Fragments<Element, F::kKeys> weights_;          // [rows, keys]
-  hw::Accumulator<F::kValueDim> output_;          // [rows, value dim]
+  typename F::ScoreProduct score_product_;
+  hw::Accumulator<F::kKeys> scores_;  // [rows, keys]; then their weights
+  typename F::OutputProduct output_;
   RunningSoftmax softmax_;
   RowPair correction_{};
-  RowPair normaliser_{};
+  RunningSoftmax::Totals totals_{};
 };
 
 }  // namespace tilesieve::attn::sm90

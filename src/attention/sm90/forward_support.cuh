@@ -52,6 +52,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   StepWriter queue(shared.queue);
   for (int ticket = hw::block_index(); ticket < params.items;) {
     const auto [batch, head, rank, split] = item_of(params, ticket);
+    const int kv_head = head / params.size.group_size();
     const int slice = plan.slice_of(batch, head, params.size.heads);
     const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
     if (F::kPrefetch) {
@@ -72,7 +73,9 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
                   .row_count = rows.size() << params.division.pack_shift,
                   .out_batch = batch * params.division.splits + split,
                   .first_key = tile * F::kKeys,
-                  .mask_slice = slice},
+                  .mask_slice = slice,
+                  .kv_head = kv_head,
+                  .key_scale = F::ScoreProduct::key_scale(params, batch, kv_head, tile)},
                  kind);
     }
     if (params.items <= hw::block_count()) break;
@@ -91,8 +94,8 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
-  const auto keys_of = [group = params.size.group_size()](const ForwardStep& step) {
-    return corner(step.batch, step.first_key, step.head / group);
+  const auto load_keys = [&](const ForwardStep& step) {
+    refill(keys, shared.keys, params.maps.k, corner(step.batch, step.first_key, step.kv_head));
   };
   const auto load_queries = [&](const ForwardStep& step) {
     refill(queries, shared.queries, params.maps.q,
@@ -104,13 +107,12 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
 
   ForwardStep step = queue.pop();
   load_queries(step);
-  // Survives "skip wait": a ring's first stage is free from the start.
-  refill(keys, shared.keys, params.maps.k, keys_of(step));
+  load_keys(step);
   while (!step.flags.stop()) {
     const ForwardStep next = queue.pop();
-    if (!next.flags.stop()) refill(keys, shared.keys, params.maps.k, keys_of(next));
+    if (!next.flags.stop()) load_keys(next);
     if (kQueriesFirst && next.flags.first()) load_queries(next);
-    refill(values, shared.values, params.maps.v, keys_of(step));
+    refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step));
     if (!kQueriesFirst && next.flags.first()) load_queries(next);
     step = next;
   }

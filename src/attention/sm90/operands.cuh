@@ -48,16 +48,20 @@ hw::TensorMap map_operand(const Operand& operand, int batch, int rows, int heads
   return hw::make_tensor_map(spec);
 }
 
+// A dense [batch, heads, rows, channels] array.
+inline Operand head_after_head(void* data, std::int64_t heads, std::int64_t rows, int channels) {
+  return {data, heads * rows * channels, channels, rows * channels};
+}
+
 struct InputMaps {
   hw::TensorMap q, k, v;
 };
 
 template <class QueryTile, class KeyTile, class ValueTile>
-InputMaps map_inputs(const ForwardProblem& problem, int pack_shift = 0) {
+InputMaps map_inputs(const ForwardProblem& problem) {
   const Extents& size = problem.size;
   return {
-      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim,
-                             pack_shift),
+      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim),
       map_operand<KeyTile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim),
       map_operand<ValueTile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim)};
 }

@@ -8,17 +8,41 @@ namespace tilesieve::attn::sm90 {
 
 using RowPair = hw::Array<float, 2>;
 
+TS_DEVICE float quad_max(float value) {
+  value = hw::max(value, hw::shuffle_xor(value, 1));
+  return hw::max(value, hw::shuffle_xor(value, 2));
+}
+
+TS_DEVICE float quad_sum(float value) {
+  value += hw::shuffle_xor(value, 1);
+  return value + hw::shuffle_xor(value, 2);
+}
+
 template <int kColumns>
 TS_DEVICE void scale_rows(hw::Accumulator<kColumns>& values, const RowPair& factors) {
   TS_UNROLL
   for (int i = 0; i < values.kSize; ++i) values[i] *= factors[row_of_element(i)];
 }
 
+// A score's weight is 2^(factor * score + offset). Factors are positive.
+struct Exponent {
+  RowPair factor;
+  RowPair offset{-0.F, -0.F};  // adding it changes no bit, so the compiler leaves it out
+};
+
+// As powers of two: a shift puts its row's largest weight at `lifted`, and follows the maximum only
+// once a weight passes `highest`. So most steps skip the shuffles and the rescaling of the output.
+struct WeightRange {
+  float lifted;
+  float highest;
+};
+
 class RunningSoftmax {
  public:
   struct Totals {
     RowPair normaliser;
     RowPair lse;
+    RowPair sum;  // of the weights
   };
 
   TS_DEVICE void reset() {
@@ -29,22 +53,25 @@ class RunningSoftmax {
   // Replaces scores by their weights. Returns whether the warp changed its shifts, in which case
   // all that was summed with earlier weights must be multiplied by `correction`.
   template <int kColumns>
-  TS_DEVICE bool weigh(hw::Accumulator<kColumns>& scores, float to_exponent, RowPair& correction) {
+  TS_DEVICE bool weigh(hw::Accumulator<kColumns>& scores, const Exponent& exponent,
+                       WeightRange range, RowPair& correction) {
+    const auto exponent_of = [&](float score, int row) {
+      return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
+    };
     RowPair largest{scores[0], scores[2]};
     TS_UNROLL
     for (int i = 1; i < scores.kSize; ++i) {
       if (i != 2) largest[row_of_element(i)] = hw::max(largest[row_of_element(i)], scores[i]);
     }
-    const bool shifted =
-        hw::warp_any(hw::max(hw::fma(largest[0], to_exponent, -shift_[0]),
-                             hw::fma(largest[1], to_exponent, -shift_[1])) > kHeadroom);
+    const bool shifted = hw::warp_any(
+        hw::max(exponent_of(largest[0], 0), exponent_of(largest[1], 1)) > range.highest);
     if (shifted) {
       TS_UNROLL
       for (int row = 0; row < 2; ++row) {
         // Each row decides for itself, so that its bits do not depend on its neighbours.
         const float top = quad_max(largest[row]);
-        const bool outgrown = hw::fma(top, to_exponent, -shift_[row]) > kHeadroom;
-        const float shift = outgrown ? top * to_exponent : shift_[row];
+        const float anew = hw::fma(top, exponent.factor[row], exponent.offset[row] - range.lifted);
+        const float shift = exponent_of(top, row) > range.highest ? anew : shift_[row];
         correction[row] = hw::exp2(shift_[row] - shift);
         sum_[row] *= correction[row];
         shift_[row] = shift;
@@ -53,7 +80,7 @@ class RunningSoftmax {
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
       const int row = row_of_element(i);
-      scores[i] = hw::exp2(hw::fma(scores[i], to_exponent, -shift_[row]));
+      scores[i] = hw::exp2(exponent_of(scores[i], row));
       sum_[row] += scores[i];
     }
     return shifted;
@@ -68,6 +95,7 @@ class RunningSoftmax {
       const float shift = hw::max(shift_[row], sink * kLog2E);
       const float correction = hw::exp2(shift_[row] - shift);
       const float total = hw::fma(sum, correction, hw::exp2(sink * kLog2E - shift));
+      totals.sum[row] = sum;
       totals.normaliser[row] = sum == 0 ? 0 : correction * hw::reciprocal(total);
       totals.lse[row] = sum == 0 ? sink : (shift + hw::log2(total)) * kLn2;
     }
@@ -75,20 +103,6 @@ class RunningSoftmax {
   }
 
  private:
-  // A shift follows its row's maximum only once that is 2^8 ahead. Such weights still fit fp16,
-  // and after the first tile most steps skip the shuffles and the rescaling of the output.
-  static constexpr float kHeadroom = 8;
-
-  static TS_DEVICE float quad_max(float value) {
-    value = hw::max(value, hw::shuffle_xor(value, 1));
-    return hw::max(value, hw::shuffle_xor(value, 2));
-  }
-
-  static TS_DEVICE float quad_sum(float value) {
-    value += hw::shuffle_xor(value, 1);
-    return value + hw::shuffle_xor(value, 2);
-  }
-
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
   RowPair sum_{0, 0};                  // of this thread's columns
 };

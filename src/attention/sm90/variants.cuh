@@ -17,6 +17,21 @@ inline constexpr std::array kForwardShapes{
     ForwardShape{.head_dim = 256, .value_dim = 256, .keys = 64, .query_stages = 1},
 };
 
+inline constexpr std::array kEightBitShapes{
+    ForwardShape{.head_dim = 64,
+                 .value_dim = 64,
+                 .keys = 128,
+                 .query_stages = 1,
+                 .key_stages = 3,
+                 .queries_in_registers = true},
+    ForwardShape{.head_dim = 128,
+                 .value_dim = 128,
+                 .keys = 128,
+                 .query_stages = 1,
+                 .key_stages = 3,
+                 .queries_in_registers = true},
+};
+
 inline constexpr std::array kBackwardShapes{
     BackwardShape{.head_dim = 64, .value_dim = 64, .rows = 128},
     BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64},
@@ -50,6 +65,8 @@ auto with_shape(const Extents& size, Visit visit) {
 // Each has a translation unit of its own, so that they compile in parallel.
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream);
+void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                   Stream stream);
 void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                   Stream stream);
 

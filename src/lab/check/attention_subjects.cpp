@@ -50,6 +50,7 @@ struct Variant {
   DType dtype;
   int head_dim;
   int value_dim;
+  Precision precision = Precision::kNative;
 };
 
 mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
@@ -88,6 +89,7 @@ class Call {
                   workload.kv_heads,
                   variant.head_dim - trimmed,
                   variant.value_dim - trimmed};
+    call_.precision = variant.precision;
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
   }
@@ -194,6 +196,15 @@ const RegisterSubjects kAttention([] {
          {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
       all.push_back(attention_subject("forward", &Call::forward, {dtype, head_dim, value_dim}));
       all.push_back(attention_subject("backward", &Call::backward, {dtype, head_dim, value_dim}));
+    }
+  }
+  for (const auto& [kernel, precision] :
+       {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      for (const int dim : {64, 128}) {
+        all.push_back(attention_subject(kernel, &Call::forward, {dtype, dim, dim, precision}));
+        all.back().distinct &= dim == 128;
+      }
     }
   }
   return all;

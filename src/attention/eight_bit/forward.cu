@@ -1,0 +1,39 @@
+// The 8-bit modes on Hopper: the forward kernel with other products, after the quantising kernels.
+#include <cstddef>
+
+#include "attention/eight_bit/fp8_output.cuh"
+#include "attention/eight_bit/int8_scores.cuh"
+#include "attention/sm90/forward.cuh"
+#include "attention/sm90/variants.cuh"
+
+namespace tilesieve::attn::sm90 {
+namespace {
+
+// The workspace holds the ticket counter, then the quantised operands.
+template <class Element, ForwardShape kShape, template <class, ForwardShape> class OutputOf>
+void launch_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                      Stream stream) {
+  const auto quantised =
+      eight_bit::Quantised::in(static_cast<std::byte*>(workspace) + kTicketBytes, problem);
+  eight_bit::quantise(problem, plan, quantised, stream);
+  launch_forward<Forward<Element, kShape, Int8Scores, OutputOf>>(problem, plan, workspace, stream,
+                                                                 quantised);
+}
+
+}  // namespace
+
+void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                   Stream stream) {
+  with_shape<kEightBitShapes>(problem.size, [&]<ForwardShape kShape> {
+    const auto launch = [&]<class Element>(Element) {
+      if (problem.precision == Precision::kInt8Fp8) {
+        launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
+      } else {
+        launch_eight_bit<Element, kShape, NativeOutput>(problem, plan, workspace, stream);
+      }
+    };
+    problem.dtype == DType::kFloat16 ? launch(Float16{}) : launch(BFloat16{});
+  });
+}
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,115 @@
+// scores = Q K^T in int8, for the Hopper forward kernel. The math warps quantise their own queries.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "attention/eight_bit/codes.cuh"
+#include "attention/sm90/forward_products.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+template <class Element, ForwardShape kShape>
+class Int8Scores {
+ public:
+  static_assert(kShape.keys == eight_bit::kTileKeys && kShape.queries_in_registers);
+  // A tile's rows are 128 bytes, of which a smaller head dim uses the first.
+  using KeyTile = hw::Tile<std::int8_t, kShape.keys, eight_bit::kMaxChannels>;
+  using Scores = hw::Accumulator<kShape.keys>;
+
+  static hw::TensorMap map_keys(const ForwardProblem& problem,
+                                const eight_bit::Quantised& quantised) {
+    const Extents& size = problem.size;
+    return map_operand<KeyTile>(
+        head_after_head(quantised.keys, size.kv_heads, size.kv_len, quantised.key_stride),
+        size.batch, size.kv_len, size.kv_heads, size.head_dim);
+  }
+
+  static TS_DEVICE float key_scale(const ForwardParams& params, int batch, int kv_head, int tile) {
+    const eight_bit::Quantised& quantised = params.quantised;
+    if (tile >= quantised.tiles) return 1;
+    return hw::load_constant(quantised.key_scales +
+                             eight_bit::slot_of(params.size, batch, kv_head) * quantised.tiles +
+                             tile);
+  }
+
+  // Rounds each row with a scale of its own. Its product with K's mean, which the keys have lost,
+  // is taken before the rounding.
+  template <class QueryTile>
+  TS_DEVICE void hold_queries(const ForwardParams& params, const ForwardStep& step,
+                              const QueryTile& tile, int first_row) {
+    // A lane holds four channels of every 16. Odd rows read neighbouring steps in the other order,
+    // which keeps them out of the even rows' banks.
+    const int lane = late_lane();
+    const bool swapped = lane / 4 % 2 != 0;
+    const auto channel_of = [&](int part) {
+      return 16 * (part ^ (swapped ? 2 : 0)) + lane % 4 * 4;
+    };
+    const float* means =
+        params.quantised.key_means +
+        eight_bit::slot_of(params.size, step.batch, step.kv_head) * eight_bit::kMaxChannels;
+
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      hw::Array<eight_bit::Four, 2 * kSteps> parts;
+      float largest = 0;
+      float with_mean = 0;
+      TS_UNROLL
+      for (int part = 0; part < 2 * kSteps; ++part) {
+        const auto words = hw::load_shared<hw::Vector<std::uint32_t, 2>>(
+            tile.at(first_row + lane / 4 + 8 * row, channel_of(part)));
+        const auto mean =
+            hw::load_constant(reinterpret_cast<const eight_bit::Four*>(means + channel_of(part)));
+        parts[part] = eight_bit::unpack_four<Element>(words[0], words[1]);
+        largest = eight_bit::largest_magnitude(largest, parts[part]);
+        TS_UNROLL
+        for (int i = 0; i < 4; ++i) with_mean = hw::fma(parts[part][i], mean[i], with_mean);
+      }
+      const float scale = eight_bit::scale_for(quad_max(largest), eight_bit::kLargestInt8);
+      const float to_unit = params.scale.capped ? params.scale.to_tanh : params.scale.to_exponent;
+      row_scale_[row] = scale * to_unit;
+      offset_[row] = quad_sum(with_mean) * to_unit;
+
+      const float factor = hw::reciprocal(scale);
+      TS_UNROLL
+      for (int part = 0; part < 2 * kSteps; ++part) {
+        const std::uint32_t own = eight_bit::int8_codes(parts[part], factor);
+        const std::uint32_t other = eight_bit::int8_codes(parts[part ^ 2], factor);
+        queries_[part / 2][part % 2 * 2 + row] = swapped ? other : own;
+      }
+    }
+  }
+
+  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys) {
+    hw::pin(queries_);
+    hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
+  }
+
+  // The scales cost nothing: they ride on the multiply-add before the exponential.
+  TS_DEVICE Exponent finish(const ForwardParams& params, const ForwardStep& step, Scores& scores) {
+    hw::pin(sums_);
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = static_cast<float>(sums_[i]);
+    const RowPair factor{hw::max(row_scale_[0] * step.key_scale, kLeastFactor),
+                         hw::max(row_scale_[1] * step.key_scale, kLeastFactor)};
+    if (!params.scale.capped) return {factor, offset_};
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      scores[i] =
+          hw::tanh(hw::fma(scores[i], factor[row_of_element(i)], offset_[row_of_element(i)]));
+    }
+    return {{params.scale.to_exponent, params.scale.to_exponent}};
+  }
+
+ private:
+  static constexpr int kSteps = kShape.head_dim / hw::kWgmmaDepthBytes;
+  // A hidden score is -inf, which must not meet a factor that has underflowed to 0.
+  static constexpr float kLeastFactor = std::numeric_limits<float>::min();
+
+  hw::Array<hw::Fragment<std::int8_t>, kSteps> queries_;
+  hw::Accumulator<kShape.keys, int> sums_;
+  RowPair row_scale_{};
+  RowPair offset_{};
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,233 @@
+"""precision="int8" and "int8_fp8"."""
+
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+
+import oracle
+import tilesieve as ts
+from mask_cases import MASKS
+from oracle import BF16, FP16, FP32, device_of, inputs
+
+LIMITS = {"int8": 0.015, "int8_fp8": 0.04}
+TILE = 128
+
+
+@pytest.fixture(params=LIMITS)
+def precision(request):
+    return request.param
+
+
+def attend(backend, precision, *arguments, **options):
+    with oracle.poisoned_allocations():
+        return ts.attention(
+            *arguments, return_lse=True, backend=backend, precision=precision, **options
+        )
+
+
+def relative_error(got, want):
+    return float((got.double() - want).norm() / want.norm())
+
+
+def check(backend, precision, q, k, v, mask=None, rule=None, **options):
+    """Holds a call to its mode's limits, and returns its error."""
+    out, lse = attend(backend, precision, q, k, v, mask, **options)
+    band = {name: options.pop(name) for name in ("causal", "window") if name in options}
+    visible = oracle.visibility(q, k, rule, **band)
+    want, want_lse = oracle.exact_forward(q, k, v, visible, **options)
+    torch.testing.assert_close(lse.double(), want_lse, rtol=0, atol=0.05)
+    blind = ~visible.any(-1).expand(lse.shape).transpose(1, 2)
+    assert not out[blind].any()
+    error = relative_error(out, want)
+    assert error <= LIMITS[precision]
+    return error
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("dims", [64, 128, (72, 40), (20, 100)])
+def test_head_dims(backend, precision, dims, dtype):
+    error = check(backend, precision, *inputs(backend, 1, 130, 200, dims=dims, dtype=dtype))
+    assert error > LIMITS[precision] / 3, "this is too exact for 8 bits"
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_every_mask(backend, precision, name):
+    mask, rule = MASKS[name](2, 270, device_of(backend))
+    check(backend, precision, *inputs(backend, 2, 270, heads=1), mask, rule)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "options"),
+    [
+        (1, 700, {}),
+        (300, 100, {"causal": True}),
+        (100, 400, {"window": (50, 20)}),
+        (140, 200, {"softcap": 2.0}),
+        (140, 200, {"scale": -0.1}),
+        (140, 200, {"scale": 0.0, "causal": True}),
+    ],
+)
+def test_options_with_grouped_heads_and_sinks(backend, precision, q_len, kv_len, options):
+    q, k, v = inputs(backend, 2, q_len, kv_len, heads=4, kv_heads=2)
+    sinks = torch.tensor([3, -math.inf, 0, 5], device=q.device)
+    out, _ = attend(backend, precision, q, k, v, sinks=sinks, **options)
+    assert out.isfinite().all()
+    # With one row, too few errors are averaged for the limit to be sure.
+    if q_len == 1:
+        want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k), sinks=sinks)
+        assert relative_error(out, want) <= 1.2 * LIMITS[precision]
+    else:
+        check(backend, precision, q, k, v, sinks=sinks, **options)
+
+
+def test_varlen(backend, precision):
+    q, k, v = inputs(backend, 1, 400)
+    offsets = [0, 30, 30, 290, 390]
+    out = ts.attention_varlen(
+        *(x[0] for x in (q, k, v)),
+        torch.tensor(offsets, device=q.device),
+        causal=True,
+        backend=backend,
+        precision=precision,
+    )
+
+    def rule(i, j):
+        return sum((j >= start) & (j <= i) & (i < end) for start, end in pairwise(offsets)).bool()
+
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k, rule))
+    assert relative_error(out, want[0]) <= LIMITS[precision]
+
+
+def test_no_keys(backend, precision):
+    out, lse = attend(backend, precision, *inputs(backend, 1, 5, 0))
+    assert not out.any()
+    assert (lse == -math.inf).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 50.0}])
+def test_an_offset_in_k_costs_no_accuracy(backend, precision, options):
+    q, k, v = inputs(backend, 1, 130, 300, dims=128, dtype=FP16)
+    options = options | {"sinks": torch.full((2,), 4.0, device=q.device)}
+    plain = check(backend, precision, q, k, v, **options)
+    k[..., ::16] += 20
+    assert check(backend, precision, q, k, v, **options) <= 1.1 * plain
+
+
+def test_an_offset_in_v_costs_no_accuracy(backend):
+    q, k, v = inputs(backend, 1, 130, 300, dtype=FP16)
+    v[..., ::8] += 8
+    out, _ = attend(backend, "int8_fp8", q, k, v)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    assert (out - want).norm() <= 0.042 * (want - want.mean(1, keepdim=True)).norm() * 1.3
+
+
+@pytest.mark.parametrize("flat", ["q", "k", "a channel of v"])
+def test_operands_with_nothing_to_scale(backend, precision, flat):
+    q, k, v = inputs(backend, 1, 150, 200)
+    if flat == "q":
+        q.zero_()
+    elif flat == "k":
+        k.copy_(k[:, :1].clone())
+    else:
+        v[..., 3] = 0
+    check(backend, precision, q, k, v, causal=True)
+    assert attend(backend, precision, q, k, v)[0][..., 3].any() == (flat != "a channel of v")
+
+
+def test_a_long_sum_of_ones(fast_backend, precision):
+    q, k, v = inputs(fast_backend, 1, 3, 131072, heads=1)
+    out, lse = attend(fast_backend, precision, q.zero_(), k, v.fill_(1))
+    assert (out.float() - 1).abs().max() <= 2**-8
+    assert (lse - math.log(131072)).abs().max() <= 1e-3
+
+
+def test_a_long_sum_that_the_mean_does_not_hold(fast_backend):
+    """Left in the tensor cores, a sum of equal FP8 terms stops growing."""
+    q, k, v = inputs(fast_backend, 1, 65537, 131072, heads=1, dims=8)
+    v.fill_(1)[:, 65536:] = -1
+    rows = torch.zeros(131072, dtype=torch.int32, device=q.device)
+    rows[:65536], rows[65536:] = 2, 1  # row 0 sees all keys, and row 1 the first half
+    mask = ts.Mask.from_row_indices(torch.stack([rows, rows * 0], -1)[None, None], causal=False)
+    out, _ = attend(fast_backend, "int8_fp8", q[:, :2].zero_(), k, v, mask)
+    assert (out[0, :, 0, 0].float().cpu() - torch.tensor([0, 1])).abs().max() <= 0.04
+
+
+@pytest.mark.parametrize("hidden_by", ["padding", "window", "every head of the group"])
+def test_keys_hidden_from_all_rows_change_no_bit(backend, precision, hidden_by):
+    q, k, v = inputs(backend, 2, 100, 330, heads=4, kv_heads=2)
+    keys = torch.arange(330, device=q.device)
+    if hidden_by == "padding":
+        hidden = (keys < 150) | (keys % 7 == 0)
+        options = {"mask": ts.Mask.padding(~hidden[None])}
+    elif hidden_by == "window":
+        hidden = keys < 190
+        options = {"window": (40, None)}
+    else:
+        by_head = keys % torch.tensor([2, 3, 3, 2], device=q.device)[:, None] == 0
+        hidden = keys % 6 == 0
+        indices = torch.stack([~by_head * 100, by_head * 0], -1)[None]
+        options = {"mask": ts.Mask.from_row_indices(indices, causal=False)}
+        check(backend, precision, q, k, v, rule=lambda i, j: ~by_head[:, None], **options)
+    before = attend(backend, precision, q, k, v, **options)
+    for value in (1e4, torch.finfo(BF16).min):
+        k[:, hidden], v[:, hidden] = value, value
+        assert all(map(torch.equal, attend(backend, precision, q, k, v, **options), before))
+
+
+@pytest.mark.parametrize("tiles", [1, 2, 3, 4, 5, 8, 9, 17, 32])
+def test_every_depth_of_the_pipeline(backend, precision, tiles):
+    """Scores grow along the keys, so that every stage rescales what it holds."""
+    on_gpu = backend == "sm90"
+    q, k, v = inputs(
+        backend, 1, 1024 if on_gpu else TILE, tiles * TILE, 40 if on_gpu else 1, dims=128
+    )
+    q[..., 0] = 3
+    k[..., 0] = torch.linspace(-3, 3, tiles * TILE, device=k.device)[:, None]
+    out, lse = attend(backend, precision, q, k, v, scale=0.1)
+    want, _ = oracle.exact_forward(q[:, :TILE], k, v, oracle.visibility(q[:, :TILE], k), scale=0.1)
+    assert relative_error(out[:, :TILE], want) <= 1.1 * LIMITS[precision]
+    for _ in range(1000 if on_gpu else 1):
+        again = ts.attention(
+            q, k, v, scale=0.1, return_lse=True, backend=backend, precision=precision
+        )
+        assert all(map(torch.equal, again, (out, lse)))
+
+
+def test_a_shift_after_a_run_of_tiles_was_stored(backend, precision):
+    q, k, v = inputs(backend, 1, 64, 20 * TILE, heads=1)
+    q[..., 0] = 4
+    k[:, 8 * TILE + 5, :, 0], k[:, 13 * TILE, :, 0], k[:, 16 * TILE, :, 0] = 9, 12, 15
+    out, _ = attend(backend, precision, q, k, v)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    assert relative_error(out, want) <= 2 * LIMITS[precision]
+
+
+def test_huge_logits_stay_finite(backend, precision):
+    q, k, v = inputs(backend)
+    out, lse = attend(backend, precision, q, k, v, scale=1e3, causal=True)
+    assert lse.isfinite().all()
+    assert out.float().abs().max() <= 1.1 * v.abs().max()
+
+
+def test_the_cpu_rounds_as_the_kernel_does():
+    q, k, v = inputs("cpu", 1, 130, 300, dims=128, dtype=FP16)
+    on_cpu, simulated = (attend(backend, "int8", q, k, v)[0] for backend in ("cpu", "sim"))
+    assert relative_error(on_cpu, simulated.double()) <= 0.001
+
+
+def test_fp32_on_the_cpu(precision):
+    check("cpu", precision, *inputs("cpu", dtype=FP32))
+
+
+def test_refusals(backend, precision):
+    q, k, v = inputs(backend, dims=(192, 128))
+    with pytest.raises(ValueError, match=f"'{precision}' accepts head dims up to 128, got 192"):
+        attend(backend, precision, q, k, v)
+    q, k, v = inputs(backend, q_len=4)
+    v.requires_grad_()
+    with pytest.raises(ValueError, match=r"forward only.*no_grad"):
+        attend(backend, precision, q, k, v)
+    with torch.no_grad():
+        assert not attend(backend, precision, q, k, v)[0].requires_grad
