@@ -145,3 +145,15 @@ def test_a_case_too_large_for_memory_is_skipped(bench):
     rows = json.loads(bench("--mask", "full", "--batch", "16000000", "--json").out)["rows"]
     assert {row["status"] for row in rows} == {"skipped"}
     assert "GiB of memory" in rows[0]["note"]
+
+
+def test_eight_bit_precisions_run_beside_native(bench):
+    both = "--precision", "int8,int8_fp8"
+    report = json.loads(bench(*both, "--mask", "causal", "--json").out)
+    rows = {row["method"]: row for row in report["rows"]}
+    errors = [rows[f"tilesieve{mode}"]["error"] for mode in ("", "-int8", "-int8_fp8")]
+    assert errors == sorted(set(errors))
+    assert all(row["status"] == "ok" and not row["backward_ms"] for row in rows.values())
+    pairs = {(each["method"], each["peer"]) for each in report["summary"]}
+    assert {("tilesieve-int8", "tilesieve"), ("tilesieve-int8_fp8", "sdpa")} <= pairs
+    assert "forward only" in bench(*both, "--backward", "--overwrite", status=2).err

@@ -139,3 +139,12 @@ def test_a_users_arrays_and_expected_output(tmp_path, capsys):
 )
 def test_bad_input_names_the_cause(capsys, arguments, message):
     assert message in run(capsys, *arguments.split(), status=2)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("int8", 0.005), ("int8_fp8", 0.02)])
+def test_eight_bit_precisions(capsys, precision, least):
+    (case,) = run(capsys, *SMALL, "--precision", precision)
+    assert case["checks"][0]["name"] == "out"
+    assert least < case["checks"][0]["error"] < 3 * least
+    assert "forward only" in run(capsys, *SMALL, "--precision", precision, "--backward", status=2)
+    assert "one of native, int8" in run(capsys, *SMALL, "--precision", "int4", status=2)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilesieve import _native
+from tilesieve._lab import precisions
 
 Array = NDArray[Any]
 
@@ -162,6 +163,19 @@ class Expectation:
             tolerance = self.tolerances[name]
             verdicts.append(Verdict(name, error, tolerance, error <= tolerance))
         return verdicts
+
+    def check_eight_bit(self, precision: str, out: Array, lse: Array) -> list[Verdict]:
+        """Judges by that mode's limits. The error of `out` is a relative L2 distance."""
+        wanted = self.values["out"]
+        distance = np.linalg.norm(to_float(out[np.ix_(*self._selections["out"])]) - wanted)
+        error = float(distance / max(float(np.linalg.norm(wanted)), 1e-300))
+        error = math.inf if math.isnan(error) else error
+        limit = precisions.relative_l2_limit(precision, int(wanted.any(-1).sum()))
+        lse_error = self.check(lse=lse)[0].error
+        return [
+            Verdict("out", error, limit, error <= limit),
+            Verdict("lse", lse_error, precisions.LSE_LIMIT, lse_error <= precisions.LSE_LIMIT),
+        ]
 
 
 def expect(case: Case, sample: Sample | None = None) -> Expectation:

@@ -70,7 +70,7 @@ def _nans(shape: tuple[int, ...], dtype: np.dtype[Any], device: str) -> Array:
 
 
 class Trial:
-    def __init__(self, call: reference.Case, backend: str) -> None:
+    def __init__(self, call: reference.Case, backend: str, precision: str = "native") -> None:
         self._call, self._backend = call, backend
         self._device = device = machine.device_of(backend)
         q, k, v, sinks, self._d_out, indices = (
@@ -81,7 +81,7 @@ class Trial:
         causal, mask = call.causal, None
         if indices is not None:
             causal, mask = False, ts.Mask.from_row_indices(indices, causal)
-        self._options = _ops.Options(mask=mask, causal=causal, backend=backend)
+        self._options = _ops.Options(mask=mask, causal=causal, backend=backend, precision=precision)
         self._results: dict[str, Array] = {}
         self._last_seconds = (math.inf, math.inf)
 
@@ -129,7 +129,10 @@ class Trial:
                 call, results = replace(call, d_out=d_out), self.run(to_device(d_out, self._device))
         results = results or self.run()
         expectation = reference.expect(call, sample)
-        verdicts = expectation.check(**{name: results[name] for name in expectation.values})
+        if (precision := self._options.precision) == "native":
+            verdicts = expectation.check(**{name: results[name] for name in expectation.values})
+        else:
+            verdicts = expectation.check_eight_bit(precision, results["out"], results["lse"])
         return [
             verdict._replace(error=math.inf, passed=False)
             if np.isnan(reference.to_float(results[verdict.name])).any()

@@ -11,13 +11,13 @@ from typing import Annotated
 
 import typer
 
-from tilesieve._lab import machine
+from tilesieve._lab import machine, precisions
 from tilesieve._lab.bench import results as rows
 from tilesieve._lab.bench.results import Result, Setting
 from tilesieve._lab.bench.session import MEASURE, Platform, Session
 from tilesieve._lab.bench.suites import (
     OPTIONAL_PEERS,
-    OURS,
+    OUR_METHODS,
     PEERS,
     SUITES,
     Choices,
@@ -46,6 +46,10 @@ def command(
         list[str] | None, typer.Option(help=f"Some of {', '.join(PEERS)}; or none.")
     ] = None,
     backend: options.Backend = "auto",
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(help="int8, int8_fp8 or both, beside native. They are forward only."),
+    ] = None,
     mask: options.Masks = None,
     length: options.Lengths = None,
     packing: options.Packings = None,
@@ -58,8 +62,12 @@ def command(
     dtype: options.DType = None,
     sinks: options.Sinks = False,
     backward: Annotated[
-        bool, typer.Option("--backward/--forward-only", help="Time the backward pass too.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            "--backward/--forward-only",
+            help="Time the backward pass too; the default, unless in 8 bits.",
+        ),
+    ] = None,
     rounds: Annotated[
         int | None, typer.Option(min=1, help="Timed turns of each method; by default 5 to 60.")
     ] = None,
@@ -91,6 +99,11 @@ def command(
     )
     names = _among("--suite", options.words(suite), SUITES)
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])
+    modes = {"native", *_among("--precision", options.words(precision), precisions.NAMES)}
+    ours = [method for method, mode in OUR_METHODS.items() if mode in modes]
+    if backward and len(modes) > 1:
+        raise ValueError("the 8-bit modes of --precision are forward only; leave out --backward")
+    backward = len(modes) == 1 if backward is None else backward
     output, kept = _open_output(output, resume, overwrite)
     if importlib.util.find_spec("torch") is None:
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
@@ -102,7 +115,7 @@ def command(
         session = Session(worker, backend, backward, rounds)
         jobs: Jobs = {}
         for name, its_cases in cases.items():
-            methods = [OURS, *_peers(named_peers, SUITES[name], session.platform)]
+            methods = [*ours, *_peers(named_peers, SUITES[name], session.platform)]
             for case in its_cases:
                 jobs.setdefault(case, [method for method in methods if can_express(method, case)])
         _require_same_platform(kept, session.platform, output)
@@ -114,7 +127,7 @@ def command(
     else:
         print_report(results)
     note(f"The rows are in {output}")
-    if any(r.method == OURS and r.measured.status in (rows.WRONG, rows.FAILED) for r in results):
+    if any(r.method in ours and r.measured.status in (rows.WRONG, rows.FAILED) for r in results):
         raise typer.Exit(CHECK_FAILED)
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tilesieve._lab.bench.results import OK, PASSES, Result, Setting
-from tilesieve._lab.bench.suites import OURS
-from tilesieve._lab.bench.summary import compare
+from tilesieve._lab.bench.suites import OUR_METHODS, OURS
+from tilesieve._lab.bench.summary import Comparison, compare
 from tilesieve.cli._output import print_table, say, significant
 
 
@@ -18,14 +18,21 @@ def _speeds(result: Result | None, passes: Sequence[str]) -> str:
 
 
 def _speed_ups(methods: dict[str, Result], passes: Sequence[str]) -> str:
-    """Against the fastest peer of each pass."""
+    """Our fastest precision against the fastest peer, in each pass."""
     ratios = []
     for which in passes:
         times = {name: result.milliseconds(which) for name, result in methods.items()}
-        ours, theirs = times.pop(OURS, None), [time for time in times.values() if time]
+        ours = [time for name, time in times.items() if time and name in OUR_METHODS]
+        theirs = [time for name, time in times.items() if time and name not in OUR_METHODS]
         if ours and theirs:
-            ratios.append(f"{min(theirs) / ours:.2f}")
+            ratios.append(f"{min(theirs) / min(ours):.2f}")
     return " / ".join(ratios)
+
+
+def _against(comparison: Comparison) -> str:
+    if comparison.method == OURS:
+        return comparison.peer
+    return f"{comparison.peer} (ours in {OUR_METHODS[comparison.method]})"
 
 
 def print_report(results: Sequence[Result]) -> None:
@@ -66,7 +73,7 @@ def print_report(results: Sequence[Result]) -> None:
             ["suite", "heads", "against", "pass", "rows", "geometric mean", "worst", "worst row"],
             (
                 [
-                    *(each.suite, each.heads, each.peer, each.which, each.rows),
+                    *(each.suite, each.heads, _against(each), each.which, each.rows),
                     *(f"{each.geometric_mean:.2f}x", f"{each.worst:.2f}x", each.worst_row),
                 ]
                 for each in comparisons

@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from tilesieve._lab import machine, reference, saved_cases, trial
+from tilesieve._lab import machine, precisions, reference, saved_cases, trial
 from tilesieve._lab.bench.suites import Choices, Heads, Suite, cases_of
 from tilesieve._lab.files import require_writable
 from tilesieve._lab.reference import Verdict
@@ -82,6 +82,9 @@ def command(
     sinks: options.Sinks = False,
     backward: Annotated[bool, typer.Option("--backward", help="Gradients too.")] = False,
     backend: options.Backend = "auto",
+    precision: Annotated[
+        str, typer.Option(help="native, int8 or int8_fp8. The 8-bit modes are forward only.")
+    ] = "native",
     cases: Annotated[
         str | None,
         typer.Option(help="One-head cases, `HEAD_SIZE,S0,S1[,TILE_Q[,TILE_KV]];...`; or built-in."),
@@ -105,6 +108,10 @@ def command(
     """
     backend = machine.require_backend(backend)
     dtype = require_dtype(dtype) if dtype else None
+    if precisions.require_name(precision) != "native" and backward:
+        raise ValueError(
+            f"--precision {precision} is forward only, so it cannot go with --backward"
+        )
     shaping = {"mask": mask, "length": length, "documents": documents, "packing": packing}
     shaping_too = {"batch": batch, "heads": heads, "kv-heads": kv_heads, "head-dim": head_dim}
     given = {**shaping, **shaping_too, "dv": dv, "sinks": sinks}
@@ -139,8 +146,8 @@ def command(
     with progress(len(jobs)) as start:
         for job in jobs:
             start(job.name)
-            outcomes.append(_run(job, backend, save))
-    (_print_json if as_json else _print_table)(outcomes, backend)
+            outcomes.append(_run(job, backend, precision, save))
+    (_print_json if as_json else _print_table)(outcomes, backend, precision)
     if not all(outcome.passed for outcome in outcomes):
         raise typer.Exit(CHECK_FAILED)
 
@@ -199,11 +206,13 @@ def _against_files(job: Job, results: trial.Arrays, call: reference.Case) -> lis
     return verdicts
 
 
-def _run(job: Job, backend: str, save: Path | None) -> Outcome:
+def _run(job: Job, backend: str, precision: str, save: Path | None) -> Outcome:
     call = job.make()
-    attempt = trial.Trial(call, backend)
+    attempt = trial.Trial(call, backend, precision)
     checks = attempt.check()
-    if job.expected:
+    if job.expected and precision != "native":
+        note(f"{precision} is checked against float64, not against {job.name}'s saved results")
+    elif job.expected:
         checks += _against_files(job, attempt.run(), call)
     seconds = attempt.time()
     if save:
@@ -217,7 +226,7 @@ def _run(job: Job, backend: str, save: Path | None) -> Outcome:
     )
 
 
-def _print_json(outcomes: Sequence[Outcome], backend: str) -> None:
+def _print_json(outcomes: Sequence[Outcome], backend: str, precision: str) -> None:
     cases = [
         asdict(outcome)
         | dict(zip(("forward_tflops", "backward_tflops"), outcome.tflops(), strict=True))
@@ -226,10 +235,18 @@ def _print_json(outcomes: Sequence[Outcome], backend: str) -> None:
     ]
     passed = all(outcome.passed for outcome in outcomes)
     device = machine.device_name(backend)
-    print_json({"backend": backend, "device": device, "passed": passed, "cases": cases})
+    print_json(
+        {
+            "backend": backend,
+            "device": device,
+            "precision": precision,
+            "passed": passed,
+            "cases": cases,
+        }
+    )
 
 
-def _row(outcome: Outcome) -> dict[str, str]:
+def _row(outcome: Outcome, precision: str) -> dict[str, str]:
     def pair(*sizes: object) -> str:
         return "/".join(map(str, dict.fromkeys(sizes)))
 
@@ -251,13 +268,16 @@ def _row(outcome: Outcome) -> dict[str, str]:
     if outcome.backward_seconds:
         row["backward ms"] = significant(outcome.backward_seconds * 1e3)
         row["backward TFLOP/s"] = significant(backward)
+    if precision != "native":
+        row["L2 error"] = significant(outcome.checks[0].error)
     verdict = "ok" if outcome.checked_whole else "ok (sampled)"
     return row | {"check": verdict if outcome.passed else "WRONG"}
 
 
-def _print_table(outcomes: Sequence[Outcome], backend: str) -> None:
-    say(f"{backend} on {machine.device_name(backend)}")
-    rows = [_row(outcome) for outcome in outcomes]
+def _print_table(outcomes: Sequence[Outcome], backend: str, precision: str) -> None:
+    mode = "" if precision == "native" else f", {precision}"
+    say(f"{backend} on {machine.device_name(backend)}{mode}")
+    rows = [_row(outcome, precision) for outcome in outcomes]
     print_table(list(rows[0]), (list(row.values()) for row in rows), left=(0, len(rows[0]) - 1))
     failures = [
         (each.name, check) for each in outcomes for check in each.checks if not check.passed

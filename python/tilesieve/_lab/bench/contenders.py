@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
-from tilesieve._lab.bench.suites import OPTIONAL_PEERS, OURS
+from tilesieve._lab.bench.suites import OPTIONAL_PEERS, OUR_METHODS
 from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve._lab.workloads.packings import short_document_lengths
@@ -25,12 +25,12 @@ def indices_of(case: Case, device: str) -> Tensor:
     return torch.from_numpy(case.pattern.indices).to(device)[None, None]
 
 
-def _tilesieve(case: Case, device: str, backend: str) -> Attend:
+def _tilesieve(case: Case, device: str, backend: str, precision: str) -> Attend:
     causal, mask = case.pattern.causal, None
     if case.pattern.indices is not None:
         causal, mask = False, ts.Mask.from_row_indices(indices_of(case, device), causal)
     return lambda q, k, v, sinks=None: ts.attention(
-        q, k, v, mask, causal=causal, sinks=sinks, backend=backend
+        q, k, v, mask, causal=causal, sinks=sinks, backend=backend, precision=precision
     )
 
 
@@ -75,8 +75,8 @@ def _flash_attention(case: Case, device: str, module_name: str) -> Attend:
 
 
 def _prepare(name: str, case: Case, device: str, backend: str) -> Attend:
-    if name == OURS:
-        return _tilesieve(case, device, backend)
+    if name in OUR_METHODS:
+        return _tilesieve(case, device, backend, OUR_METHODS[name])
     if name == "flex":
         from tilesieve._lab.bench import flex  # takes seconds
 
@@ -92,6 +92,7 @@ class Contender:
     def __init__(
         self, name: str, case: Case, inputs: dict[str, Tensor], backend: str, backward: bool
     ) -> None:
+        self.precision = OUR_METHODS.get(name, "native")
         self._heads_first = name in ("flex", "cudnn", "sdpa")
         self._attend = _prepare(name, case, inputs["q"].device.type, backend)
         self._leaves = [

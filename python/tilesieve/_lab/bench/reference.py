@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from tilesieve._lab import precisions
 from tilesieve._lab.bench.contenders import Contender
 from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import Case, sampled_rows
@@ -18,6 +19,8 @@ from tilesieve._lab.workloads.cases import Case, sampled_rows
 _SCORES_AT_ONCE = 1 << 25
 # About four times what one rounding may do in 16 bits: 2^-8 in bf16, 2^-11 in fp16.
 _RELATIVE_ERROR_LIMITS = {"bf16": 1.5e-2, "fp16": 2e-3, "fp32": 2e-5}
+# In the 8-bit modes, a row that one key dominates errs more than the mean of all rows.
+_WORST_ROW_FACTOR = 4
 
 
 def _probabilities(q: Tensor, k: Tensor, sinks: Tensor, visible: Tensor) -> Tensor:
@@ -99,7 +102,11 @@ class Reference:
             if name == "out":  # rows that see many keys are small, and would vanish in the norm
                 by_row = (actual - expected).norm(dim=-1) / self._row_sizes.clamp(min=1e-4)
                 errors["a row of out"] = float(by_row.max())
-        name = max(errors, key=errors.__getitem__)
-        limit = _RELATIVE_ERROR_LIMITS[self._case.dtype]
+        limits = dict.fromkeys(errors, _RELATIVE_ERROR_LIMITS[self._case.dtype])
+        if contender.precision != "native":
+            limit = precisions.relative_l2_limit(contender.precision, self._row_sizes.numel())
+            limits = {"out": limit, "a row of out": _WORST_ROW_FACTOR * limit}
+        name = max(errors, key=lambda each: errors[each] / limits[each])
+        limit = limits[name]
         fault = f"{name} is off by {errors[name]:.1e}; the limit is {limit:.1e}"
         return errors[name], fault if errors[name] > limit else ""

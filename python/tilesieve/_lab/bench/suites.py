@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from tilesieve._lab import precisions
 from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve._lab.workloads.packings import (
@@ -16,6 +17,8 @@ from tilesieve._lab.workloads.packings import (
 )
 
 OURS = "tilesieve"
+# Our methods, each with its precision.
+OUR_METHODS = {OURS if name == "native" else f"{OURS}-{name}": name for name in precisions.NAMES}
 PEERS = ("flex", "cudnn", "fa3", "fa4", "sdpa")
 OPTIONAL_PEERS = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
 _FLASH_ATTENTION_MASKS = (
@@ -28,7 +31,7 @@ _FLASH_ATTENTION_MASKS = (
 
 
 def can_express(peer: str, case: Case) -> bool:
-    if peer in (OURS, "flex"):
+    if peer in (*OUR_METHODS, "flex"):
         return True
     if case.sinks:
         return False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from tilesieve._lab.bench.results import PASSES, Result
-from tilesieve._lab.bench.suites import OURS
+from tilesieve._lab.bench.suites import OUR_METHODS, OURS
 from tilesieve._lab.workloads import masks
 
 
@@ -22,15 +22,22 @@ class Comparison:
     geometric_mean: float
     worst: float
     worst_row: str
+    method: str = OURS
 
 
 def compare(results: Sequence[Result]) -> list[Comparison]:
     """Speed-ups over the rows that both methods finished, the masked apart from the dense."""
-    ours = {result.setting: result for result in results if result.method == OURS}
+    return [comparison for method in OUR_METHODS for comparison in _compare(results, method)]
+
+
+def _compare(results: Sequence[Result], method: str) -> list[Comparison]:
+    """An 8-bit mode has our native precision among its peers."""
+    left_out = OUR_METHODS.keys() - {OURS} | {method}
+    ours = {result.setting: result for result in results if result.method == method}
     ratios = defaultdict(list)
     for theirs in results:
         setting = theirs.setting
-        if theirs.method == OURS or setting not in ours:
+        if theirs.method in left_out or setting not in ours:
             continue
         suite = "dense" if setting.mask in masks.DENSE else "masked"
         for which in PASSES:
@@ -39,6 +46,6 @@ def compare(results: Sequence[Result]) -> list[Comparison]:
                 key = suite, setting.heads_label, theirs.method, which
                 ratios[key].append((their_time / our_time, str(setting)))
     return [
-        Comparison(*key, len(rows), geometric_mean(ratio for ratio, _ in rows), *min(rows))
+        Comparison(*key, len(rows), geometric_mean(ratio for ratio, _ in rows), *min(rows), method)
         for key, rows in ratios.items()
     ]
