@@ -139,10 +139,11 @@ def is_torch(value: object) -> bool:
 
 def adopt(value: Any, name: str) -> Any:
     """The argument called `name` as a PyTorch tensor or an `Array`, sharing its memory."""
-    if is_torch(value):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
         if not (value.is_cuda or value.is_cpu):
             raise ValueError(f"{name} is on {value.device}; the CPU and CUDA GPUs are accepted")
-        if value.is_nested or value.layout is not sys.modules["torch"].strided:
+        if value.is_nested or value.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
         return value.resolve_neg() if value.is_neg() else value
     if isinstance(value, Array):

@@ -7,13 +7,12 @@ from typing import Any
 
 from tilesieve import _ops
 from tilesieve._arguments import Window, flag, optional_number, window_sides
-from tilesieve._arrays import Array, adopt, adopt_integers, restore
+from tilesieve._arrays import is_torch, restore
 from tilesieve._mask import Mask
-from tilesieve._native import untraced
 from tilesieve._ops import Inputs, Options
+from tilesieve._tracing import untraced
 
 
-@untraced
 def attention(
     q: Any,
     k: Any,
@@ -61,7 +60,6 @@ def attention(
     return _run(q, k, v, sinks, return_lse, Options(mask, None, None, *settings))
 
 
-@untraced
 def attention_varlen(
     q: Any,
     k: Any,
@@ -86,13 +84,12 @@ def attention_varlen(
     `window` align bottom-right within each sequence. Tokens past the last offset see nothing and
     are seen by none.
     """
-    rows = adopt_integers(cu_seqlens_q, "cu_seqlens_q")
-    keys = None if cu_seqlens_k is None else adopt_integers(cu_seqlens_k, "cu_seqlens_k")
+    if cu_seqlens_q is None:
+        raise TypeError("cu_seqlens_q must be a PyTorch tensor or a DLPack array, got NoneType")
     settings = _settings(causal, window, scale, softcap, deterministic, precision, backend)
-    return _run(q, k, v, sinks, return_lse, Options(None, rows, keys, *settings))
+    return _run(q, k, v, sinks, return_lse, Options(None, cu_seqlens_q, cu_seqlens_k, *settings))
 
 
-@untraced
 def flashmask_attention(
     query: Any,
     key: Any,
@@ -159,36 +156,21 @@ def _settings(
 
 def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) -> Any:
     return_lse = flag(return_lse, "return_lse")
-    inputs = Inputs(
-        adopt(q, "q"),
-        adopt(k, "k"),
-        adopt(v, "v"),
-        None if sinks is None else adopt(sinks, "sinks"),
-    )
-    if _needs_gradients(inputs):
-        if options.precision != "native":
-            raise ValueError(
-                f"precision must be 'native' for inputs that require a gradient, got "
-                f"{options.precision!r}; the 8-bit modes are forward only, so call them under "
-                "torch.no_grad()"
-            )
-        from tilesieve._autograd import Attention
+    given = Inputs(q, k, v, sinks)
+    if is_torch(q) and is_torch(k) and is_torch(v) and (sinks is None or is_torch(sinks)):
+        import tilesieve._torch
 
-        out, lse = Attention.apply(options, *inputs)  # type: ignore[no-untyped-call]
+        out, lse = tilesieve._torch.attend(given, options, return_lse)
     else:
-        out, lse = _ops.forward(inputs, options, with_lse=return_lse)
-    return (restore(out, q), restore(lse, q)) if return_lse else restore(out, q)
+        out, lse = _attend_arrays(given, options, return_lse)
+    return (out, lse) if return_lse else out
 
 
-def _needs_gradients(inputs: Inputs) -> bool:
-    wanted = foreign = False
-    for array in inputs:
-        if isinstance(array, Array):
-            foreign = True
-        elif array is not None and array.requires_grad:
-            wanted = True
-    if not (wanted and sys.modules["torch"].is_grad_enabled()):
-        return False
-    if foreign:
+@untraced
+def _attend_arrays(given: Inputs, options: Options, with_lse: bool) -> tuple[Any, Any]:
+    inputs, options = _ops.adopt_all(given, options)
+    wanted = any(is_torch(x) and x.requires_grad for x in inputs)
+    if wanted and sys.modules["torch"].is_grad_enabled():
         raise TypeError("for gradients, q, k, v and sinks must all be PyTorch tensors")
-    return True
+    out, lse = _ops.forward(inputs, options, with_lse=with_lse)
+    return restore(out, given.q), restore(lse, given.q)

@@ -11,7 +11,8 @@ import numpy as np
 from tilesieve._arguments import Window, flag, integer, window_sides
 from tilesieve._arrays import Array, adopt_integers, device_of
 from tilesieve._devices import CPU, Device, current_stream, parse_device
-from tilesieve._native import library, untraced
+from tilesieve._native import library
+from tilesieve._tracing import issue_token, referent_of, traceable, untraced
 
 _MAX_LENGTH = 2**24
 
@@ -24,16 +25,20 @@ class Mask:
     input has a batch axis, one entry may be given without it.
     """
 
-    __slots__ = ("__weakref__", "_device", "_from_numpy", "_handle")
+    __slots__ = ("__weakref__", "_device", "_from_numpy", "_handle", "_token")
 
     _handle: Any
     _device: Device
     _from_numpy: bool
+    _token: Any  # stands for the mask in a compiled graph
+
+    ndim = 4  # batch, heads, rows and keys; libraries tell it from a padding mask by this
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("build a Mask with one of its constructors, such as Mask.documents(ids)")
 
     @classmethod
+    @traceable
     def from_row_indices(cls, indices: Any, causal: bool) -> Mask:
         """FlashMask's form: `indices` is [batch, heads, kv_len, n].
 
@@ -43,17 +48,20 @@ class Mask:
         return _build("mask_from_row_indices", {"indices": indices}, flag(causal, "causal"))
 
     @classmethod
+    @traceable
     def documents(cls, ids: Any, causal: bool = True) -> Mask:
         """Each run of equal values in `ids` [batch, length] is a document."""
         return _build("mask_documents", {"ids": ids}, flag(causal, "causal"))
 
     @classmethod
+    @traceable
     def from_position_ids(cls, positions: Any, causal: bool = True) -> Mask:
         """A document starts wherever `positions` [batch, length] does not go up by one."""
         inputs = {"positions": positions}
         return _build("mask_from_position_ids", inputs, flag(causal, "causal"))
 
     @classmethod
+    @traceable
     def from_cu_seqlens(
         cls,
         cu_seqlens: Any,
@@ -77,6 +85,7 @@ class Mask:
         return _build("mask_from_two_cu_seqlens", inputs, length, kv_length, causal)
 
     @classmethod
+    @traceable
     def shared_prefix(cls, ids: Any, part: Any) -> Mask:
         """Causal in a document, whose part 0 is seen by all and any other part only by itself.
 
@@ -85,17 +94,19 @@ class Mask:
         return _build("mask_shared_prefix", {"ids": ids, "part": part})
 
     @classmethod
+    @traceable
     def prefix_lm(cls, ids: Any, is_prefix: Any) -> Mask:
         """Causal in a document, whose leading run of `is_prefix` is seen by all of it."""
         return _build("mask_prefix_lm", {"ids": ids, "is_prefix": is_prefix})
 
     @classmethod
+    @traceable
     def blockwise(cls, ids: Any) -> Mask:
         """Causal in a document; the last document sees all before it."""
         return _build("mask_blockwise", {"ids": ids})
 
     @classmethod
-    @untraced
+    @traceable
     def global_window(
         cls, length: int, global_tokens: int, window: int | Window, device: object = "cpu"
     ) -> Mask:
@@ -111,17 +122,19 @@ class Mask:
         return _wrap(handle, where)
 
     @classmethod
+    @traceable
     def eviction(cls, evicted_at: Any) -> Mask:
         """Causal; key j is hidden from row `evicted_at[..., j]` on. It may have a head axis."""
         return _build("mask_eviction", {"evicted_at": evicted_at})
 
     @classmethod
+    @traceable
     def padding(cls, keep: Any) -> Mask:
         """`keep` [batch, kv_len], boolean or 0 and 1, is true for real keys."""
         return _build("mask_padding", {"keep": keep})
 
     @classmethod
-    @untraced
+    @traceable
     def band(
         cls,
         q_len: int,
@@ -170,7 +183,7 @@ class Mask:
         """A string such as "cuda:0", which equals the `torch.device` of that name."""
         return self._device
 
-    @untraced
+    @traceable
     def to(self, device: object, non_blocking: bool = False) -> Mask:
         """This mask if it is on `device` already, or else a copy there.
 
@@ -193,6 +206,7 @@ class Mask:
         if not isinstance(other, Mask):
             raise TypeError(f"other must be a Mask, got {type(other).__name__}")
         library().mask_copy_from(self._handle, other._handle, current_stream(self._device))
+        self._token = self._fresh_token()
         return self
 
     @untraced
@@ -219,7 +233,7 @@ class Mask:
         library().mask_to_dense(self._handle, visible, current_stream(self._device))
         return visible
 
-    @untraced
+    @traceable
     def __and__(self, other: Mask) -> Mask:
         """The pairs that both allow. Each mask must show every key to one run of rows."""
         if not isinstance(other, Mask):
@@ -235,6 +249,7 @@ class Mask:
         stored, self._from_numpy = state
         self._handle = library().mask_deserialize(stored)
         self._device = CPU
+        self._token = self._fresh_token()
 
     def __repr__(self) -> str:
         return (
@@ -253,6 +268,24 @@ class Mask:
         """How often `copy_` has overwritten the mask."""
         return int(library().mask_version(self._handle))
 
+    def _fresh_token(self) -> Any:
+        return issue_token(self._handle, self._device, self._version())
+
+    @staticmethod
+    def _from_token(token: Any) -> Mask:
+        mask = Mask.__new__(Mask)
+        mask._token = token
+        return mask
+
+    @untraced
+    def __getattr__(self, name: str) -> Any:
+        """Completes a mask that a compiled graph has built, and left with only its token."""
+        if name not in ("_device", "_from_numpy", "_handle"):
+            raise AttributeError(f"'Mask' object has no attribute {name!r}")
+        referent = referent_of(self._token)
+        self._handle, self._device, self._from_numpy = referent.handle, referent.device_name, False
+        return getattr(self, name)
+
 
 # Pickles name the class by its module, and this one's name is private.
 Mask.__module__ = "tilesieve"
@@ -261,10 +294,10 @@ Mask.__module__ = "tilesieve"
 def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
     mask = Mask.__new__(Mask)
     mask._handle, mask._device, mask._from_numpy = handle, device, from_numpy
+    mask._token = issue_token(handle, device)
     return mask
 
 
-@untraced
 def _build(export: str, inputs: dict[str, Any], *options: object) -> Mask:
     arrays = [adopt_integers(value, name) for name, value in inputs.items()]
     device = device_of(arrays[0])

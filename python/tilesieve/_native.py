@@ -4,13 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, ParamSpec, TypeVar
-
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+from typing import Any, NamedTuple
 
 
 class Gpu(NamedTuple):
@@ -41,22 +36,6 @@ def library() -> Any:
     import tvm_ffi
 
     return tvm_ffi.load_module(str(library_path("tilesieve_python")))
-
-
-def untraced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Has `torch.compile` break its graph around a function that calls the library."""
-    guarded: list[Callable[_Parameters, _Result]] = []
-
-    @functools.wraps(function)
-    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
-        if not guarded:
-            # Guarding imports the compiler, which takes seconds; until it is loaded, none traces.
-            if "torch._dynamo" not in sys.modules:
-                return function(*arguments, **options)
-            guarded.append(sys.modules["torch"].compiler.disable(function))
-        return guarded[0](*arguments, **options)
-
-    return call
 
 
 def backends() -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilesieve._arrays import empty_like
+from tilesieve._arrays import adopt, adopt_integers, empty_like
 from tilesieve._native import library
 
 if TYPE_CHECKING:
@@ -36,10 +36,32 @@ class Inputs(NamedTuple):
     sinks: Any = None
 
 
+def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
+    """The caller's arrays, as the functions below take them."""
+    q, k, v, sinks = given
+    sinks = None if sinks is None else adopt(sinks, "sinks")
+    inputs = Inputs(adopt(q, "q"), adopt(k, "k"), adopt(v, "v"), sinks)
+    if options.cu_seqlens_q is None:
+        return inputs, options
+    rows, keys = options.cu_seqlens_q, options.cu_seqlens_k
+    return inputs, options._replace(
+        cu_seqlens_q=adopt_integers(rows, "cu_seqlens_q"),
+        cu_seqlens_k=None if keys is None else adopt_integers(keys, "cu_seqlens_k"),
+    )
+
+
 def empty_results(inputs: Inputs, options: Options, *, with_lse: bool = True) -> tuple[Any, Any]:
     """`out` and `lse`, not initialised."""
     q, k, v, _ = inputs
-    library().attention_check_inputs(q, k, v, options.cu_seqlens_q is not None)
+    try:
+        return allocate_results(q, v, with_lse=with_lse)
+    except Exception:
+        # The call itself checks the inputs. If they fail sooner, this says what is wrong with them.
+        library().attention_check_inputs(q, k, v, options.cu_seqlens_q is not None)
+        raise
+
+
+def allocate_results(q: Any, v: Any, *, with_lse: bool = True) -> tuple[Any, Any]:
     *batch, rows, heads, _ = q.shape
     out = empty_like(q, (*batch, rows, heads, v.shape[-1]))
     return out, empty_like(q, (*batch, heads, rows), "float32") if with_lse else None

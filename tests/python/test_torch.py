@@ -1,0 +1,221 @@
+"""Attention under PyTorch's compiler, dispatcher, autocast and checkpointing."""
+
+import functools
+import gc
+import pickle
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import tilesieve as ts
+from tilesieve import _ops, _tracing
+from tilesieve.integrations import torch as operators
+
+LENGTH = 96
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def leaves(device, length=LENGTH, dtype=torch.bfloat16):
+    shapes = [(2, length, 4, 32), (2, length, 2, 32), (2, length, 2, 16), (4,)]
+    return [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
+
+
+def ids(size, device, length=LENGTH):
+    return (torch.arange(length, device=device) // size).expand(2, -1)
+
+
+def layer(q, k, v, sinks, mask):
+    return ts.attention(q, k, v, mask, window=(50, None), softcap=20.0, sinks=sinks)
+
+
+def results(function, tensors, *rest):
+    out = function(*tensors, *rest)
+    return out, *torch.autograd.grad(out, tensors, torch.ones_like(out))
+
+
+def assert_same(function, expected, tensors, *rest):
+    actual = results(function, tensors, *rest)
+    torch.testing.assert_close(actual, results(expected, tensors, *rest), rtol=0, atol=0)
+
+
+def compiled(function, **options):
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(function, backend=counter, fullgraph=True, **options), counter
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_operators_pass_opcheck(device, packed):
+    q, k, v, sinks = leaves(device, 24)
+    mask = ts.Mask.documents(ids(10, device, 24))
+    options = _ops.Options(mask._token, left=7, softcap=5.0)
+    if packed:
+        q, k, v, sinks = (*(x[0].detach().requires_grad_() for x in (q, k, v)), None)
+        options = _ops.Options(cu_seqlens_q=torch.tensor([0, 5, 24], device=device), causal=True)
+    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options))
+    inputs = [x if x is None else x.detach() for x in (q, k, v, sinks)]
+    out, lse = operators.attention(*inputs, *options)
+    seeds = torch.randn_like(out), torch.randn_like(lse)
+    torch.library.opcheck(operators.attention_backward, (*inputs, out, lse, *seeds, *options))
+
+
+def test_the_mask_operator_passes_opcheck(device):
+    arguments = ("documents", '[["tensor"],{}]', [ids(10, device)], [])
+    # The remaining check wants equal results from two calls, but each issues a new token.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(operators.build_mask, arguments, test_utils=checks)
+
+
+def test_a_new_mask_compiles_nothing(device):
+    function, counter = compiled(layer)
+    masks = [
+        ts.Mask.documents(ids(20, device)),
+        ts.Mask.documents(ids(33, device), causal=False),
+        ts.Mask.global_window(LENGTH, 4, 9, device),
+        pickle.loads(pickle.dumps(ts.Mask.padding(ids(30, "cpu") > 0))).to(device),
+    ]
+    for mask in masks:
+        assert_same(function, layer, leaves(device), mask)
+    assert counter.frame_count == 1
+
+
+def test_masks_are_built_inside_a_graph_at_any_length(device):
+    def step(q, k, v, sinks, documents):
+        length = q.shape[1]
+        band = ts.Mask.band(length, length, -1, window=(40, 0), device=q.device)
+        return layer(q, k, v, sinks, ts.Mask.documents(documents, causal=False) & band)
+
+    function, counter = compiled(step, dynamic=True)
+    for size, length in ((20, 96), (33, 96), (25, 70)):
+        assert_same(function, step, leaves(device, length), ids(size, device, length))
+    assert counter.frame_count == 1
+
+
+def test_a_mask_leaves_its_graph_whole(device):
+    build, _ = compiled(lambda documents: ts.Mask.documents(documents))
+    first, second = build(ids(20, device)), build(ids(33, device))
+    assert (first.batch, first.kv_len, first.device.type) == (2, LENGTH, device)
+    for mask, size in ((first, 20), (second, 33)):
+        assert torch.equal(mask.to_dense(), ts.Mask.documents(ids(size, device)).to_dense())
+
+
+def test_the_other_functions_compile(device):
+    def both(q, k, v, sinks, offsets, indices):
+        packed = ts.attention_varlen(q[0], k[0], v[0], offsets, causal=True, sinks=sinks)
+        return packed, ts.flashmask_attention(q, k, v, indices, causal=True)
+
+    indices = (ids(20, device)[:, None, :, None] + 1) * 20
+    arguments = (*leaves(device), torch.tensor([0, 30, LENGTH], device=device), indices)
+    torch.testing.assert_close(compiled(both)[0](*arguments), both(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.gpu)]
+)
+def test_inductor(device, mode):
+    def step(q, k, v, sinks, mask, keep):
+        return layer(2 * q, k, v, sinks, mask & ts.Mask.padding(keep)) * 2
+
+    function = torch.compile(step, fullgraph=True, mode=mode)
+    for size in (20, 33, 41, 15):
+        torch.compiler.cudagraph_mark_step_begin()
+        mask = ts.Mask.documents(ids(size, device))
+        assert_same(function, step, leaves(device), mask, ids(size, device) != 1)
+
+
+def test_a_graph_keeps_its_mask_until_the_backward_pass_and_no_longer():
+    tensors, mask = leaves("cpu"), ts.Mask.documents(ids(20, "cpu"))
+    function, _ = compiled(layer)
+    expected = results(function, tensors, mask)
+    mask = ts.Mask.documents(ids(20, "cpu"))
+    out, number = function(*tensors, mask), mask._token.clone()
+    del mask
+    gc.collect()
+    gradients = torch.autograd.grad(out, tensors, torch.ones_like(out))
+    torch.testing.assert_close(gradients, expected[1:], rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="no longer exists"):
+        _tracing.referent_of(number)
+
+
+def test_a_compiled_backward_pass_notices_copy_():
+    tensors, mask = leaves("cpu"), ts.Mask.documents(ids(20, "cpu"))
+    function, counter = compiled(layer)
+    out = function(*tensors, mask)
+    mask.copy_(ts.Mask.documents(ids(33, "cpu")))
+    with pytest.raises(RuntimeError, match="overwritten by copy_"):
+        out.sum().backward()
+    assert_same(function, layer, tensors, mask)
+    assert counter.frame_count == 1
+
+
+def test_export():
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, sinks, documents):
+            return layer(q, k, v, sinks, ts.Mask.documents(documents))
+
+    program = torch.export.export(Model(), (*leaves("cpu"), ids(20, "cpu"))).module()
+    assert_same(program, Model(), leaves("cpu"), ids(33, "cpu"))
+
+
+def test_fake_tensors():
+    with FakeTensorMode():
+        out, lse = ts.attention(*leaves("cpu")[:3], return_lse=True)
+    assert (out.shape, lse.shape, lse.dtype) == ((2, LENGTH, 4, 16), (2, 4, LENGTH), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("compile_it", [False, True])
+def test_autocast(device, dtype, compile_it):
+    def by_hand(q, k, v, sinks, mask):
+        return layer(q.to(dtype), k.to(dtype), v.to(dtype), sinks, mask)
+
+    def automatic(q, k, v, sinks, mask):
+        with torch.autocast(device, dtype):
+            return layer(q, k, v.to(dtype), sinks, mask)
+
+    function = compiled(automatic)[0] if compile_it else automatic
+    assert_same(function, by_hand, leaves(device, dtype=torch.float32), None)
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective", "compiled"])
+def test_checkpointing(device, kind, monkeypatch):
+    saved = [torch.ops.tilesieve.attention.default]
+    options = {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, saved)
+
+    def step(*arguments):
+        return checkpoint(layer, *arguments, **options)
+
+    tensors, mask = leaves(device), ts.Mask.documents(ids(20, device))
+    expected = results(layer, tensors, mask)[1:]
+    calls, forward_into = [], _ops.forward_into
+    monkeypatch.setattr(_ops, "forward_into", lambda *a: calls.append(forward_into(*a)))
+    (compiled(step)[0] if kind == "compiled" else step)(*tensors, mask).sum().backward()
+    torch.testing.assert_close([x.grad for x in tensors], list(expected), rtol=0, atol=0)
+    assert len(calls) == (1 if kind == "selective" else 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile_it", [False, True])
+def test_a_captured_training_step_sees_new_documents(compile_it):
+    def step(q, k, v, sinks, documents):
+        return layer(q, k, v, sinks, ts.Mask.documents(documents))
+
+    function = compiled(step)[0] if compile_it else step
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        tensors, documents = leaves("cuda"), ids(20, "cuda").contiguous()
+        results(function, tensors, documents)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = results(function, tensors, documents)
+        for size in (33, 11):
+            documents.copy_(ids(size, "cuda"))
+            graph.replay()
+            torch.testing.assert_close(captured, results(step, tensors, documents), rtol=0, atol=0)
