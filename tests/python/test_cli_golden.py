@@ -1,6 +1,8 @@
 """The shipped ground truth, and `tilesieve golden` itself."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -11,11 +13,19 @@ from tilesieve.cli import main
 CASE = "qk_sparse, 1 x 333/333, 1 x 48 fp32 sinks"
 
 
-@pytest.mark.parametrize("backend", ["cpu", "sim", "sm90"])
+@pytest.mark.parametrize("backend", ["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])
 def test_the_bits_are_those_recorded(capsys, backend):
     if backend not in ts.backends():
         pytest.skip(f"{backend} does not run on this machine")
     assert main(["golden", "check", "--backend", backend]) == 0, capsys.readouterr().out
+
+
+def test_the_portable_code_has_its_own_bits(monkeypatch):
+    monkeypatch.setenv("TILESIEVE_CPU_ISA", "portable")
+    command = [sys.executable, "-m", "tilesieve", "golden", "check", "--backend", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "cpu-portable" in done.stdout
 
 
 @pytest.fixture

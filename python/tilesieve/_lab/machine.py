@@ -40,16 +40,17 @@ def is_on_gpu(backend: str) -> bool:
 
 
 def device_of(backend: str) -> str:
-    """For a GPU back end, the first Hopper card."""
-    return f"cuda:{_hopper().ordinal}" if is_on_gpu(backend) else "cpu"
+    """For a GPU back end, the first card that runs it."""
+    return f"cuda:{_gpu_of(backend).ordinal}" if is_on_gpu(backend) else "cpu"
 
 
 def device_name(backend: str) -> str:
-    return _hopper().name if is_on_gpu(backend) else cpu_name()
+    return _gpu_of(backend).name if is_on_gpu(backend) else cpu_name()
 
 
-def _hopper() -> _native.Gpu:
-    return next(gpu for gpu in _native.gpus() if gpu.compute_capability == 90)
+def _gpu_of(backend: str) -> _native.Gpu:
+    capabilities = range(90, 91) if backend == "sm90" else range(80, 1000)
+    return next(gpu for gpu in _native.gpus() if gpu.compute_capability in capabilities)
 
 
 def cuda_version_text(number: int) -> str | None:

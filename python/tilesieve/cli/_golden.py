@@ -13,6 +13,7 @@ from tilesieve import _native
 from tilesieve._lab import machine
 from tilesieve._lab.files import require_writable
 from tilesieve._lab.golden import files, grid
+from tilesieve._lab.golden.runs import Run
 from tilesieve._lab.trial import describe
 from tilesieve.cli import _options as options
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, print_json, progress, say
@@ -93,7 +94,7 @@ def _backends(names: Sequence[str] | None) -> list[str]:
     return [machine.require_backend(name) for name in options.words(names)] or _native.backends()
 
 
-def _cases(backend: str, only: str) -> dict[str, Callable[[], grid.Run]]:
+def _cases(backend: str, only: str) -> dict[str, Callable[[], Run]]:
     cases = grid.cases_for(backend)
     if chosen := {name: run for name, run in cases.items() if only in name}:
         return chosen
@@ -101,19 +102,19 @@ def _cases(backend: str, only: str) -> dict[str, Callable[[], grid.Run]]:
 
 
 def _runs(
-    backend: str, cases: Mapping[str, Callable[[], grid.Run]]
-) -> Iterator[tuple[str, grid.Run]]:
+    backend: str, cases: Mapping[str, Callable[[], Run]]
+) -> Iterator[tuple[str, Run]]:
     with progress(len(cases)) as start:
         for name, run in cases.items():
             start(f"{backend}: {name}")
             yield name, run()
 
 
-def _fault(run: grid.Run) -> str:
+def _fault(run: Run) -> str:
     return "; ".join(describe(verdict) for verdict in run.check() if not verdict.passed)
 
 
-def _compare(case: str, run: grid.Run, truth: files.Hashes) -> Finding | None:
+def _compare(case: str, run: Run, truth: files.Hashes) -> Finding | None:
     if case not in truth:
         return Finding(case, "missing from the file")
     names = dict.fromkeys([*run.hashes, *truth[case]])
