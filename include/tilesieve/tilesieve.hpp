@@ -3,6 +3,8 @@
 
 #include "tilesieve/attention.hpp"
 #include "tilesieve/error.hpp"
+#include "tilesieve/fp8.hpp"
+#include "tilesieve/fp8_tuning.hpp"
 #include "tilesieve/mask.hpp"
 #include "tilesieve/runtime.hpp"
 #include "tilesieve/tensor.hpp"

@@ -1,9 +1,10 @@
 """Masked flash attention and FP8 matrix products for Hopper GPUs."""
 
+from tilesieve import fp8
 from tilesieve._attention import attention, attention_varlen, flashmask_attention
 from tilesieve._mask import Mask
 from tilesieve._native import backends
 
 __version__ = "0.1.0"
 
-__all__ = ["Mask", "attention", "attention_varlen", "backends", "flashmask_attention"]
+__all__ = ["Mask", "attention", "attention_varlen", "backends", "flashmask_attention", "fp8"]

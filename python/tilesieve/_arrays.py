@@ -145,7 +145,7 @@ def adopt(value: Any, name: str) -> Any:
             raise ValueError(f"{name} is on {value.device}; the CPU and CUDA GPUs are accepted")
         if value.is_nested or value.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
-        return value.resolve_neg() if value.is_neg() else value
+        return value.resolve_neg()
     if isinstance(value, Array):
         return value
     if not hasattr(value, "__dlpack__"):

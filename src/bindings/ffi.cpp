@@ -9,7 +9,6 @@
 #include "core/errors.hpp"
 
 namespace tilesieve::bindings {
-namespace {
 
 DType dtype_of(DLDataType dtype, std::string_view name) {
   struct Entry {
@@ -41,8 +40,6 @@ DType dtype_of(DLDataType dtype, std::string_view name) {
     fail_type(name, " has dtype complex", +dtype.bits, ", which is not supported");
   fail_type(name, " has dtype ", ffi::DLDataTypeToString(dtype), ", which is not supported");
 }
-
-}  // namespace
 
 Device device_of(DLDevice device, std::string_view name) {
   switch (device.device_type) {

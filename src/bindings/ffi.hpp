@@ -28,6 +28,7 @@ inline TensorView view_of(const ffi::Tensor& tensor, std::string_view name) {
   return view_of(ffi::TensorView(tensor), name);
 }
 
+DType dtype_of(DLDataType dtype, std::string_view name);
 Device device_of(DLDevice device, std::string_view name);
 DLDevice dlpack_device(Device device);
 

@@ -13,4 +13,16 @@ inline void check_cuda(cudaError_t status, const char* doing) {
   fail_runtime(doing, ": ", cudaGetErrorString(status));
 }
 
+// Lets this thread allocate and query events while any thread captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 }  // namespace tilesieve

@@ -13,6 +13,9 @@ add_subdirectory(conformance)
 add_subdirectory(attention)
 add_subdirectory(sim)
 
+tilesieve_add_test(fp8_tests fp8_test.cpp)
+add_dependencies(fp8_tests tilesieve_sim)
+
 add_test(NAME Package.BuildsTheExample
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
                  -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp

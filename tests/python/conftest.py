@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tilesieve as ts
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("fp8_support", "oracle")
 
 settings.register_profile(
     "seeded",
@@ -31,6 +31,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has an empty tuning cache of its own, and never the user's."""
+    path = tmp_path_factory.mktemp("tuning") / "cache" / "gemm.json"
+    monkeypatch.setenv("TILESIEVE_CACHE", str(path))
+    return path
 
 
 @pytest.fixture(params=["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])

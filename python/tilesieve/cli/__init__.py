@@ -20,6 +20,7 @@ __all__ = ["main"]
 _COMMANDS: dict[str, str] = {
     "run": "Run attention, check it against the reference, and time it.",
     "bench": "Time tilesieve beside its peers, and write CSV.",
+    "tune": "Find the fastest kernel for each FP8 product, and cache it.",
     "plot": "Draw benchmark tables as radar charts.",
     "golden": "Record and check the bitwise ground truth of each back end.",
     "schedule": "Predict the attention pipeline from the costs of its stages.",

@@ -34,13 +34,17 @@ from tilesieve.cli import _options as options
 from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
+_FP8_SUITES = ("gemm", "gated", "quantize")
+
 Jobs = dict[Case, list[str]]  # the methods that run each case
 
 
 def command(
     suite: Annotated[
         list[str] | None,
-        typer.Option(help=f"Some of {', '.join(SUITES)}. By default attention, or cpu."),
+        typer.Option(
+            help=f"Some of {', '.join([*SUITES, *_FP8_SUITES])}. By default attention, or cpu."
+        ),
     ] = None,
     peers: Annotated[
         list[str] | None, typer.Option(help=f"Some of {', '.join(PEERS)}; or none.")
@@ -97,7 +101,7 @@ def command(
         packings=options.packing_numbers(packing),
         own_packings=read_packings(documents) if documents else [],
     )
-    names = _among("--suite", options.words(suite), SUITES)
+    names = _among("--suite", options.words(suite), [*SUITES, *_FP8_SUITES])
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])
     modes = {"native", *_among("--precision", options.words(precision), precisions.NAMES)}
     ours = [method for method, mode in OUR_METHODS.items() if mode in modes]
@@ -107,6 +111,17 @@ def command(
     output, kept = _open_output(output, resume, overwrite)
     if importlib.util.find_spec("torch") is None:
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
+    if set(names) & set(_FP8_SUITES):
+        for_attention = (*asdict(choices).values(), named_peers, resume, not backward)
+        if set(names) & set(SUITES) or any(for_attention):
+            raise ValueError(
+                f"the suites {', '.join(_FP8_SUITES)} run apart from the others, and take only "
+                "--backend, --rounds, --output, --overwrite and --json"
+            )
+        from tilesieve.cli import _bench_gemm
+
+        _bench_gemm.run(names, machine.require_backend(backend), rounds, output, as_json)
+        return
 
     with Worker(MEASURE) as worker:
         backend = machine.require_backend(backend)

@@ -59,6 +59,9 @@ TS_DEVICE void grow_registers(Site = {}) {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Keeps the compiler from turning the enclosing branch into selects, which would run both sides.
+TS_DEVICE void keep_branch() { asm volatile(""); }
+
 // Names the calling thread's job in the simulator's reports.
 TS_DEVICE void name_role(const char* /*name*/) {}
 

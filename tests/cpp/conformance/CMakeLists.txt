@@ -1,4 +1,4 @@
-set(sources main.cu arithmetic.cu copies.cu integers.cu pipelines.cu products.cu warps.cu)
+set(sources main.cu arithmetic.cu clusters.cu fp8.cu copies.cu integers.cu pipelines.cu products.cu warps.cu)
 
 add_executable(conformance_sim)
 tilesieve_simulate(conformance_sim ${sources})

@@ -38,8 +38,8 @@ T* allocate(int count) {
 void finish_kernels();
 
 template <class Kernel>
-void run(const typename Kernel::Params& params, int blocks = 1) {
-  hw::launch<Kernel>(blocks, params, nullptr);
+void run(const typename Kernel::Params& params, int blocks = 1, hw::LaunchOptions options = {}) {
+  hw::launch<Kernel>(blocks, params, nullptr, options);
   finish_kernels();
 }
 

@@ -55,6 +55,8 @@ void grow_registers(Site site = {}) {
   sim::set_registers(kRegisters, true, site);
 }
 
+inline void keep_branch() {}
+
 void name_role(const char* name);
 
 }  // namespace tilesieve::hw

@@ -1,0 +1,1 @@
+"""FP8 products for the command: the shapes to tune, and the benchmark."""

@@ -1,0 +1,303 @@
+"""Times FP8 products and the quantiser beside what PyTorch ships.
+
+On a GPU each contender is a CUDA graph whose calls take turns with 350 MB of weights or inputs, so
+that those come from memory. Contenders are checked first, and then timed in turns.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilesieve import fp8
+from tilesieve.fp8._products import Call
+from tilesieve.fp8._quantize import BLOCK, scale_shape
+
+Sizes = tuple[int, int, int]
+
+_TOKENS = (1, 16, 64, 256, 1024, 4096)
+_WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (2112, 7168), (7168, 16384))
+_GPU_SIZES = {
+    "gemm": [(m, n, k) for n, k in _WEIGHTS for m in _TOKENS],
+    "gated": [(m, 14336, 4096) for m in _TOKENS],
+    "quantize": [(16384, 0, 4096), (16384, 0, 7168), (8192, 0, 14336)],
+}
+_CPU_SIZES = {
+    "gemm": [(16, 256, 256), (128, 256, 256)],
+    "gated": [(16, 256, 256)],
+    "quantize": [(256, 0, 1024)],
+}
+_ROTATED_BYTES = 350_000_000
+_TURN_MICROSECONDS = 1000
+_CHECKED_ROWS = 32
+_TOLERANCE = {"gemm": 0.02, "gated": 0.02, "quantize": 0.04}  # relative L2; FP8 itself costs 0.027
+
+
+@dataclass
+class Row:
+    suite: str
+    m: int
+    n: int
+    k: int
+    method: str
+    scaling: str
+    accumulate: str
+    variant: str = ""
+    microseconds: float | None = None
+    speed: float | None = None  # the baseline's time over this one
+    error: float | None = None
+    status: str = "ok"
+
+
+@dataclass
+class Contender:
+    row: Row
+    run: Callable[[int], Any]  # with that copy of the rotated data
+    error_of: Callable[[Any], float]  # given the result for copy 0
+
+
+def sizes_of(suite: str, device: str) -> list[Sizes]:
+    return (_GPU_SIZES if device == "cuda" else _CPU_SIZES)[suite]
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((got.double() - expected).norm() / expected.norm())
+
+
+def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
+    """A scale for each element of a matrix."""
+    if scale.dim() == 0:
+        return scale
+    for axis, length in enumerate(shape):
+        if scale.shape[axis] not in (1, length):
+            scale = scale.repeat_interleave(BLOCK, axis).narrow(axis, 0, length)
+    return scale
+
+
+class _Operands:
+    """Gaussian `a [m, k]`, copies of `b [n, k]`, and scales of each kind."""
+
+    def __init__(self, sizes: Sizes, device: str) -> None:
+        m, n, k = sizes
+        self.copies = math.ceil(_ROTATED_BYTES / (n * k)) if device == "cuda" else 1
+        self.a, *self.b = (
+            torch.randn(rows, k, device=device, dtype=torch.bfloat16)
+            .mul_(64)
+            .to(torch.float8_e4m3fn)
+            for rows in (m, *[n] * self.copies)
+        )
+        self._scales = {
+            scaling: [
+                (torch.rand(scale_shape((rows, k), kind), device=device) + 0.5) / (64 * k**0.25)
+                for rows, kind in ((m, "group" if scaling == "block" else scaling), (n, scaling))
+            ]
+            for scaling in ("tensor", "row", "block")
+        }
+        self.rows = torch.linspace(0, m - 1, min(m, _CHECKED_ROWS), device=device).long()
+        self._products: dict[str, Tensor] = {}
+
+    def scales(self, scaling: str) -> list[Tensor]:
+        return self._scales[scaling]
+
+    def product(self, scaling: str) -> Tensor:
+        """The checked rows, in float64."""
+        if scaling not in self._products:
+            a, b = (
+                values.double() * _spread(scale, values.shape)
+                for values, scale in zip((self.a, self.b[0]), self.scales(scaling), strict=True)
+            )
+            self._products[scaling] = a[self.rows] @ b.T
+        return self._products[scaling]
+
+    def torch_product(self, scaling: str, fast: bool) -> Callable[[int], Tensor]:
+        scale_a, scale_b = self.scales(scaling)
+        if scaling != "tensor":
+            scale_b = scale_b.T
+        if scaling == "block":
+            scale_a = scale_a.T.contiguous().T
+        return lambda copy: torch._scaled_mm(
+            self.a, self.b[copy].T, scale_a, scale_b, out_dtype=torch.bfloat16, use_fast_accum=fast
+        )
+
+
+def _ours(
+    row: Callable[[str], Row], call: Callable[[int], Call], error_of: Callable[[Any], float]
+) -> Iterator[Contender]:
+    """Tuned, and as it would run with an empty cache."""
+    out = call(0).empty_output("bfloat16")
+    with fp8.tuning():
+        call(0).run_into(out)
+    explanation = call(0).explain(out)
+
+    def run(variant: str | None, copy: int) -> Any:
+        return call(copy).run_into(call(copy).empty_output("bfloat16"), variant)
+
+    for method, forced in (("tilesieve", None), ("tilesieve untuned", explanation.candidates[0])):
+        result = row(method)
+        result.variant = forced or explanation.variant
+        yield Contender(result, partial(run, forced), error_of)
+
+
+def _gemm(sizes: Sizes, data: _Operands, scaling: str, accumulate: str) -> Iterator[Contender]:
+    def row(method: str) -> Row:
+        return Row("gemm", *sizes, method, scaling, accumulate)
+
+    def error_of(y: Tensor) -> float:
+        return _relative_error(y[data.rows], data.product(scaling))
+
+    fast = accumulate == "fast"
+    scale_a, scale_b = data.scales(scaling)
+    yield Contender(row("torch"), data.torch_product(scaling, fast), error_of)
+    yield from _ours(
+        row, lambda i: Call(data.a, data.b[i], None, scale_a, scale_b, fast=fast), error_of
+    )
+
+
+def _swiglu(y: Tensor) -> Tensor:
+    gate, up = y.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+@cache
+def _compiled_swiglu() -> Callable[[Tensor], Tensor]:
+    return torch.compile(_swiglu, dynamic=False)
+
+
+def _gated(sizes: Sizes, data: _Operands, accumulate: str) -> Iterator[Contender]:
+    def row(method: str) -> Row:
+        return Row("gated", *sizes, method, "tensor", accumulate)
+
+    def error_of(y: Tensor) -> float:
+        return _relative_error(y[data.rows], _swiglu(data.product("tensor")))
+
+    def call(copy: int) -> Call:
+        gate, up = data.b[copy].chunk(2)
+        return Call(data.a, gate, up, scale_a, scale_b, scale_b, activation="silu", fast=fast)
+
+    fast = accumulate == "fast"
+    scale_a, scale_b = data.scales("tensor")
+    product = data.torch_product("tensor", fast)
+    swiglu = _compiled_swiglu() if data.a.is_cuda else _swiglu
+    yield Contender(row("torch"), lambda copy: swiglu(product(copy)), error_of)
+    yield from _ours(row, call, error_of)
+
+
+def _quantize(sizes: Sizes, inputs: Sequence[Tensor]) -> Iterator[Contender]:
+    """The baseline is a copy that moves as many bytes: two read and one written an element."""
+
+    def error_of(result: tuple[Tensor, Tensor]) -> float:
+        values, scale = result
+        return _relative_error(values.float() * _spread(scale, values.shape), inputs[0].double())
+
+    def quantize(scaling: str, scale: Tensor | None, copy: int) -> tuple[Any, Any]:
+        return fp8.quantize(inputs[copy], scaling, scale=scale)
+
+    rows = sizes[0] * 3 // 4
+    target = torch.empty_like(inputs[0][:rows])
+    yield Contender(
+        Row("quantize", *sizes, "torch", "tensor", ""),
+        lambda copy: target.copy_(inputs[copy][:rows]),
+        lambda copied: _relative_error(copied, inputs[0][:rows].double()),
+    )
+    given = fp8.quantize(inputs[0], "tensor")[1]
+    for label in ("row", "group", "block", "tensor", "tensor, given"):
+        run = partial(quantize, label.partition(",")[0], given if "," in label else None)
+        yield Contender(Row("quantize", *sizes, "tilesieve", label, ""), run, error_of)
+
+
+def _stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[], float]:
+    """Each call of the result takes a turn, and returns the microseconds of one call."""
+    if device == "cpu":
+
+        def on_cpu() -> float:
+            started = time.perf_counter()
+            run(0)
+            return (time.perf_counter() - started) * 1e6
+
+        return on_cpu
+
+    calls = copies * math.ceil(6 / copies)
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which would collect garbage and empty the cache each time.
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            for call in range(calls):
+                run(call % copies)
+        finally:
+            graph.capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def replay(times: int) -> float:
+        graph.replay()  # keeps the GPU busy while the rest is enqueued
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / (times * calls)
+
+    return partial(replay, math.ceil(_TURN_MICROSECONDS / (replay(1) * calls)))
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _contenders(suite: str, sizes: Sizes, device: str) -> tuple[list[Contender], int]:
+    m, n, k = sizes
+    if suite == "quantize":
+        copies = math.ceil(_ROTATED_BYTES / (2 * m * k)) if device == "cuda" else 1
+        inputs = [torch.randn(m, k, device=device, dtype=torch.bfloat16) for _ in range(copies)]
+        return list(_quantize(sizes, inputs)), copies
+    if suite == "gated":
+        data = _Operands((m, 2 * n, k), device)
+        return [c for mode in ("precise", "fast") for c in _gated(sizes, data, mode)], data.copies
+    data = _Operands(sizes, device)
+    modes = [(s, a) for a in ("precise", "fast") for s in ("tensor", "row")] + [
+        ("block", "precise")
+    ]
+    return [c for mode in modes for c in _gemm(sizes, data, *mode)], data.copies
+
+
+def measure(suite: str, sizes: Sizes, device: str, rounds: int) -> list[Row]:
+    """One cell. The baseline is PyTorch with per-tensor scales, in the same accumulation mode."""
+    torch.manual_seed(0)
+    contenders, copies = _contenders(suite, sizes, device)
+    turns = []
+    for contender in contenders:
+        row = contender.row
+        try:
+            row.error = contender.error_of(contender.run(0))
+        except (RuntimeError, ValueError):
+            if row.method != "torch":
+                raise
+            row.status = "refused"
+            continue
+        if not row.error <= _TOLERANCE[suite]:
+            row.status = "wrong"
+            continue
+        turns.append((row, _stopwatch(contender.run, copies, device)))
+
+    times: list[list[float]] = [[] for _ in turns]
+    for number in range(rounds):
+        # Each round starts elsewhere, so that none always follows the same neighbour.
+        for index in range(number * 3, number * 3 + len(turns)):
+            times[index % len(turns)].append(turns[index % len(turns)][1]())
+    baselines = {}
+    for (row, _), its_times in zip(turns, times, strict=True):
+        row.microseconds = statistics.median(its_times)
+        if (row.method, row.scaling) == ("torch", "tensor"):
+            baselines[row.accumulate] = row.microseconds
+        if row.accumulate in baselines:
+            row.speed = baselines[row.accumulate] / row.microseconds
+    return [contender.row for contender in contenders]

@@ -1,0 +1,106 @@
+"""The FP8 suites of `tilesieve bench`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+from tilesieve._lab import machine
+from tilesieve._lab.files import write_atomically
+from tilesieve._lab.gemm.bench import Row, measure, sizes_of
+from tilesieve._lab.tables import format_csv
+from tilesieve.cli._output import (
+    CHECK_FAILED,
+    note,
+    print_json,
+    print_table,
+    progress,
+    say,
+    significant,
+    warn,
+)
+
+_FORMAT_VERSION = 1
+_FEW_TOKENS = 64
+
+
+def run(
+    suites: Sequence[str], backend: str, rounds: int | None, output: Path, as_json: bool
+) -> None:
+    if backend == "sim":
+        raise ValueError("the simulator's times say nothing about speed; use --backend sm90 or cpu")
+    device = "cuda" if machine.is_on_gpu(backend) else "cpu"
+    name = torch.cuda.get_device_name() if device == "cuda" else machine.cpu_name()
+    platform = {"device": name, "torch": torch.__version__, "format": _FORMAT_VERSION}
+    columns = [*(field.name for field in fields(Row)), *platform]
+    cells = [(suite, sizes) for suite in suites for sizes in sizes_of(suite, device)]
+    rows: list[Row] = []
+    with progress(len(cells)) as start:
+        for suite, sizes in cells:
+            start(f"{suite} {sizes}")
+            rows += measure(suite, sizes, device, rounds or 5)
+            write_atomically(output, format_csv(columns, [asdict(r) | platform for r in rows]))
+            torch.cuda.empty_cache()
+
+    if as_json:
+        print_json({**platform, "rows": [asdict(row) for row in rows], "summary": _summary(rows)})
+    else:
+        say(name, "bold")
+        for suite in suites:
+            _print_times([row for row in rows if row.suite == suite])
+        _print_summary(_summary(rows))
+    note(f"The rows are in {output}")
+    wrong = [row for row in rows if row.status == "wrong"]
+    for row in wrong:
+        warn(f"wrong result: {row}")
+    if any(row.method != "torch" for row in wrong):
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _summary(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, ...], list[tuple[int, float]]] = {}
+    for row in rows:
+        if row.speed is not None:
+            key = (row.suite, row.method, row.scaling, row.accumulate)
+            groups.setdefault(key, []).append((row.m, row.speed))
+    summary = []
+    for key, cells in groups.items():
+        few = [speed for m, speed in cells if m <= _FEW_TOKENS]
+        summary.append(
+            dict(zip(("suite", "method", "scaling", "accumulate"), key, strict=True))
+            | {
+                "cells": len(cells),
+                "speed": statistics.geometric_mean(speed for _, speed in cells),
+                "speed_up_to_m_64": statistics.geometric_mean(few) if few else None,
+                "slowest": min(speed for _, speed in cells),
+            }
+        )
+    return summary
+
+
+def _print_times(rows: Sequence[Row]) -> None:
+    cells: dict[tuple[int, int, int], dict[str, str]] = {}
+    for row in rows:
+        if row.method == "tilesieve" or (row.method, row.scaling) == ("torch", "tensor"):
+            heading = row.scaling if row.method == "tilesieve" else "torch"
+            heading += ", fast" if row.accumulate == "fast" else ""
+            time = significant(row.microseconds) or row.status
+            cells.setdefault((row.m, row.n, row.k), {})[heading] = time
+    say(f"\n{rows[0].suite}: microseconds a call")
+    lines = [[m, n or "", k, *times.values()] for (m, n, k), times in cells.items()]
+    print_table(["M", "N", "K", *next(iter(cells.values()))], lines, left=())
+
+
+def _print_summary(summary: Sequence[dict[str, Any]]) -> None:
+    say("\nSpeed against torch with per-tensor scales, or against a copy: geometric means")
+    print_table(
+        ["suite", "method", "scaling", "accumulate", "cells", "all", "M <= 64", "slowest"],
+        [[f"{v:.2f}" if isinstance(v, float) else v for v in line.values()] for line in summary],
+        left=range(4),
+    )

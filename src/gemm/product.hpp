@@ -1,0 +1,40 @@
+// Checks the arguments of a product, and turns them into problems for a back end.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "gemm/engine.hpp"
+#include "tilesieve/fp8.hpp"
+
+namespace tilesieve::gemm {
+
+struct Product {
+  const Engine* engine;
+  Backend backend;
+  Device device;
+  // They differ only in their addresses. None if the output is empty; several only if its leading
+  // axes fold into no single one.
+  std::vector<Problem> problems;
+
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  void run(const Choice& choice, Workspace workspace, Stream stream) const;
+};
+
+// Tensors need memory behind them only in order to run.
+enum class Purpose : std::uint8_t { kRun, kPlan };
+
+Product check_product(const fp8::MatmulTensors& tensors, const fp8::MatmulOptions& options,
+                      Purpose purpose = Purpose::kRun);
+Product check_product(const fp8::GatedMatmulTensors& tensors, const fp8::MatmulOptions& options,
+                      Purpose purpose = Purpose::kRun);
+
+// Throws unless `workspace` holds `bytes` that are aligned for TMA.
+void require_workspace(Workspace workspace, std::size_t bytes);
+
+// "none", "relu", "gelu", "gelu_tanh" or "silu".
+std::string_view name_of(Activation activation);
+
+}  // namespace tilesieve::gemm

@@ -1,0 +1,7 @@
+#include "gemm/sm90/launch.cuh"
+
+namespace tilesieve::gemm::sm90 {
+
+template void launch_product<Summation::kFast>(const Problem&, int, const Schedule&, Stream);
+
+}  // namespace tilesieve::gemm::sm90

@@ -1,0 +1,111 @@
+// The role of the one thread that keeps the ring of operands full.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/sm90/block.cuh"
+
+namespace tilesieve::gemm::sm90 {
+
+// Blocks with the same tokens each fetch a part of them for all, and likewise with channels.
+template <class Config>
+class OperandLoader {
+ public:
+  TS_DEVICE OperandLoader(const Params& params, Operands<Config>* stages,
+                          Supplies<Config>& supplies, const Place& place)
+      : params_(params),
+        stages_(stages),
+        ring_(supplies.operand_ring),
+        token_row_(place.n * params.token_box),
+        channel_row_(place.m * params.channel_box),
+        same_tokens_(place.same_tokens),
+        same_channels_(place.same_channels) {
+    hw::prefetch_tensor_map(params.tokens);
+    hw::prefetch_tensor_map(params.channels[0]);
+    if (params.problem.gated) hw::prefetch_tensor_map(params.channels[1]);
+  }
+
+  // Safe while the previous kernel runs: L2 stays coherent with whatever that still writes.
+  TS_DEVICE void prefetch_channels(const Work& work) const {
+    const int steps = min_of(work.steps, params_.schedule.prefetch_steps);
+    TS_NO_UNROLL
+    for (int step = work.first_step; step < work.first_step + steps; ++step) prefetch(work, step);
+  }
+
+  TS_DEVICE void load(const Work& work) {
+    const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
+    // Weights that only one row of tiles reads need not stay in L2.
+    const auto eviction = params_.tiles_m == 1 && (params_.schedule.knobs & 1) == 0
+                              ? hw::Eviction::kFirst
+                              : hw::Eviction::kNormal;
+    const int end = work.first_step + work.steps;
+    const int ahead = params_.schedule.prefetch_steps;
+    const int lead = params_.schedule.knobs >> 8;
+    TS_NO_UNROLL
+    for (int step = work.first_step; step < end; ++step) {
+      if (lead != 0 && step == max_of(end - lead, work.first_step)) hw::let_next_kernel_start();
+      Operands<Config>& stage = stages_[ring_.acquire()];
+      hw::Barrier& filled = ring_.expect(sizeof(stage));
+      for_each_channel_box(work, step, [&](int row, const auto& map, hw::Coordinates<3> at) {
+        copy(stage.channels, row, map, at, filled, same_channels_, eviction);
+      });
+      copy(stage.tokens, token_row_, params_.tokens,
+           {step * kStepDepth, work.token + token_row_, token_batch}, filled, same_tokens_,
+           hw::Eviction::kNormal);
+      if ((params_.schedule.knobs & 2) != 0 && step + ahead < end && work.token == 0)
+        prefetch(work, step + ahead);
+    }
+  }
+
+  // Waits for the last releases, which other blocks send to this one's barriers.
+  TS_DEVICE void drain() {
+    TS_NO_UNROLL
+    for (int stage = 0; stage < Config::kStages; ++stage) {
+      ring_.acquire();
+      ring_.publish();
+    }
+  }
+
+ private:
+  TS_DEVICE void prefetch(const Work& work, int step) const {
+    for_each_channel_box(
+        work, step, [](int, const auto& map, hw::Coordinates<3> at) { hw::tma_prefetch(map, at); });
+  }
+
+  // Calls visit(row in the tile, map, coordinates) for this block's part of a step's channels.
+  template <class Visit>
+  TS_DEVICE void for_each_channel_box(const Work& work, int step, Visit visit) const {
+    constexpr int kHalf = Config::kChannels / 2;
+    const Problem& problem = params_.problem;
+    const auto visit_row = [&](int row) {
+      const bool is_up = problem.gated && row >= kHalf;
+      const bool batched = (is_up ? problem.up : problem.b).matrix.batch_stride != 0;
+      const int channel = work.channel + row - (is_up ? kHalf : 0);
+      visit(row, params_.channels[is_up ? 1 : 0],
+            {step * kStepDepth, channel, batched ? work.batch : 0});
+    };
+    visit_row(channel_row_);
+    if (problem.gated && (!Config::kWide || params_.schedule.cluster_m == 1)) visit_row(kHalf);
+  }
+
+  template <class Tile>
+  static TS_DEVICE void copy(Tile& tile, int row, const hw::TensorMap& map, hw::Coordinates<3> at,
+                             hw::Barrier& filled, std::uint16_t blocks, hw::Eviction eviction) {
+    const hw::SharedAddress to = tile.panel(0) + row * Tile::kRowBytes;
+    if (Config::kWide && (blocks & (blocks - 1)) != 0) {
+      hw::tma_multicast(to, map, at, filled, blocks, eviction);
+    } else {
+      hw::tma_load(to, map, at, filled, eviction);
+    }
+  }
+
+  const Params& params_;
+  Operands<Config>* stages_;
+  hw::RingWriter<Config::kStages> ring_;
+  int token_row_;  // where this block's parts begin in a tile
+  int channel_row_;
+  std::uint16_t same_tokens_;
+  std::uint16_t same_channels_;
+};
+
+}  // namespace tilesieve::gemm::sm90

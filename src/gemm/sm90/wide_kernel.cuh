@@ -1,0 +1,151 @@
+// The kernel for many tokens, where the tensor cores are the limit.
+//
+// Blocks are persistent. The blocks of a cluster take neighbouring tiles and multicast the operands
+// that they share. The loading warps run ahead into the next tile while the math warps store this
+// one, and TMA finishes those stores during the next main loop.
+#pragma once
+
+#include "gemm/sm90/block.cuh"
+#include "gemm/sm90/load_factors.cuh"
+#include "gemm/sm90/load_operands.cuh"
+#include "gemm/sm90/multiply.cuh"
+#include "gemm/sm90/wide_epilogue.cuh"
+
+namespace tilesieve::gemm::sm90 {
+
+// A block's tiles. The clusters that run at one time cover a compact patch of the output, so that
+// they find each other's operands in L2.
+template <class Config>
+class TileWalk {
+ public:
+  TS_DEVICE explicit TileWalk(const Params& params)
+      : params_(params),
+        index_(hw::block_index() / cluster_blocks()),
+        stride_(hw::block_count() / cluster_blocks()) {}
+
+  [[nodiscard]] TS_DEVICE bool done() const {
+    return index_ >= tiles_per_batch() * params_.problem.batch;
+  }
+
+  TS_DEVICE void advance() { index_ += stride_; }
+
+  [[nodiscard]] TS_DEVICE Work work(const Place& place) const {
+    const Schedule& schedule = params_.schedule;
+    const unsigned batch = index_ / tiles_per_batch();
+    const unsigned in_batch = index_ % tiles_per_batch();
+    const unsigned band_tiles = schedule.band * params_.tiles_n;
+    const unsigned band = in_batch / band_tiles;
+    const unsigned in_band = in_batch % band_tiles;
+    const unsigned height = min_of<unsigned>(schedule.band, params_.tiles_m - band * schedule.band);
+    const unsigned m = band * schedule.band + in_band % height;
+    // Every other band runs backwards, to start on the weights that are still in L2.
+    const unsigned n = band % 2 == 0 ? in_band / height : params_.tiles_n - 1 - in_band / height;
+    const unsigned width = params_.problem.gated ? Config::kChannels / 2 : Config::kChannels;
+    return {static_cast<int>(batch),
+            static_cast<int>((m * schedule.cluster_m + place.m) * Config::kTokens),
+            static_cast<int>((n * schedule.cluster_n + place.n) * width), 0, params_.steps};
+  }
+
+ private:
+  [[nodiscard]] TS_DEVICE unsigned cluster_blocks() const {
+    return params_.schedule.cluster_m * params_.schedule.cluster_n;
+  }
+  [[nodiscard]] TS_DEVICE unsigned tiles_per_batch() const {
+    return params_.tiles_m * params_.tiles_n;
+  }
+
+  const Params& params_;
+  unsigned index_;
+  unsigned stride_;
+};
+
+template <Variant kVariant>
+struct WideKernel {
+  using Config = sm90::Config<kVariant>;
+  using Params = sm90::Params;
+  static constexpr const char* kName = "fp8 product, wide";
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kBlocksPerMultiprocessor = kVariant.blocks_per_sm;
+
+  // The output is staged in whatever room the stages leave. Each block costs the SM 1 KB more.
+  static constexpr int kSpareBytes = (hw::kMaxSharedBytes + 1024) / kVariant.blocks_per_sm - 1024 -
+                                     Config::kStages * sizeof(Operands<Config>) -
+                                     sizeof(Supplies<Config>);
+  static constexpr int kBuffers =
+      min_of<int>(kSpareBytes / (Config::kMathWarps * StagedPanel::kBytes),
+                  ceil_div(Config::kChannels, kPanelColumns));
+  static_assert(kBuffers >= 1);
+
+  // Only tiles whose sums outgrow an even share of the registers take those of the loading warps.
+  static constexpr bool kMovesRegisters =
+      Config::kRows == 128 && Config::kChannels > (kVariant.summation == Summation::kFast ? 160
+                                                   : (kVariant.x & 32)                    ? 64
+                                                                                          : 112);
+
+  struct SharedMemory {
+    Operands<Config> stages[Config::kStages];
+    StagedPanel staging[Config::kMathWarps][kBuffers];
+    Supplies<Config> supplies;
+  };
+
+  static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
+    SharedMemory& shared = hw::with_address_in_register(memory);
+    const Place place = Place::in_cluster(params.schedule);
+    const unsigned sharers = place.same_tokens | place.same_channels;
+    if (hw::thread_index() == 0) shared.supplies.init(hw::count_bits(sharers));
+    hw::sync_cluster();
+
+    const int warp = hw::warp_index();
+    if (warp < Config::kMathWarps) {
+      if constexpr (kMovesRegisters) hw::grow_registers<232>();
+      compute(params, shared, warp, sharers);
+    } else {
+      if constexpr (kMovesRegisters) hw::shrink_registers<40>();
+      if (warp > Config::kMathWarps) {
+        load_factors(params, shared, place);
+      } else if (hw::elect_one()) {
+        load_operands(params, shared, place);
+      }
+    }
+  }
+
+  static TS_DEVICE void load_operands(const Params& params, SharedMemory& shared,
+                                      const Place& place) {
+    hw::name_role("operand loader");
+    OperandLoader<Config> loader(params, shared.stages, shared.supplies, place);
+    TileWalk<Config> tiles(params);
+    Work work = tiles.work(place);
+    if (work.token < params.schedule.cluster_m * Config::kTokens) loader.prefetch_channels(work);
+    hw::wait_for_previous_kernel();
+    if ((params.schedule.knobs & 4) != 0) hw::let_next_kernel_start();
+    for (; !tiles.done(); tiles.advance(), work = tiles.work(place)) loader.load(work);
+    hw::let_next_kernel_start();
+    loader.drain();
+  }
+
+  static TS_DEVICE void load_factors(const Params& params, SharedMemory& shared,
+                                     const Place& place) {
+    hw::name_role("factor loader");
+    FactorLoader<Config> loader(params, shared.supplies);
+    hw::wait_for_previous_kernel();
+    for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance())
+      loader.load(tiles.work(place));
+  }
+
+  static TS_DEVICE void compute(const Params& params, SharedMemory& shared, int warp,
+                                unsigned sharers) {
+    hw::name_role("math");
+    Multiplier<Config> multiplier(shared.stages, shared.supplies, warp, sharers);
+    WideEpilogue<Config, kBuffers> epilogue(params, shared.supplies.factors, shared.staging[warp],
+                                            warp);
+    if (params.stores_panels && hw::thread_index() == 0) hw::prefetch_tensor_map(params.out_panels);
+    for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance()) {
+      typename Multiplier<Config>::Sums sums;
+      multiplier.multiply(sums, params.problem, params.steps);
+      epilogue.store(sums);
+    }
+    epilogue.finish();
+  }
+};
+
+}  // namespace tilesieve::gemm::sm90

@@ -1,0 +1,150 @@
+// The FP8 products and the quantiser, for `check` and `banks`.
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "core/float8.hpp"
+#include "gemm/sm90/kernels.hpp"
+#include "gemm/sm90/variants.hpp"
+#include "lab/check/subject.hpp"
+
+namespace tilesieve::lab {
+namespace {
+
+using namespace gemm;
+using sm90::Layout;
+using sm90::Schedule;
+using sm90::Variant;
+
+Matrix operand(Tensors& tensors, const std::string& name, DType dtype, int rows, int k) {
+  const std::size_t count = static_cast<std::size_t>(rows) * k;
+  auto* bytes = tensors.input<std::uint8_t>(name, count);
+  // Small numbers of both signs, in either format.
+  for (std::size_t i = 0; i < count; ++i) bytes[i] = (i * 2654435761U >> 13) & 0xBF;
+  return {bytes, dtype, 0, k};
+}
+
+Numbers numbers(Tensors& tensors, const std::string& name, int rows, int row_shift, int steps) {
+  const int count = ceil_div(rows, 1 << row_shift) * steps;
+  return {.data = tensors.gaussian(name, DType::kFloat32, count),
+          .row_shift = row_shift,
+          .row_stride = steps,
+          .step_stride = 1};
+}
+
+struct ProductCase {
+  const char* name;
+  int m;
+  int n;
+  int steps;
+  Schedule schedule;
+  DType out = DType::kBFloat16;
+  bool gated = false;
+};
+
+void launch_product(Tensors& tensors, int index, const ProductCase& shape) {
+  const Variant& variant = sm90::kVariants[index];
+  const int k = shape.steps * kStepDepth - 16;
+  const bool scaled = variant.summation == Summation::kScaled;
+  const auto weights = [&](const std::string& name) {
+    Operand result{operand(tensors, name, DType::kFloat8E4M3, shape.n, k)};
+    result.factors.bias = numbers(tensors, "bias of " + name, shape.n, 0, 1);
+    (scaled ? result.factors.step_scale : result.factors.row_scale) =
+        numbers(tensors, "scale of " + name, shape.n, scaled ? 7 : 0, scaled ? shape.steps : 1);
+    return result;
+  };
+  Problem problem{.m = shape.m, .n = shape.n, .k = k, .summation = variant.summation};
+  problem.a.matrix = operand(
+      tensors, "a", variant.any_format ? DType::kFloat8E5M2 : DType::kFloat8E4M3, shape.m, k);
+  (scaled ? problem.a.factors.step_scale : problem.a.factors.row_scale) =
+      numbers(tensors, "scale of a", shape.m, 0, scaled ? shape.steps : 1);
+  problem.b = weights("b");
+  problem.gated = shape.gated && variant.can_gate();
+  if (problem.gated) problem.up = weights("up");
+  const std::size_t out_bytes = static_cast<std::size_t>(shape.m) * shape.n * size_of(shape.out);
+  problem.out = {tensors.output("out", out_bytes), shape.out, 0, shape.n};
+  sm90::kernels().multiply(problem, index, shape.schedule, nullptr);
+}
+
+// Each ring wraps around in some case: of operands, of step scales, and of a tile's factors.
+std::vector<ProductCase> cases_for(const Variant& variant) {
+  const int tokens = variant.tokens;
+  const int channels = variant.channels;
+  const int long_k = std::max(2 * variant.stages + 1, 17);
+  if (variant.layout == Layout::kNarrow) {
+    return {{"split in three", tokens - 3, channels - 8, 4, {.splits = 3}},
+            {"gated, ragged, FP8",
+             tokens + 1,
+             channels - 5,
+             2,
+             {.splits = 2},
+             DType::kFloat8E4M3,
+             true},
+            {"long", 1, channels, long_k, {}}};
+  }
+  return {{"several tiles", tokens - 3, 5 * channels - 8, 1, {}},
+          {"pair, long", tokens + 1, channels, long_k, {.cluster_m = 2}},
+          {"four, gated, fp32",
+           tokens + 1,
+           2 * channels + 3,
+           3,
+           {.cluster_m = 2, .cluster_n = 2},
+           DType::kFloat32,
+           true}};
+}
+
+std::vector<Subject> product_subjects() {
+  std::vector<Subject> all;
+  for (int index = 0; index < std::ssize(sm90::kVariants); ++index) {
+    const Variant& variant = sm90::kVariants[index];
+    const auto synchronises_alike = [&](const Variant& other) {
+      return other.layout == variant.layout && other.summation == variant.summation;
+    };
+    constexpr std::array kPrefixes{"fp8/fast/", "fp8/precise/", "fp8/scaled/"};
+    Subject subject{kPrefixes[static_cast<int>(variant.summation)] + variant.name()};
+    subject.distinct =
+        std::none_of(sm90::kVariants.begin(), sm90::kVariants.begin() + index, synchronises_alike);
+    for (const ProductCase& shape : cases_for(variant)) {
+      subject.cases.push_back(
+          {shape.name, [=](Tensors& tensors) { launch_product(tensors, index, shape); }});
+    }
+    all.push_back(subject);
+  }
+  return all;
+}
+
+CheckCase quantize_case(const char* name, DType dtype, Quantization work) {
+  return {name, [=](Tensors& tensors) mutable {
+            const std::size_t count = static_cast<std::size_t>(work.rows) * work.k;
+            const int across = work.regions_across();
+            work.x = {tensors.gaussian("x", dtype, count), dtype, 0, work.k};
+            work.out = {tensors.output("out", count), DType::kFloat8E4M3, 0, work.k};
+            work.scale = {
+                .data = tensors.output("scale", sizeof(float) * work.regions_down() * across),
+                .row_stride = across,
+                .step_stride = 1};
+            work.limit = kLargestFloat8<Float8E4M3>;
+            sm90::kernels().quantize(work, nullptr);
+          }};
+}
+
+std::vector<Subject> quantize_subjects() {
+  std::vector<Subject> all;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    all.push_back(
+        {"quantize/" + std::string(name_of(dtype)),
+         {quantize_case("ragged blocks", dtype,
+                        {.rows = 130, .k = 133, .region_rows = 128, .region_columns = 128}),
+          quantize_case("groups", dtype, {.rows = 70, .k = 392, .region_columns = 128}),
+          quantize_case("long rows", dtype, {.rows = 2, .k = 17000, .region_columns = 17000})},
+         all.empty()});
+  }
+  return all;
+}
+
+const RegisterSubjects kProducts(product_subjects);
+const RegisterSubjects kQuantizers(quantize_subjects);
+
+}  // namespace
+}  // namespace tilesieve::lab

@@ -1,0 +1,172 @@
+#include "tune/trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "gemm/axes.hpp"
+#include "gemm/cpu/elements.hpp"
+
+namespace tilesieve::tune {
+namespace {
+
+using gemm::kStepDepth;
+using gemm::Numbers;
+using gemm::Operand;
+
+constexpr int kPatternLength = 131'071;
+constexpr int kMaxCopies = 64;
+constexpr int kSampledRows = 48;
+constexpr int kSamplesPerRow = 12;
+constexpr float kSpread = 64;  // of the operands: a card draws less power on tamer data
+
+auto gaussian_bytes(DType dtype, unsigned seed) {
+  return [dtype, random = std::mt19937(seed),
+          gaussian = std::normal_distribution<float>(0, kSpread)]() mutable {
+    std::uint8_t bits = 0;
+    gemm::cpu::store_element(&bits, dtype, 0, gaussian(random));
+    return bits;
+  };
+}
+
+auto numbers_near_one() {
+  return [random = std::mt19937()]() mutable {
+    return std::uniform_real_distribution<float>(0.5, 1.5)(random);
+  };
+}
+
+// The relative L2 error that rounding explains. A misplaced tile or scale is far above it.
+double tolerance_for(const gemm::Problem& problem) {
+  if (gemm::is_float8(problem.out.dtype)) return 0.1;
+  // The tensor cores' own sums lose more the longer they run.
+  return 0.01 + (problem.summation == gemm::Summation::kFast ? problem.k * 1e-6 : 0);
+}
+
+}  // namespace
+
+template <class T>
+void Trial::Patterned<T>::fill(Bench& bench, const std::function<T()>& draw, std::int64_t count) {
+  std::int64_t filled = std::min<std::int64_t>(count, kPatternLength);
+  pattern.resize(filled);
+  std::ranges::generate(pattern, draw);
+  data = reinterpret_cast<T*>(bench.allocate(count * sizeof(T)));
+  bench.copy(data, pattern.data(), filled * sizeof(T));
+  for (; filled < count; filled *= 2) {
+    bench.copy(data + filled, data, std::min(filled, count - filled) * sizeof(T));
+  }
+}
+
+Trial::Trial(const gemm::Engine& engine, const gemm::Problem& model, Bench& bench)
+    : engine_(engine), bench_(bench), problem_(model) {
+  gemm::Problem& p = problem_;
+  const std::int64_t pitch = round_up(std::max(p.k, 1), 16);
+  const std::int64_t weight_bytes = pitch * p.n * p.batch;
+  bytes_per_copy_ = weight_bytes * (p.gated ? 2 : 1);
+  copies_ = static_cast<int>(std::clamp<std::int64_t>(
+      ceil_div<std::int64_t>(bench.rotation_bytes(), bytes_per_copy_), 1, kMaxCopies));
+  tokens_.fill(bench, gaussian_bytes(p.a.matrix.dtype, 1), pitch * p.m * p.batch);
+  weights_.fill(bench, gaussian_bytes(p.b.matrix.dtype, 2), bytes_per_copy_ * copies_);
+  p.a.matrix = {tokens_.data, p.a.matrix.dtype, pitch * p.m, pitch};
+  p.b.matrix = {weights_.data, p.b.matrix.dtype, pitch * p.n, pitch};
+  p.up.matrix = gemm::advanced(p.b.matrix, p.gated ? weight_bytes : 0);
+  const std::int64_t outputs = std::int64_t{p.m} * p.n;
+  p.out = {bench.allocate(outputs * p.batch * size_of(p.out.dtype)), p.out.dtype, outputs, p.n};
+  make_factors();
+  if (const std::size_t bytes = engine.workspace_bytes(p)) workspace_ = bench.allocate(bytes);
+}
+
+// The outputs come out near 1, where neither an activation nor FP8 saturates.
+void Trial::make_factors() {
+  gemm::Problem& p = problem_;
+  const bool has_bias = p.has_bias();
+  factors_.fill(bench_, numbers_near_one(), std::int64_t{p.m + p.n + 4} * std::max(p.steps(), 1));
+  const auto numbers = [&](int offset, int row_shift, int steps) {
+    return Numbers{.data = factors_.data + offset,
+                   .row_shift = row_shift,
+                   .row_stride = steps,
+                   .step_stride = steps > 1 ? 1 : 0};
+  };
+  const float normaliser = 1 / (kSpread * kSpread * std::sqrt(std::max<float>(p.k, 1)));
+  p.a.factors = {.row_scale = {.constant = normaliser}};
+  if (p.summation == gemm::Summation::kScaled) p.a.factors.step_scale = numbers(0, 0, p.steps());
+  for (const int offset : {1, 2}) {
+    gemm::Factors& factors = (offset == 1 ? p.b : p.up).factors = {};
+    if (p.summation == gemm::Summation::kScaled) {
+      factors.step_scale = numbers(offset, 7, p.steps());
+    } else {
+      factors.row_scale = numbers(offset, 0, 1);
+    }
+    if (has_bias) factors.bias = numbers(offset + 2, 0, 1);
+  }
+  p.out_scale = gemm::kOnes;
+}
+
+void Trial::enqueue(const gemm::Choice& choice, int call) const {
+  gemm::Problem problem = problem_;
+  for (Operand* weights : {&problem.b, &problem.up}) {
+    weights->matrix = gemm::advanced(weights->matrix, call % copies_ * bytes_per_copy_);
+  }
+  engine_.multiply(problem, choice, workspace_, bench_.stream());
+}
+
+double Trial::number_at(const Numbers& numbers, int batch, int row, int step) const {
+  if (numbers.data == nullptr) return numbers.constant;
+  return factors_.at(numbers.data, numbers.index(batch, row, step));
+}
+
+double Trial::product_at(const Operand& weights, int batch, int m, int n) const {
+  const auto value = [&](const Patterned<std::uint8_t>& memory, const gemm::Matrix& matrix, int row,
+                         int k) {
+    const std::uint8_t bits = memory.at(matrix.data, matrix.index(batch, row, k));
+    return static_cast<double>(gemm::cpu::load_element(&bits, matrix.dtype, 0));
+  };
+  const Operand& a = problem_.a;
+  double sum = 0;
+  for (int step = 0; step < problem_.steps(); ++step) {
+    double part = 0;
+    for (int k = step * kStepDepth; k < std::min(problem_.k, (step + 1) * kStepDepth); ++k) {
+      part += value(tokens_, a.matrix, m, k) * value(weights_, weights.matrix, n, k);
+    }
+    sum += part * number_at(a.factors.step_scale, batch, m, step) *
+           number_at(weights.factors.step_scale, batch, n, step);
+  }
+  return sum * number_at(a.factors.row_scale, batch, m, 0) *
+             number_at(weights.factors.row_scale, batch, n, 0) +
+         number_at(weights.factors.bias, batch, n, 0);
+}
+
+bool Trial::computes_correctly(const gemm::Choice& choice) const {
+  const gemm::Problem& p = problem_;
+  const std::int64_t rows = std::int64_t{p.batch} * p.m;
+  std::vector<std::byte> row_bytes(static_cast<std::size_t>(p.n) * size_of(p.out.dtype));
+  constexpr int kNanInEveryFormat = 0xFF;
+  bench_.fill(p.out.data, kNanInEveryFormat, rows * row_bytes.size());
+  enqueue(choice, 0);
+
+  std::mt19937 random(3);
+  double squared_error = 0;
+  double squared_size = 0;
+  const std::int64_t sampled = std::min<std::int64_t>(kSampledRows, rows);
+  for (std::int64_t sample = 0; sample < sampled; ++sample) {
+    const std::int64_t row = sample * (rows - 1) / std::max<std::int64_t>(sampled - 1, 1);
+    const auto batch = static_cast<int>(row / p.m);
+    const auto m = static_cast<int>(row % p.m);
+    bench_.copy(row_bytes.data(), gemm::advanced(p.out, row * p.n).data, row_bytes.size());
+    const auto got = [&](int n) {
+      return gemm::cpu::load_element(row_bytes.data(), p.out.dtype, n);
+    };
+    for (int n = 0; n < p.n; ++n) {
+      if (std::isnan(got(n))) return false;
+    }
+    for (int i = 0; i < kSamplesPerRow; ++i) {
+      const int n = i == 0 ? p.n - 1 : static_cast<int>(random() % p.n);
+      double expected = gemm::cpu::activate(p.activation, product_at(p.b, batch, m, n));
+      if (p.gated) expected *= product_at(p.up, batch, m, n);
+      squared_error += std::pow(got(n) - expected, 2);
+      squared_size += expected * expected;
+    }
+  }
+  return std::sqrt(squared_error) <= tolerance_for(p) * std::sqrt(squared_size);
+}
+
+}  // namespace tilesieve::tune
