@@ -7,6 +7,7 @@
 
 #include "core/backend.hpp"
 #include "core/errors.hpp"
+#include "core/sim_library.hpp"
 #include "core/views.hpp"
 #include "gemm/axes.hpp"
 #include "gemm/scales.hpp"
@@ -149,6 +150,16 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
   const Backend backend = choose_backend(options.backend, a.view.device);
   Product product{&engine_for(backend, a.view.device), backend, a.view.device};
   if (element_count(out.view) == 0) return product;
+
+  if (backend == Backend::kSim) {
+    const auto tiles = [](std::int64_t length) {
+      return std::ceil(static_cast<double>(length) / 128);
+    };
+    require_simulable(
+        tiles(element_count(out.view) / out.columns()) * tiles(out.columns()) *
+            std::max(tiles(a.columns()), 1.0),
+        "a of shape " + shape_text(a.view) + " with N = " + std::to_string(out.columns()));
+  }
 
   using ProductAxis = Axis<kWalkedCount>;
   std::vector<ProductAxis> leading;

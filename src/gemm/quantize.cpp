@@ -7,6 +7,7 @@
 #include "core/device.hpp"
 #include "core/errors.hpp"
 #include "core/float8.hpp"
+#include "core/sim_library.hpp"
 #include "core/views.hpp"
 #include "gemm/axes.hpp"
 #include "gemm/product.hpp"
@@ -106,7 +107,12 @@ Passes plan_passes(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptio
   const ScaleLayout scale = check(tensors, options);
   const Named x{tensors.x, "x"};
   const Named out{tensors.out, "out"};
-  Passes plan{&engine_for(choose_backend(options.backend, x.view.device), x.view.device)};
+  const Backend backend = choose_backend(options.backend, x.view.device);
+  if (backend == Backend::kSim) {
+    require_simulable(static_cast<double>(element_count(x.view)) / kRegionElements,
+                      "x of shape " + shape_text(x.view));
+  }
+  Passes plan{&engine_for(backend, x.view.device)};
   const bool finds_tensor_scale = scale.scaling == Scaling::kTensor && !options.scale_is_given;
   const float limit = with_float8_element(
       out.view.dtype, []<class Format>(Format) { return kLargestFloat8<Format>; });

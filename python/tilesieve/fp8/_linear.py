@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilesieve._arrays import dtype_of
+from tilesieve._tracing import is_compiling
 from tilesieve.fp8 import _options as options
 from tilesieve.fp8._products import matmul
 from tilesieve.fp8._quantize import quantize, scale_shape
@@ -117,7 +118,7 @@ class Linear(torch.nn.Module):
             raise TypeError(f"x must be a PyTorch tensor, got {type(x).__name__}")
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape [..., {self.in_features}], got {list(x.shape)}")
-        if x.requires_grad and torch.is_grad_enabled() and not options.is_compiling():
+        if x.requires_grad and torch.is_grad_enabled() and not is_compiling():
             y: Tensor = _NoGradient.apply(x, self._compute)
             return y
         return self._compute(x)

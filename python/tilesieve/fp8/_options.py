@@ -67,11 +67,6 @@ def scalar_like(array: Any, scale: float) -> Any:
     return Array.from_numpy(np.array(scale, np.float32), device=array.device)
 
 
-def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing. PyTorch is imported."""
-    return bool(sys.modules["torch"].compiler.is_compiling())
-
-
 def require_matrices(array: Any, name: str) -> None:
     if len(array.shape) < 2:
         raise ValueError(f"{name} must have at least 2 axes, got shape {list(array.shape)}")

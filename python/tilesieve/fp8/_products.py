@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tilesieve._arguments import flag
 from tilesieve._arrays import adopt, empty_like, is_torch, restore
 from tilesieve._native import library
+from tilesieve._tracing import is_compiling
 from tilesieve.fp8 import _options as options
 from tilesieve.fp8._tuning import is_tuning
 
@@ -57,7 +58,7 @@ class Call(NamedTuple):
 
 def _multiply(call: Call, out_dtype: Any) -> Any:
     dtype = options.dtype_name(out_dtype, "out_dtype", options.OUT_DTYPES)
-    if is_torch(call.a) and options.is_compiling():
+    if is_torch(call.a) and is_compiling():
         from tilesieve.fp8._compiled import multiply
 
         return multiply(call, dtype)

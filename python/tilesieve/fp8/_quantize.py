@@ -7,6 +7,7 @@ from typing import Any
 
 from tilesieve._arrays import adopt, empty_like, is_torch, restore
 from tilesieve._native import library
+from tilesieve._tracing import is_compiling
 from tilesieve.fp8 import _options as options
 
 BLOCK = 128
@@ -63,7 +64,7 @@ def quantize(
     if isinstance(given, float):
         given = options.scalar_like(values, given)
         scale = restore(given, x)
-    if is_torch(values) and options.is_compiling():
+    if is_torch(values) and is_compiling():
         from tilesieve.fp8._compiled import quantize as operator
 
         results = operator(values.detach(), given, *settings)
