@@ -88,7 +88,8 @@ void expect_box(hw::Swizzle swizzle, hw::Coordinates<4> from, hw::Coordinates<4>
   std::vector<int> stored(kElements, kUntouched);
   for (int i = 0; i < count; ++i) {
     const int value = locate(from, i, span / 2) + 1;
-    expect_equal(raw[after_swizzle(2 * i, swizzle_span) / 2], value, "load" + name, i);
+    const int position = after_swizzle(2 * i, swizzle_span) / 2;
+    expect_equal(raw[position], value, "load" + name, i);
     if (const int index = locate(to, i, span / 2); index >= 0) stored[index] = value;
   }
   for (int i = 0; i < kElements; ++i) expect_equal(target[i], stored[i], "store" + name, i);

@@ -51,7 +51,8 @@ bool is_explained(const Mutation& mutation) {
   for (int number = 1; number <= mutation.line && std::getline(source, line); ++number) {
     const std::size_t start = line.find_first_not_of(' ');
     const bool is_comment = start != std::string::npos && line.compare(start, 2, "//") == 0;
-    context = is_comment || number == mutation.line ? context + line : "";
+    context += line;
+    if (!is_comment && number != mutation.line) context.clear();
   }
   const std::size_t marker = context.find("Survives ");
   return marker != std::string::npos &&

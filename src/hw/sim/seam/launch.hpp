@@ -34,7 +34,7 @@ void launch(int blocks, const typename Kernel::Params& params, Stream /*stream*/
   constexpr int kBytes = std::is_empty_v<SharedMemory> ? 0 : sizeof(SharedMemory);
   static_assert(kBytes <= kMaxSharedBytes);
   static_assert(Kernel::kThreads % kWarpSize == 0 && Kernel::kThreads <= 1024);
-  sim::run_grid({Kernel::kName, blocks, Kernel::kThreads, kBytes, &params,
+  sim::run_grid({Kernel::kName, blocks, Kernel::kThreads, kBytes, static_cast<const void*>(&params),
                  [](const void* erased, void* shared) {
                    Kernel::run(*static_cast<const typename Kernel::Params*>(erased),
                                *static_cast<SharedMemory*>(shared));
