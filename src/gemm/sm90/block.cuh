@@ -117,7 +117,8 @@ struct TileFactors {
   hw::Ring<1> ring;
   hw::Shared<Work> work;
   Floats<Config::kTokens> token_scales;
-  Floats<2 * Config::kChannels> channels;  // for each pair: two scales, then two biases
+  Floats<Config::kChannels> channel_scales;
+  Floats<Config::kChannels> biases;
   Floats<1> inverse_out_scale;
 };
 
@@ -126,9 +127,9 @@ template <class Config, bool = Config::kScaled>
 struct StepScales {
   static constexpr int kDepth = 2;
   hw::Ring<kDepth> ring;
-  // The padding spreads the eight steps of one token over the banks.
+  // The padding spreads the eight steps of a token, or of a strip, over the banks.
   Floats<Config::kTokens + 4> tokens[kDepth][Config::kBatchSteps];
-  Floats<Config::kStrips> strips[kDepth][Config::kBatchSteps];
+  Floats<Config::kStrips <= 4 ? 4 : 12> strips[kDepth][Config::kBatchSteps];
 };
 
 template <class Config>

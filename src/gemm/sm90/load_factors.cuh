@@ -100,9 +100,8 @@ class FactorLoader {
         hw::store_shared(staged.token_scales.at(row), decode(token_scale, token_bits));
       }
       if (row < Config::kChannels) {
-        const int slot = row / 2 * 4 + row % 2;
-        hw::store_shared(staged.channels.at(slot), decode(scale, scale_bits));
-        hw::store_shared(staged.channels.at(slot + 2), decode(bias, bias_bits));
+        hw::store_shared(staged.channel_scales.at(row), decode(scale, scale_bits));
+        hw::store_shared(staged.biases.at(row), decode(bias, bias_bits));
       }
     }
     if (thread_ == Config::kFactorThreads - 1) {

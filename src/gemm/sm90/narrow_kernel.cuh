@@ -9,10 +9,10 @@
 #pragma once
 
 #include "gemm/sm90/block.cuh"
-#include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/load_factors.cuh"
 #include "gemm/sm90/load_operands.cuh"
 #include "gemm/sm90/multiply.cuh"
+#include "gemm/sm90/store_quad.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -113,12 +113,11 @@ struct NarrowKernel {
     }
     const TileFactors<Config>& factors = shared.supplies.factors;
     const float token_scale = factors.token_scales.template load<1>(token)[0];
+    const Quad scales = factors.channel_scales.template load<4>(channel);
+    const Quad biases = factors.biases.template load<4>(channel);
+    // Rounded just as in the wide kernel, which `batch_invariant` relies on.
     TS_UNROLL
-    for (int i = 0; i < 4; i += 2) {
-      const Quad pair = factors.channels.template load<4>(2 * (channel + i));
-      y[i] = apply_channel(y[i] * token_scale, pair, 0);
-      y[i + 1] = apply_channel(y[i + 1] * token_scale, pair, 1);
-    }
+    for (int i = 0; i < 4; ++i) y[i] = hw::fma(y[i] * token_scale, scales[i], biases[i]);
     return y;
   }
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/store_quad.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -75,9 +75,12 @@ class WideEpilogue {
     move_panel<0>(y, sums, first, token_scales);
     TS_UNROLL
     for (int group = 0; group < kPanelSize / 4; ++group) {
-      const Quad pair = factors_.channels.template load<4>(2 * first + 16 * group + lane % 4 * 4);
+      const int column = first + 8 * group + lane % 4 * 2;
+      const auto scales = factors_.channel_scales.template load<2>(column);
+      const auto biases = factors_.biases.template load<2>(column);
       TS_UNROLL
-      for (int i = 4 * group; i < 4 * group + 4; ++i) y[i] = apply_channel(y[i], pair, i % 2);
+      for (int i = 4 * group; i < 4 * group + 4; ++i)
+        y[i] = hw::fma(y[i], scales[i % 2], biases[i % 2]);
     }
     return y;
   }

@@ -1,5 +1,4 @@
-// The arithmetic after the sum, and the store that serves every dtype and stride. Both kernels use
-// them, so both round alike.
+// The store that serves every dtype and stride of the output.
 #pragma once
 
 #include <cstdint>
@@ -10,11 +9,6 @@ namespace tilesieve::gemm::sm90 {
 
 // Four neighbours in a row of the output.
 using Quad = hw::Vector<float, 4>;
-
-// `value` already has its token's scale. `pair` holds two channels' scales, then their biases.
-TS_DEVICE float apply_channel(float value, const Quad& pair, int which) {
-  return hw::fma(value, pair[which], pair[2 + which]);
-}
 
 TS_DEVICE std::uint32_t pack_16_bits(DType dtype, float low, float high) {
   return dtype == DType::kBFloat16 ? hw::pack<BFloat16>(low, high) : hw::pack<Float16>(low, high);
