@@ -127,9 +127,14 @@ template <class Config, bool = Config::kScaled>
 struct StepScales {
   static constexpr int kDepth = 2;
   hw::Ring<kDepth> ring;
-  // The padding spreads the eight steps of a token, or of a strip, over the banks.
+  // The padding spreads the eight steps of one token over the banks.
   Floats<Config::kTokens + 4> tokens[kDepth][Config::kBatchSteps];
-  Floats<Config::kStrips <= 4 ? 4 : 12> strips[kDepth][Config::kBatchSteps];
+  Floats<Config::kStrips * Config::kBatchSteps> strips[kDepth];
+
+  // In pairs, which are read together.
+  static TS_DEVICE int strip_index(int strip, int slot) {
+    return (strip / 2 * Config::kBatchSteps + slot) * 2 + strip % 2;
+  }
 };
 
 template <class Config>

@@ -79,7 +79,8 @@ class FactorLoader {
       hw::store_shared(scales.tokens[stage][slot].at(token), decode(of_tokens, tokens[round]));
     }
     if (row < Config::kStrips) {
-      hw::store_shared(scales.strips[stage][slot].at(row), decode(of_strips, strip));
+      hw::store_shared(scales.strips[stage].at(scales.strip_index(row, slot)),
+                       decode(of_strips, strip));
     }
   }
 

@@ -168,19 +168,20 @@ class Multiplier {
       const int slot = step % Config::kBatchSteps;
       if (slot == 0) scale_ring_.wait_filled();
       const auto& tokens = step_scales_.tokens[scale_ring_.stage()][slot];
-      const auto& strips = step_scales_.strips[scale_ring_.stage()][slot];
+      const auto& strips = step_scales_.strips[scale_ring_.stage()];
       const int lane = hw::lane_index();
       if constexpr (Config::kWide) {
         const int row = warp_ * 16 + lane / 4;
         scales.tokens = {tokens.template load<1>(row)[0], tokens.template load<1>(row + 8)[0]};
         TS_UNROLL
         for (int strip = 0; strip < Config::kStrips; strip += 2) {
-          const auto pair = strips.template load<2>(strip);
+          const auto pair = strips.template load<2>(step_scales_.strip_index(strip, slot));
           scales.strips[strip] = pair[0];
           scales.strips[strip + 1] = pair[1];
         }
       } else {
-        scales.strips[0] = strips.template load<1>(warp_ * 16 / Config::kStripChannels)[0];
+        scales.strips[0] = strips.template load<1>(
+            step_scales_.strip_index(warp_ * 16 / Config::kStripChannels, slot))[0];
         TS_UNROLL
         for (int group = 0; group < Config::kTokens / 8; ++group) {
           const auto pair = tokens.template load<2>(group * 8 + lane % 4 * 2);
