@@ -6,17 +6,13 @@ import sys
 
 import pytest
 
-import tilesieve as ts
 from tilesieve import _ops
 from tilesieve.cli import main
 
 CASE = "qk_sparse, 1 x 333/333, 1 x 48 fp32 sinks"
 
 
-@pytest.mark.parametrize("backend", ["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])
 def test_the_bits_are_those_recorded(capsys, backend):
-    if backend not in ts.backends():
-        pytest.skip(f"{backend} does not run on this machine")
     assert main(["golden", "check", "--backend", backend]) == 0, capsys.readouterr().out
 
 

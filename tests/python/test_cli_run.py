@@ -50,7 +50,6 @@ def test_info(capsys):
     assert capsys.readouterr().out == f"tilesieve {ts.__version__}\n"
 
 
-@pytest.mark.parametrize("backend", ts.backends())
 def test_every_mask_with_gradients(capsys, backend):
     options = ["--mask", "all", "--kv-heads", "1", "--sinks", "--backward"]
     cases = run(capsys, *SMALL, *options, backend=backend)
