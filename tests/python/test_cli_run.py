@@ -50,6 +50,16 @@ def test_info(capsys):
     assert capsys.readouterr().out == f"tilesieve {ts.__version__}\n"
 
 
+@pytest.mark.parametrize(
+    ("content", "state"), [('{"entries": [{}, {}]}', "2 entries"), ('{"entr', "unreadable")]
+)
+def test_info_describes_the_tuning_cache(tmp_path, capsys, monkeypatch, content, state):
+    (tmp_path / "cache.json").write_text(content)
+    monkeypatch.setenv("TILESIEVE_CACHE", str(tmp_path / "cache.json"))
+    assert main(["info"]) == 0
+    assert f"cache.json ({state})" in capsys.readouterr().out
+
+
 def test_every_mask_with_gradients(capsys, backend):
     options = ["--mask", "all", "--kv-heads", "1", "--sinks", "--backward"]
     cases = run(capsys, *SMALL, *options, backend=backend)

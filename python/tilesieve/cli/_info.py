@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from tilesieve import _native
+from tilesieve import _native, fp8
 from tilesieve._lab import machine
+from tilesieve._lab.files import read_json
 from tilesieve.cli._output import JsonFlag, print_json, say
 
 
@@ -33,10 +34,12 @@ def command(
     }
     gpus, backends = _native.gpus(), _native.backends()
     path = str(_native.library_path("tilesieve_python"))
+    cache = _tuning_cache()
     if as_json:
         cuda = {"cuda_runtime": runtime, "cuda_driver": driver}
         devices = {"cpu": cpu, "gpus": [gpu._asdict() for gpu in gpus]}
-        print_json({"versions": versions | cuda, "library": path, **devices, "backends": backends})
+        about = {"versions": versions | cuda, "library": path, **devices, "backends": backends}
+        print_json(about | {"cache": cache})
         return
 
     lines = {name: number or "not installed" for name, number in versions.items()}
@@ -47,8 +50,19 @@ def command(
     lines["CPU"] = "{name}, {cores} cores, {instruction_set}".format_map(cpu)
     lines |= {f"GPU {gpu.ordinal}": _describe(gpu) for gpu in gpus} or {"GPU": "none"}
     lines["back ends"] = ", ".join(backends)
+    state = cache["problem"] or f"{cache['entries']} entries"
+    lines["tuning cache"] = f"{cache['path']} ({state})"
     for name, text in lines.items():
         say(f"{name:16}{text}")
+
+
+def _tuning_cache() -> dict[str, object]:
+    path, entries, problem = fp8.cache_path(), 0, None
+    try:
+        entries = len(read_json(path)["entries"]) if path.exists() else 0
+    except (OSError, ValueError, KeyError, TypeError):
+        problem = "unreadable"
+    return {"path": str(path), "entries": entries, "problem": problem}
 
 
 def _installed_version(package: str) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilesieve._lab import machine, precisions, trial
+from tilesieve._lab.golden import products
 from tilesieve._lab.golden.runs import Run, digest
 from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import Case, heads_label
@@ -53,4 +54,4 @@ def cases_for(backend: str) -> dict[str, Callable[[], Run]]:
         name = f"{case.mask}, {case.batch} x {case.q_len}/{case.kv_len}, {heads_label(case)}"
         name += "" if precision == "native" else f", {precision}"
         cases[name] = partial(_run_attention, case, precision, backend)
-    return cases
+    return cases | products.cases_for(backend)

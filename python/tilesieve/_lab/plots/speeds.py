@@ -138,7 +138,7 @@ def _choose_methods(
             if name not in methods and name != baseline
         ]
         # Later files come first: of "before" and "after", the gain of "after" is wanted.
-        methods = sorted(methods[::-1], key=lambda name: not name.startswith(OURS))
+        methods = sorted(methods, key=lambda name: name.startswith(OURS))[::-1]
         baseline = baseline or next((name for name in methods if name.startswith("flex")), None)
     if baseline:
         methods = [*(name for name in methods if name != baseline), baseline]
