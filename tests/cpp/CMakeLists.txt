@@ -11,6 +11,7 @@ function(tilesieve_add_test name)
 endfunction()
 add_subdirectory(conformance)
 add_subdirectory(attention)
+add_subdirectory(core)
 add_subdirectory(sim)
 
 tilesieve_add_test(fp8_tests fp8_test.cpp)
