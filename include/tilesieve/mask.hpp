@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,12 +22,23 @@ struct Window {
   std::optional<std::int64_t> right;
 };
 
+/// The rows and keys that one entry of `Mask::from_blocks`'s tensor stands for.
+struct BlockSize {
+  std::int64_t rows = 128;
+  std::int64_t keys = 128;
+};
+
+/// Whether row `i` sees key `j`, in batch entry `b` and head `h`.
+using PairFunction =
+    std::function<bool(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j)>;
+
 /// Which rows may see which keys. Build one for a batch and give it to every layer.
 ///
 /// A Mask is a handle: copies of it share one set of values and plans. It lives on its inputs'
-/// device. Constructors take a snapshot of their inputs in the order of `stream`, never wait for
-/// the GPU, and may be captured in a CUDA graph. Their inputs hold integers of any width, with any
-/// strides; a batch axis of one entry may be left out.
+/// device. Constructors take a snapshot of their inputs in the order of `stream`. All but
+/// `from_dense`, `from_blocks` and `from_function` never wait for the GPU, and may be captured in a
+/// CUDA graph. Inputs hold integers of any width, with any strides; a batch axis of one entry may
+/// be left out.
 class TILESIEVE_API Mask {
  public:
   /// FlashMask's form: `indices` is [batch, heads, kv_len, n]. With r0..r3 stored for a key, row i
@@ -80,6 +92,20 @@ class TILESIEVE_API Mask {
   static Mask band(std::int64_t q_len, std::int64_t kv_len, const TensorView& q_offset,
                    Window window = {.right = 0}, Stream stream = nullptr);
 
+  /// Any pattern: `visible` is [batch, heads, q_len, kv_len] or [q_len, kv_len], nonzero for
+  /// visible. A single row stands for any number of them.
+  static Mask from_dense(const TensorView& visible, Stream stream = nullptr);
+
+  /// `keep` has an entry for each block of pairs, laid out as for `from_dense`. The last blocks may
+  /// reach past the lengths.
+  static Mask from_blocks(const TensorView& keep, std::int64_t q_len, std::int64_t kv_len,
+                          BlockSize block = {}, Stream stream = nullptr);
+
+  /// Calls `visible` once for each pair, on this thread. The whole matrix never exists.
+  static Mask from_function(const PairFunction& visible, std::int64_t batch, std::int64_t heads,
+                            std::int64_t q_len, std::int64_t kv_len, Device device = Device::cpu(),
+                            Stream stream = nullptr);
+
   [[nodiscard]] std::int64_t batch() const;
   [[nodiscard]] std::int64_t heads() const;
   /// Empty where any number of rows fits.
@@ -87,17 +113,21 @@ class TILESIEVE_API Mask {
   [[nodiscard]] std::int64_t kv_len() const;
   [[nodiscard]] Device device() const;
 
+  /// False for an interval mask, which hides each key from at most two runs of rows.
+  [[nodiscard]] bool has_bitmaps() const;
+
   /// How often `copy_from` has overwritten this mask.
   [[nodiscard]] std::uint64_t version() const;
 
-  /// The pairs that both masks allow. Each must show every key to one run of rows.
+  /// The pairs that both masks allow. Waits for the GPU unless each is known to show every key to
+  /// one run of rows.
   [[nodiscard]] Mask intersect(const Mask& other, Stream stream = nullptr) const;
 
   /// This mask if it is on `device` already, or else a copy. A copy to the CPU waits for `stream`.
   [[nodiscard]] Mask to(Device device, Stream stream = nullptr) const;
 
   /// Overwrites the values and plans in place, so that a captured graph sees them. `other` has the
-  /// same shape, form and device.
+  /// same shape and device, and the same form or a simpler one.
   void copy_from(const Mask& other, Stream stream = nullptr);
 
   /// Fills `visible`, contiguous booleans [batch, heads, q_len, kv_len] on the mask's device.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -109,25 +110,42 @@ def flashmask_attention(
     """`attention` under the argument names of Paddle's `flashmask_attention`.
 
     `startend_row_indices` is read as by `Mask.from_row_indices`. `window_size` is a pair, or `w`
-    for `(w, w)`. `name` is a label, as in Paddle, and has no effect. Each call builds and plans a
+    for `(w, w)`. `block_mask` is read as by `Mask.from_blocks`, with blocks of 128 by 128.
+    `name` is a label, as in Paddle, and has no effect. Each call builds and plans a
     mask; to share that work between layers, pass one `Mask` to `attention`.
     """
     if optional_number(dropout, "dropout") and flag(training, "training"):
         raise ValueError(f"dropout must be 0 when training, got {dropout}: tilesieve has none")
+    mask = None
+    if startend_row_indices is not None:
+        mask = Mask.from_row_indices(startend_row_indices, causal)
     if block_mask is not None:
-        raise ValueError("block_mask must be None: this release has interval masks only")
-    indices = startend_row_indices
+        blocks = _block_mask(block_mask, query, key)
+        mask = blocks if mask is None else mask & blocks
     return attention(
         query,
         key,
         value,
-        None if indices is None else Mask.from_row_indices(indices, causal),
+        mask,
         causal=causal,
         window=window_sides(window_size, "window_size", one_for_both=True),
         scale=optional_number(softmax_scale, "softmax_scale"),
         sinks=learnable_sink,
         return_lse=flag(return_softmax_lse, "return_softmax_lse"),
     )
+
+
+def _block_mask(keep: Any, query: Any, key: Any) -> Mask:
+    lengths = []
+    for name, array in (("query", query), ("key", key)):
+        shape = list(adopt(array, name).shape)
+        if len(shape) != 4:
+            raise ValueError(f"{name} must have shape [batch, length, heads, dim], got {shape}")
+        lengths.append(shape[1])
+    try:
+        return Mask.from_blocks(keep, lengths[0], lengths[1])
+    except (TypeError, ValueError) as error:
+        raise type(error)(re.sub(r"\bkeep\b", "block_mask", str(error), count=1)) from None
 
 
 def _settings(

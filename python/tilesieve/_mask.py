@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilesieve._arguments import Window, flag, integer, window_sides
-from tilesieve._arrays import Array, adopt_integers, device_of
+from tilesieve._arrays import Array, adopt_integers, device_of, is_torch
 from tilesieve._devices import CPU, Device, current_stream, parse_device
 from tilesieve._native import library
+from tilesieve._pieces import PairFunction, evaluate, stream_of
 from tilesieve._tracing import issue_token, referent_of, traceable, untraced
 
 _MAX_LENGTH = 2**24
@@ -21,8 +23,9 @@ class Mask:
     """Which rows may see which keys. Build one for a batch and give it to every layer.
 
     A mask lives on its inputs' device (for lists, the CPU). Constructors take a snapshot of their
-    inputs in stream order, never wait for the GPU, and may be captured in a CUDA graph. Where an
-    input has a batch axis, one entry may be given without it.
+    inputs in stream order. All but `from_dense`, `from_function` and `from_blocks` never wait for
+    the GPU, and may be captured in a CUDA graph. Where an input has a batch axis, one entry may be
+    given without it.
     """
 
     __slots__ = ("__weakref__", "_device", "_from_numpy", "_handle", "_token")
@@ -160,6 +163,60 @@ class Mask:
         mask = _build("mask_band_at", {"q_offset": q_offset}, *sizes, *sides)
         return mask if device is None else mask.to(device)
 
+    @classmethod
+    @traceable
+    def from_dense(cls, visible: Any) -> Mask:
+        """Any pattern: `visible` [batch, heads, q_len, kv_len] or [q_len, kv_len] is true where so.
+
+        A single row stands for any number of them.
+        """
+        return _build("mask_from_dense", {"visible": visible})
+
+    @classmethod
+    @untraced
+    def from_function(
+        cls,
+        fn: PairFunction,
+        batch: int | None,
+        heads: int | None,
+        q_len: int,
+        kv_len: int,
+        device: object = "cpu",
+    ) -> Mask:
+        """FlexAttention's `fn(b, h, i, j)`, true where row i sees key j.
+
+        `fn` gets int64 index tensors on `device` that broadcast against each other, for one piece
+        of the mask at a time; NumPy arrays if PyTorch is not imported. None for `batch` or `heads`
+        means 1.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of (b, h, i, j), got {type(fn).__name__}")
+        shape = (
+            1 if batch is None else integer(batch, "batch"),
+            1 if heads is None else integer(heads, "heads"),
+            integer(q_len, "q_len"),
+            integer(kv_len, "kv_len"),
+        )
+        where = parse_device(device)
+        return _wrap(evaluate(fn, shape, where), where)
+
+    @classmethod
+    @traceable
+    def from_blocks(
+        cls, keep: Any, q_len: int, kv_len: int, block: int | Sequence[int] = 128
+    ) -> Mask:
+        """`keep` [batch, heads, ceil(q_len / bq), ceil(kv_len / bk)] is nonzero for visible blocks.
+
+        `block` is `(bq, bk)`, or one int for both.
+        """
+        sides = block if isinstance(block, tuple | list) else (block, block)
+        if len(sides) != 2:
+            raise ValueError(f"block must be an integer or a pair (rows, keys), got {block!r}")
+        sizes = (integer(q_len, "q_len"), integer(kv_len, "kv_len"))
+        return _build(
+            "mask_from_blocks", {"keep": keep}, *sizes, *(integer(side, "block") for side in sides)
+        )
+
     @property
     def batch(self) -> int:
         return self._shape()[0]
@@ -183,6 +240,12 @@ class Mask:
         """A string such as "cuda:0", which equals the `torch.device` of that name."""
         return self._device
 
+    @property
+    @untraced
+    def has_bitmaps(self) -> bool:
+        """False for an interval mask, which hides each key from at most two runs of rows."""
+        return bool(library().mask_has_bitmaps(self._handle))
+
     @traceable
     def to(self, device: object, non_blocking: bool = False) -> Mask:
         """This mask if it is on `device` already, or else a copy there.
@@ -199,9 +262,9 @@ class Mask:
 
     @untraced
     def copy_(self, other: Mask) -> Mask:
-        """Overwrites this mask with one of the same shape and form. Captured graphs see that.
+        """Overwrites this mask with one of the same shape, and of the same form or a simpler one.
 
-        A backward pass that still needed the old values raises.
+        Captured graphs see that. A backward pass that still needed the old values raises.
         """
         if not isinstance(other, Mask):
             raise TypeError(f"other must be a Mask, got {type(other).__name__}")
@@ -235,7 +298,10 @@ class Mask:
 
     @traceable
     def __and__(self, other: Mask) -> Mask:
-        """The pairs that both allow. Each mask must show every key to one run of rows."""
+        """The pairs that both allow.
+
+        Waits for the GPU unless each mask is known to show every key to one run of rows.
+        """
         if not isinstance(other, Mask):
             return NotImplemented
         stream = current_stream(self._device)
@@ -263,6 +329,24 @@ class Mask:
     @untraced
     def _shape(self) -> tuple[int, ...]:
         return tuple(library().mask_shape(self._handle))
+
+    @untraced
+    def _take_rows(self, rows: Any, q_len: int, causal: bool, window: Window | None) -> Mask:
+        """The mask of some `rows` of a call, with its `causal` and `window` folded in.
+
+        `rows` ascend in whole aligned blocks of 64, but for the call's last. Waits for the GPU.
+        """
+        taken = adopt_integers(rows.cpu() if is_torch(rows) else rows, "rows")
+        sides, stream = window_sides(window, "window"), current_stream(self._device)
+        handle = library().mask_take_rows(self._handle, taken, q_len, causal, *sides, stream)
+        return _wrap(handle, self._device, self._from_numpy)
+
+    @untraced
+    def _take_heads(self, heads: Sequence[int]) -> Mask:
+        """A copy of some mask heads, which may repeat. Waits for the GPU."""
+        taken = adopt_integers(heads, "heads")
+        handle = library().mask_take_heads(self._handle, taken, current_stream(self._device))
+        return _wrap(handle, self._device, self._from_numpy)
 
     def _version(self) -> int:
         """How often `copy_` has overwritten the mask."""
@@ -301,7 +385,6 @@ def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
 def _build(export: str, inputs: dict[str, Any], *options: object) -> Mask:
     arrays = [adopt_integers(value, name) for name, value in inputs.items()]
     device = device_of(arrays[0])
-    # Only PyTorch's tensors are ordered on PyTorch's stream.
-    stream = 0 if isinstance(arrays[0], Array) else current_stream(device)
+    stream = stream_of(arrays[0])
     from_numpy = any(isinstance(value, np.ndarray) for value in inputs.values())
     return _wrap(getattr(library(), export)(*arrays, *options, stream), device, from_numpy)

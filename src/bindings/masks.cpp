@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "bindings/mask_object.hpp"
+#include "mask/piecewise.hpp"
+#include "mask/select.hpp"
 
 namespace tilesieve::bindings {
 namespace {
@@ -76,8 +78,68 @@ MaskRef band_at(Tensor q_offset, std::int64_t q_len, std::int64_t kv_len,
                     stream_of(stream));
 }
 
+MaskRef from_dense(Tensor visible, Handle stream) {
+  return Mask::from_dense(view_of(visible, "visible"), stream_of(stream));
+}
+
+MaskRef from_blocks(Tensor keep, std::int64_t q_len, std::int64_t kv_len, std::int64_t block_rows,
+                    std::int64_t block_keys, Handle stream) {
+  return Mask::from_blocks(view_of(keep, "keep"), q_len, kv_len, {block_rows, block_keys},
+                           stream_of(stream));
+}
+
+// Python's from_function drives one of these, so that the user's function and its exceptions never
+// pass through the library.
+struct PiecesObject : ffi::Object {
+  explicit PiecesObject(mask::Piecewise pieces) : pieces(std::move(pieces)) {}
+
+  mutable mask::Piecewise pieces;
+
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tilesieve.MaskPieces", PiecesObject, ffi::Object);
+};
+
+struct PiecesRef : ffi::ObjectRef {
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PiecesRef, ffi::ObjectRef, PiecesObject);
+};
+
+ffi::ObjectRef start_pieces(std::int64_t batch, std::int64_t heads, std::int64_t q_len,
+                            std::int64_t kv_len, DLDevice device, Handle stream) {
+  return ffi::ObjectRef(ffi::make_object<PiecesObject>(mask::Piecewise(
+      batch, heads, q_len, kv_len, device_of(device, "device"), stream_of(stream))));
+}
+
+// Where the piece begins and ends along each axis; nothing once all have been added.
+ffi::Array<std::int64_t> next_piece(const PiecesRef& self) {
+  ffi::Array<std::int64_t> bounds;
+  if (const auto piece = self->pieces.next()) {
+    for (const mask::Range axis : *piece) {
+      bounds.push_back(axis.begin);
+      bounds.push_back(axis.end);
+    }
+  }
+  return bounds;
+}
+
+void add_piece(const PiecesRef& self, Tensor visible, Handle stream) {
+  self->pieces.add(view_of(visible, "fn's result"), "fn's result", stream_of(stream));
+}
+
+MaskRef finish_pieces(const PiecesRef& self, Handle stream) {
+  return self->pieces.finish(stream_of(stream));
+}
+
 MaskRef intersect(const MaskRef& a, const MaskRef& b, Handle stream) {
   return a->mask.intersect(b->mask, stream_of(stream));
+}
+
+MaskRef take_rows(const MaskRef& self, Tensor rows, std::int64_t q_len, bool causal,
+                  const OptionalInteger& left, const OptionalInteger& right, Handle stream) {
+  return mask::take_rows(self->mask, view_of(rows, "rows"), q_len, causal, window_of(left, right),
+                         stream_of(stream));
+}
+
+MaskRef take_heads(const MaskRef& self, Tensor heads, Handle stream) {
+  return mask::take_heads(self->mask, view_of(heads, "heads"), stream_of(stream));
 }
 
 MaskRef move_to(const MaskRef& self, DLDevice device, Handle stream) {
@@ -97,6 +159,8 @@ ffi::Array<std::int64_t> shape(const MaskRef& self) {
   const Mask& mask = self->mask;
   return {mask.batch(), mask.heads(), mask.q_len().value_or(-1), mask.kv_len()};
 }
+
+bool has_bitmaps(const MaskRef& self) { return self->mask.has_bitmaps(); }
 
 std::int64_t overwrite_count(const MaskRef& self) {
   return static_cast<std::int64_t>(self->mask.version());
@@ -126,7 +190,16 @@ TILESIEVE_EXPORT(mask_eviction, eviction)
 TILESIEVE_EXPORT(mask_padding, padding)
 TILESIEVE_EXPORT(mask_band, band)
 TILESIEVE_EXPORT(mask_band_at, band_at)
+TILESIEVE_EXPORT(mask_from_dense, from_dense)
+TILESIEVE_EXPORT(mask_from_blocks, from_blocks)
+TILESIEVE_EXPORT(mask_start_pieces, start_pieces)
+TILESIEVE_EXPORT(mask_next_piece, next_piece)
+TILESIEVE_EXPORT(mask_add_piece, add_piece)
+TILESIEVE_EXPORT(mask_finish_pieces, finish_pieces)
+TILESIEVE_EXPORT(mask_has_bitmaps, has_bitmaps)
 TILESIEVE_EXPORT(mask_intersect, intersect)
+TILESIEVE_EXPORT(mask_take_rows, take_rows)
+TILESIEVE_EXPORT(mask_take_heads, take_heads)
 TILESIEVE_EXPORT(mask_to, move_to)
 TILESIEVE_EXPORT(mask_copy_from, copy_from)
 TILESIEVE_EXPORT(mask_to_dense, to_dense)

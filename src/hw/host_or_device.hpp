@@ -1,6 +1,7 @@
 // The part of the seam that code shared by kernels and the host may use.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/portable.hpp"
@@ -39,6 +40,23 @@ TS_HOST_DEVICE T opaque(T value) {
   asm volatile("" : "+r"(value));
 #endif
   return value;
+}
+
+// How many bits are clear below the lowest that is set, and above the highest. `bits` is not 0.
+TS_HOST_DEVICE int trailing_zeros(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return std::countr_zero(bits);
+#endif
+}
+
+TS_HOST_DEVICE int leading_zeros(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __clz(static_cast<int>(bits));
+#else
+  return std::countl_zero(bits);
+#endif
 }
 
 // A word whose bits `first` to 31 are set; none if first >= 32. `first` is not negative.

@@ -110,6 +110,38 @@ Input per_batch_entry(const TensorView& view, std::string_view name) {
   return tokens_of(with_new_axis(view, view.rank), name, 2);
 }
 
+Pattern pairs(const TensorView& given, std::string_view name) {
+  if (given.dtype != DType::kBool && !is_integer(given.dtype)) {
+    fail_type(name, " must hold booleans or integers, nonzero for visible, got ", given.dtype,
+              "; for an additive mask of 0 and -inf, pass `mask == 0`");
+  }
+  const int rank = given.rank == 2 ? 2 : 4;
+  require_rank(given, name, rank, rank, "[batch, heads, rows, keys] or [rows, keys]");
+  require_readable(given, name);
+  const TensorView view = rank == 2 ? with_new_axis(with_new_axis(given, 0), 0) : given;
+  return {
+      {view.data, view.dtype, view.strides[0], view.strides[1], view.strides[3], view.strides[2]},
+      checked_count(view.shape[0], name),
+      checked_count(view.shape[1], name),
+      checked_length(view.shape[2], std::string(name) + "'s number of rows"),
+      checked_length(view.shape[3], std::string(name) + "'s number of keys")};
+}
+
+TensorView broadcast(const TensorView& view, std::string_view name,
+                     const std::array<std::int64_t, 4>& shape) {
+  require_well_formed(view, name);
+  TensorView wide = view;
+  while (wide.rank < 4) wide = with_new_axis(wide, 0);
+  for (int axis = 0; axis < 4; ++axis) {
+    if (wide.rank > 4 || (wide.shape[axis] != shape[axis] && wide.shape[axis] != 1)) {
+      fail_value(name, " must broadcast to shape ", shape_text(shape), ", got ", shape_text(view));
+    }
+    if (wide.shape[axis] == 1) wide.strides[axis] = 0;
+    wide.shape[axis] = shape[axis];
+  }
+  return wide;
+}
+
 rule::Sequences sequences(const Offsets& q, const Offsets& k, Reach reach) {
   const Integers q_offsets = offsets_of(q);
   const Integers k_offsets = offsets_of(k);

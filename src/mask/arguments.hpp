@@ -1,9 +1,11 @@
 // Checks the arguments from which masks are made. Errors name the argument.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
+#include "mask/pattern.hpp"
 #include "mask/rules.hpp"
 #include "tilesieve/tensor.hpp"
 
@@ -33,6 +35,13 @@ Input row_indices(const TensorView& view, std::string_view name);
 
 // Integers [] or [batch].
 Input per_batch_entry(const TensorView& view, std::string_view name);
+
+// Booleans or integers [batch, heads, rows, keys] or [rows, keys].
+Pattern pairs(const TensorView& view, std::string_view name);
+
+// `view` with its missing leading axes, and those of one entry, repeated to `shape`.
+TensorView broadcast(const TensorView& view, std::string_view name,
+                     const std::array<std::int64_t, 4>& shape);
 
 struct Offsets {
   const TensorView& view;

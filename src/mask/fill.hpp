@@ -43,8 +43,9 @@ inline std::size_t fill_scratch_bytes(int batch, int kv_len) {
 TS_HOST_DEVICE bool is_visible(const Plan& outline, std::int64_t position) {
   const std::int64_t line = position / outline.kv_len;
   const auto key = static_cast<int>(position % outline.kv_len);
-  const HiddenRows runs = outline.hidden_rows(static_cast<int>(line / outline.q_len), key);
-  return (outline.hidden_bits(runs, key, static_cast<int>(line % outline.q_len)) & 1U) == 0;
+  const auto slice = static_cast<int>(line / outline.q_len);
+  const auto row = static_cast<int>(line % outline.q_len);
+  return (outline.hidden_word(slice, key, row - row % kWordRows) >> row % kWordRows & 1U) == 0;
 }
 
 void fill_on_cpu(const Rule& rule, const Table& table);

@@ -8,6 +8,7 @@
 #include "core/errors.hpp"
 #include "core/views.hpp"
 #include "mask/arguments.hpp"
+#include "mask/combine.hpp"
 #include "mask/state.hpp"
 
 namespace tilesieve {
@@ -24,12 +25,6 @@ void require_same_device(const State& mine, const State& other) {
 }
 
 Form intersection_form(const Form& a, const Form& b) {
-  if (!a.one_run || !b.one_run) {
-    fail_value("masks can be intersected only if each shows every key to one run of rows, and the ",
-               a.one_run ? "second" : "first",
-               " may not: it comes from blockwise, global_window, or from_row_indices with two "
-               "bounds when causal or four otherwise");
-  }
   const auto [fewer_heads, heads] = std::minmax(a.heads, b.heads);
   if (a.kv_len != b.kv_len || (a.q_len && b.q_len && a.q_len != b.q_len) ||
       (a.batch != b.batch && a.batch != 1 && b.batch != 1) ||
@@ -43,18 +38,30 @@ Form intersection_form(const Form& a, const Form& b) {
           a.q_len ? a.q_len : b.q_len,
           a.kv_len,
           a.causal || b.causal,
-          true};
+          a.one_run && b.one_run};
 }
 
-mask::rule::Intersection::Side side_of(const State& state, const Form& result) {
-  const Form& form = state.form();
-  return {state.values(), form.batch == 1 ? 0 : std::int64_t{form.heads} * form.kv_len, form.kv_len,
+mask::rule::Intersection::Side side_of(const Form& form, const mask::Contents& contents,
+                                       const Form& result) {
+  return {static_cast<const mask::HiddenRows*>(contents.values),
+          form.batch == 1 ? 0 : std::int64_t{form.heads} * form.kv_len, form.kv_len,
           form.heads == 0 ? 1 : result.heads / form.heads};
 }
 
 std::string form_text(const Form& form) {
-  return shape_text(form) + (form.causal ? " (causal, " : " (not causal, ") +
-         (form.one_run ? "one run of rows for each key)" : "two runs of rows for each key)");
+  const std::string start = shape_text(form) + (form.causal ? " (causal, " : " (not causal, ");
+  if (!form.has_cells()) {
+    return start + (form.one_run ? "one run" : "two runs") + " of rows for each key)";
+  }
+  if (form.q_len) return start + "bitmaps)";
+  return start + "bitmaps for " + std::to_string(form.cells_down * mask::kCellSide) + " rows)";
+}
+
+// A more general form can hold a simpler one, so that patterns need not fall alike by chance.
+bool can_hold(const Form& target, Form source) {
+  if (!target.one_run) source.one_run = false;
+  if (!source.has_cells() && source.q_len) source.cells_down = target.cells_down;
+  return source == target;
 }
 
 // Between the CPU and a GPU, in either direction.
@@ -66,9 +73,10 @@ Mask transferred(const State& source, Device device, Stream stream) {
   if (on_gpu.capture != 0) {
     fail_value("mask.to(", device, ") cannot be captured in a graph; move the mask beforehand");
   }
-  auto copy = std::make_shared<State>(source.form(), is_gpu(device) ? on_gpu : Queue{});
-  const Buffer::Use use = source.read(on_gpu);
-  copy->assign(source.values(), on_gpu);
+  const mask::ContentsInUse from = source.read(on_gpu);
+  auto copy = std::make_shared<State>(source.form(), from.contents.bitmaps.size(),
+                                      is_gpu(device) ? on_gpu : Queue{});
+  copy->assign(from.contents, on_gpu);
   return State::wrap(std::move(copy));
 }
 
@@ -81,6 +89,7 @@ std::int64_t Mask::heads() const { return state_->form().heads; }
 std::optional<std::int64_t> Mask::q_len() const { return state_->form().q_len; }
 std::int64_t Mask::kv_len() const { return state_->form().kv_len; }
 Device Mask::device() const { return state_->device(); }
+bool Mask::has_bitmaps() const { return state_->form().has_cells(); }
 std::uint64_t Mask::version() const { return state_->version(); }
 
 Mask Mask::intersect(const Mask& other, Stream stream) const {
@@ -88,10 +97,18 @@ Mask Mask::intersect(const Mask& other, Stream stream) const {
   const Form form = intersection_form(state_->form(), other.state_->form());
   const DeviceGuard guard(device());
   const Queue queue = Queue::of(device(), stream);
-  const Buffer::Use mine = state_->read(queue);
-  const Buffer::Use theirs = other.state_->read(queue);
+  if (!form.one_run) {
+    mask::refuse_capture(queue, "intersecting masks that may show a key to several runs of rows");
+    return mask::intersect_on_host(*to(Device::cpu(), stream).state_,
+                                   *other.to(Device::cpu(), stream).state_, checked(form), device(),
+                                   stream);
+  }
+  const mask::ContentsInUse mine = state_->read(queue);
+  const mask::ContentsInUse theirs = other.state_->read(queue);
   return State::from_rule(
-      form, mask::rule::Intersection{side_of(*state_, form), side_of(*other.state_, form)},
+      form,
+      mask::rule::Intersection{side_of(state_->form(), mine.contents, form),
+                               side_of(other.state_->form(), theirs.contents, form)},
       device(), stream);
 }
 
@@ -104,14 +121,19 @@ Mask Mask::to(Device device, Stream stream) const {
 void Mask::copy_from(const Mask& other, Stream stream) {
   if (state_ == other.state_) return;
   require_same_device(*state_, *other.state_);
-  if (state_->form() != other.state_->form()) {
+  if (!can_hold(state_->form(), other.state_->form())) {
     fail_value("a mask can only be overwritten by one of the same shape and form: this one is ",
                form_text(state_->form()), " and the other is ", form_text(other.state_->form()));
   }
   const DeviceGuard guard(device());
   const Queue queue = Queue::of(device(), stream);
-  const Buffer::Use source = other.state_->read(queue);
-  state_->assign(other.state_->values(), queue);
+  if (has_bitmaps() == other.has_bitmaps()) {
+    state_->assign(other.state_->read(queue).contents, queue);
+  } else {
+    mask::refuse_capture(queue, "overwriting bitmaps with intervals");
+    state_->assign(
+        mask::to_cells(*other.to(Device::cpu(), stream).state_, state_->form()).contents(), queue);
+  }
   state_->count_overwrite();
 }
 
@@ -126,9 +148,10 @@ void Mask::to_dense(const TensorView& visible, Stream stream) const {
   if (!is_contiguous(visible)) fail_value("visible must be contiguous");
   if (element_count(visible) == 0) return;
   const DeviceGuard guard(device());
-  const Buffer::Use use = state_->read(Queue::of(device(), stream));
-  mask::routines_for(device()).expand(state_->outline({.q_len = rows, .kv_len = form.kv_len}),
-                                      static_cast<bool*>(visible.data), stream);
+  const mask::ContentsInUse held = state_->read(Queue::of(device(), stream));
+  mask::routines_for(device()).expand(
+      state_->outline({.q_len = rows, .kv_len = form.kv_len}, held.contents),
+      static_cast<bool*>(visible.data), stream);
 }
 
 }  // namespace tilesieve

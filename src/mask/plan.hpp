@@ -1,12 +1,13 @@
-// A plan tells a kernel which tiles of the score matrix are empty, whole or partial. It is linear
-// in the lengths: it keeps bounds for each key tile, and a kernel classifies tiles as it meets
-// them.
+// A plan tells a kernel which tiles of the score matrix are empty, whole or partial. For intervals
+// it is linear in the lengths: it keeps bounds for each key tile, and a kernel classifies tiles as
+// it meets them. For cells it also keeps two bits for each tile.
 #pragma once
 
 #include <cstdint>
 
 #include "core/portable.hpp"
 #include "hw/host_or_device.hpp"
+#include "mask/cells.hpp"
 #include "mask/intervals.hpp"
 
 namespace tilesieve::mask {
@@ -33,6 +34,13 @@ struct alignas(16) RowBlock {
   Range key_tiles;  // from its first live tile to its last; {0, 0} if it has none
 };
 
+// The classes of a row block's tiles 32w to 32w + 31, a bit each.
+struct alignas(8) TileWord {
+  static constexpr int kTiles = 32;
+  std::uint32_t live;
+  std::uint32_t whole;
+};
+
 // One batch entry and head of a mask has one slice in each of the plan's arrays.
 struct Plan {
   int q_len = 0;
@@ -43,15 +51,23 @@ struct Plan {
   int mask_heads = 1;
 
   // All null where the band is the whole mask: everything then follows from it in closed form.
+  // Otherwise a mask has either `hidden`, or `cells` and `tile_words`.
   const HiddenRows* hidden = nullptr;        // [slices, kv_len]
   const KeyTileBounds* bounds = nullptr;     // [slices, key_tile_count]
   const RowBlock* row_blocks = nullptr;      // [slices, row_block_count], from the top
   const RowBlock* longest_first = nullptr;   // the same blocks, those with most live tiles first
   const std::int64_t* live_tiles = nullptr;  // [slices]
+  const TileWord* tile_words = nullptr;      // [slices, row_block_count, words_across]
+  Cells cells{};
 
+  [[nodiscard]] TS_HOST_DEVICE bool has_mask() const { return has_intervals() || has_cells(); }
+  [[nodiscard]] TS_HOST_DEVICE bool has_cells() const { return cells.grid != nullptr; }
   [[nodiscard]] TS_HOST_DEVICE bool has_intervals() const { return hidden != nullptr; }
   [[nodiscard]] TS_HOST_DEVICE int row_block_count() const { return ceil_div(q_len, tile.rows); }
   [[nodiscard]] TS_HOST_DEVICE int key_tile_count() const { return ceil_div(kv_len, tile.keys); }
+  [[nodiscard]] TS_HOST_DEVICE int words_across() const {
+    return ceil_div(key_tile_count(), TileWord::kTiles);
+  }
   [[nodiscard]] TS_HOST_DEVICE std::int64_t slice_count() const {
     return std::int64_t{mask_batch} * mask_heads;
   }
@@ -78,17 +94,18 @@ struct Plan {
   }
 
   [[nodiscard]] TS_HOST_DEVICE KeyTileBounds bounds_of(int slice, int key_tile) const {
-    if (has_intervals()) {
+    if (has_mask()) {
       return hw::load_constant(bounds + std::int64_t{slice} * key_tile_count() + key_tile);
     }
-    const Range keys = intersection(keys_of(key_tile), {0, kv_len});
-    return {
-        {},
-        {},
-        band.min_lag > band.max_lag ? Range{} : intersection(band.rows_seeing(keys), {0, q_len})};
+    return {{}, {}, rows_seeing_by_band(key_tile)};
   }
 
-  // The block as it would be with no intervals.
+  [[nodiscard]] TS_HOST_DEVICE Range rows_seeing_by_band(int key_tile) const {
+    const Range keys = intersection(keys_of(key_tile), {0, kv_len});
+    return band.min_lag > band.max_lag ? Range{} : intersection(band.rows_seeing(keys), {0, q_len});
+  }
+
+  // The block as it would be with no mask.
   [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_of_band(int index) const {
     const Range rows = rows_of(index);
     const Range keys = intersection(band.keys_seen_by(rows), {0, kv_len});
@@ -97,17 +114,18 @@ struct Plan {
   }
 
   [[nodiscard]] TS_HOST_DEVICE RowBlock row_block(int slice, int index) const {
-    if (!has_intervals()) return row_block_of_band(index);
+    if (!has_mask()) return row_block_of_band(index);
     return hw::load_constant(row_blocks + std::int64_t{slice} * row_block_count() + index);
   }
 
   [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_by_rank(int slice, int rank) const {
-    if (has_intervals()) {
+    if (has_mask()) {
       return hw::load_constant(longest_first + std::int64_t{slice} * row_block_count() + rank);
     }
     return row_block(slice, row_block_count() - 1 - rank);
   }
 
+  // As far as the band and the bounds tell.
   [[nodiscard]] TS_HOST_DEVICE TileClass classify(const KeyTileBounds& tile_bounds, Range rows,
                                                   int key_tile) const {
     if (trim(intersection(rows, tile_bounds.seen_by), tile_bounds.from_all).empty()) {
@@ -120,11 +138,45 @@ struct Plan {
     return whole ? TileClass::kWhole : TileClass::kPartial;
   }
 
+  // `rows` lie in one row block.
   [[nodiscard]] TS_HOST_DEVICE TileClass classify(int slice, Range rows, int key_tile) const {
-    return classify(bounds_of(slice, key_tile), rows, key_tile);
+    if (!has_cells()) return classify(bounds_of(slice, key_tile), rows, key_tile);
+    const TileWord word = hw::load_constant(words_of(slice, rows) + key_tile / TileWord::kTiles);
+    const std::uint32_t bit = 1U << key_tile % TileWord::kTiles;
+    if ((word.live & bit) == 0) return TileClass::kEmpty;
+    return (word.whole & bit) != 0 ? TileClass::kWhole : TileClass::kPartial;
   }
 
-  // Bit r says whether row `first_row + r` cannot see `key`. Rows past q_len are unspecified.
+  // The block's nearest live tile after `key_tile` (`step` 1) or before it (-1); -1 if it has none.
+  [[nodiscard]] TS_HOST_DEVICE int next_live_tile(int slice, const RowBlock& block, int key_tile,
+                                                  int step) const {
+    int at = key_tile + step;
+    if (!has_cells()) {
+      for (; block.key_tiles.contains(at); at += step) {
+        if (classify(bounds_of(slice, at), block.rows, at) != TileClass::kEmpty) return at;
+      }
+      return -1;
+    }
+    const TileWord* words = words_of(slice, block.rows);
+    while (block.key_tiles.contains(at)) {
+      const std::uint32_t live = hw::load_constant(&words[at / TileWord::kTiles].live);
+      const int behind = (step > 0 ? at : ~at) & (TileWord::kTiles - 1);
+      const std::uint32_t ahead = step > 0 ? live >> behind : live << behind;
+      if (ahead != 0)
+        return at + (step > 0 ? hw::trailing_zeros(ahead) : -hw::leading_zeros(ahead));
+      at += step * (TileWord::kTiles - behind);
+    }
+    return -1;
+  }
+
+  // hidden_bits for a mask of any form. `first_row` is a multiple of kWordRows.
+  [[nodiscard]] TS_HOST_DEVICE std::uint32_t hidden_word(int slice, int key, int first_row) const {
+    const std::uint32_t bits = hidden_bits(hidden_rows(slice, key), key, first_row);
+    return has_cells() ? bits | hw::load_constant(cells.word_of(slice, key, first_row)) : bits;
+  }
+
+  // Bit r says whether the band or `runs` hide `key` from row `first_row + r`. Rows past q_len are
+  // unspecified.
   [[nodiscard]] TS_HOST_DEVICE std::uint32_t hidden_bits(const HiddenRows& runs, int key,
                                                          int first_row) const {
     const auto from = [first_row](int row) { return hw::ones_from(max_of(row - first_row, 0)); };
@@ -140,6 +192,11 @@ struct Plan {
   }
 
  private:
+  [[nodiscard]] TS_HOST_DEVICE const TileWord* words_of(int slice, Range rows) const {
+    return tile_words +
+           (std::int64_t{slice} * row_block_count() + rows.begin / tile.rows) * words_across();
+  }
+
   [[nodiscard]] static TS_HOST_DEVICE Range trim(Range rows, Range run) {
     return {run.contains(rows.begin) ? run.end : rows.begin,
             run.contains(rows.end - 1) ? run.begin : rows.end};

@@ -12,6 +12,7 @@ struct OneThread {
   static int min(int value) { return value; }
   static int max(int value) { return value; }
   static int sum(int value) { return value; }
+  static std::uint32_t votes(bool flag) { return flag ? 1 : 0; }
   static int count_before(bool /*flag*/) { return 0; }
   template <class T>
   static void store_each(T* address, const T& value) {
@@ -39,9 +40,7 @@ void run_pass(const Draft& draft) {
 
 Plan plan_on_cpu(const Plan& outline, void* storage) {
   const Draft draft = lay_out_plan(outline, storage);
-  run_pass<BoundKeyTiles>(draft);
-  run_pass<SpanRowBlocks>(draft);
-  run_pass<RankRowBlocks>(draft);
+  for_each_pass(outline, [&]<class Pass>(Pass) { run_pass<Pass>(draft); });
   return draft.plan;
 }
 

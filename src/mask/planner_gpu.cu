@@ -13,6 +13,7 @@ struct Warp {
   static TS_DEVICE int min(int value) { return hw::warp_min(value); }
   static TS_DEVICE int max(int value) { return hw::warp_max(value); }
   static TS_DEVICE int sum(int value) { return hw::warp_sum(value); }
+  static TS_DEVICE std::uint32_t votes(bool flag) { return hw::ballot(flag); }
   static TS_DEVICE int count_before(bool flag) {
     return hw::count_bits(hw::ballot(flag) & ~hw::ones_from(rank()));
   }
@@ -58,9 +59,7 @@ void launch_pass(const Draft& draft, Stream stream) {
 
 Plan plan_on_gpu(const Plan& outline, void* storage, Stream stream) {
   const Draft draft = lay_out_plan(outline, storage);
-  launch_pass<BoundKeyTiles>(draft, stream);
-  launch_pass<SpanRowBlocks>(draft, stream);
-  launch_pass<RankRowBlocks>(draft, stream);
+  for_each_pass(outline, [&]<class Pass>(Pass) { launch_pass<Pass>(draft, stream); });
   return draft.plan;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mask/fill.hpp"
+#include "mask/pattern.hpp"
 #include "mask/planner.hpp"
 
 namespace tilesieve::mask {
@@ -10,11 +11,14 @@ struct Routines {
   decltype(&fill_on_gpu) fill;
   decltype(&expand_on_gpu) expand;
   decltype(&plan_on_gpu) plan;
+  decltype(&survey_on_gpu) survey;
+  decltype(&pack_on_gpu) pack;
 };
 
 // The kernels of the library that this is compiled into: the GPU's, or the simulator's.
 inline const Routines& kernel_routines() {
-  static constexpr Routines kKernels{fill_on_gpu, expand_on_gpu, plan_on_gpu};
+  static constexpr Routines kKernels{fill_on_gpu, expand_on_gpu, plan_on_gpu, survey_on_gpu,
+                                     pack_on_gpu};
   return kKernels;
 }
 

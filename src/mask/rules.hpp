@@ -42,6 +42,10 @@ TS_HOST_DEVICE constexpr HiddenRows visible_only_to(Range rows) {
   return {{0, rows.begin}, {rows.end, kFar}};
 }
 
+constexpr bool is_one_run(const HiddenRows& runs) {
+  return runs.first.begin == 0 && runs.second.end == kFar;
+}
+
 TS_HOST_DEVICE constexpr Range visible_rows(const HiddenRows& one_run) {
   return {one_run.first.end, one_run.second.begin};
 }
@@ -169,7 +173,7 @@ struct Padding {
   Integers keep;
 
   [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden(Key key) const {
-    return visible_only_to({0, keep.at(key.batch, 0, key.index) != 0 ? kFar : 0});
+    return visible_only_to({0, keep.at(key.batch, key.head, key.index) != 0 ? kFar : 0});
   }
 };
 

@@ -1,4 +1,4 @@
-// What a Mask holds: hidden rows for each key, and the plans made from them.
+// What a Mask holds: hidden rows for each key or a grid of cells, and the plans made from them.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,12 @@
 
 namespace tilesieve::mask {
 
+// Where a mask's data lies, on the host or on a device.
+struct Contents {
+  const void* values = nullptr;  // HiddenRows for each key, or the grid of cells
+  std::span<const Bitmap> bitmaps{};
+};
+
 // All that the host knows of a mask. It never changes, since captured graphs depend on it.
 struct Form {
   int batch = 1;
@@ -24,14 +31,37 @@ struct Form {
   int kv_len = 0;
   bool causal = false;   // on top of the hidden rows; it joins each call's band
   bool one_run = false;  // every key's rows are laid out by visible_only_to
+  int cells_down = 0;    // none in an interval mask
 
-  [[nodiscard]] std::int64_t key_count() const { return std::int64_t{batch} * heads * kv_len; }
-  [[nodiscard]] std::size_t bytes() const { return sizeof(HiddenRows) * key_count(); }
+  [[nodiscard]] bool has_cells() const { return cells_down > 0; }
+  [[nodiscard]] int cells_across() const { return ceil_div(kv_len, kCellSide); }
+  [[nodiscard]] std::int64_t slice_count() const { return std::int64_t{batch} * heads; }
+  [[nodiscard]] std::int64_t key_count() const { return slice_count() * kv_len; }
+  [[nodiscard]] std::int64_t cell_count() const {
+    return slice_count() * cells_across() * cells_down;
+  }
+  // Of Contents::values.
+  [[nodiscard]] std::size_t bytes() const {
+    return has_cells() ? sizeof(int) * cell_count() : sizeof(HiddenRows) * key_count();
+  }
+  [[nodiscard]] Cells cells(const Contents& contents) const {
+    return {static_cast<const int*>(contents.values), contents.bitmaps.data(), cells_across(),
+            cells_down};
+  }
   friend bool operator==(const Form&, const Form&) = default;
 };
 
 // "[2, 1, any, 4096]".
 std::string shape_text(const Form& form);
+
+// Throws for a mask too large to hold.
+Form checked(const Form& form);
+
+// A mask's data, and the right to read it on one queue while this object lives.
+struct ContentsInUse {
+  Contents contents;
+  Buffer::Use use;
+};
 
 // A plan, and the right to read it on one queue while this object lives.
 struct PlanInUse {
@@ -43,9 +73,12 @@ struct PlanInUse {
 // Queues given to it are on its device, which is the current one.
 class State {
  public:
-  // The values are not initialised.
-  State(const Form& form, const Queue& queue);
+  // The contents are not initialised.
+  State(const Form& form, std::size_t bitmap_count, const Queue& queue);
 
+  // `contents` lie on the host.
+  static Mask from_contents(const Form& form, const Contents& contents, Device device,
+                            Stream stream);
   static Mask from_rule(const Form& form, const Rule& rule, Device device, Stream stream);
   static Mask wrap(std::shared_ptr<State> state) { return Mask(std::move(state)); }
   static State& of(const Mask& mask) { return *mask.state_; }
@@ -53,20 +86,17 @@ class State {
   [[nodiscard]] const Form& form() const { return form_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::uint64_t version() const { return version_; }
-  [[nodiscard]] HiddenRows* values() const { return static_cast<HiddenRows*>(values_->data()); }
 
-  [[nodiscard]] Buffer::Use read(const Queue& queue) const {
-    return {values_, Access::kRead, queue};
-  }
+  [[nodiscard]] ContentsInUse read(const Queue& queue) const;
 
-  // Sets the values from `source`, on the host or on this device, and drops the plans.
-  void assign(const void* source, const Queue& queue);
+  // Copies `source`, on the host or on this device, and drops the plans.
+  void assign(const Contents& source, const Queue& queue);
   void count_overwrite() { ++version_; }
 
   // `call` has its lengths, tile and band set; this adds the mask's own part.
-  [[nodiscard]] Plan outline(Plan call) const;
+  [[nodiscard]] Plan outline(Plan call, const Contents& contents) const;
 
-  // Plans `outline(call)` with `routines`, or finds that plan made already.
+  // Plans `call`'s outline with `routines`, or finds that plan made already.
   PlanInUse plan(const Plan& call, const Routines& routines, const Queue& queue);
 
  private:
@@ -77,12 +107,19 @@ class State {
     std::shared_ptr<Buffer> storage;
   };
 
+  // These two need the lock, or a state that is not yet shared.
+  void allocate(std::size_t bitmap_count, const Queue& queue);
+  [[nodiscard]] Contents contents() const;
+
   const Form form_;
   const Device device_;
-  const std::shared_ptr<Buffer> values_;
   std::atomic<std::uint64_t> version_ = 0;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Buffer> values_;  // followed by the bitmaps, or by the fill's scratch memory
+  std::size_t bitmap_count_ = 0;
+  std::size_t bitmap_room_ = 0;
+  mutable bool in_graph_ = false;  // then the values must stay where they are
   std::vector<CachedPlan> plans_;  // the most recently used last
   bool written_by_graph_;          // then any replay may change the values, unseen by the host
 };

@@ -135,7 +135,7 @@ def test_bad_offsets(offsets, error, message):
     ("options", "message"),
     [
         ({"dropout": 0.1}, "dropout"),
-        ({"block_mask": 1}, "block_mask"),
+        ({"block_mask": [1]}, "block_mask"),
         ({"window_size": -1}, "None"),
     ],
 )

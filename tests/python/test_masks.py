@@ -159,7 +159,7 @@ def test_the_stored_form_is_stable():
 
 @pytest.mark.parametrize(
     ("word", "value", "message"),
-    [(0, 0, "not a stored mask"), (1, 2, "version 2"), (5, 9, "damaged"), (9, -4, "damaged")],
+    [(0, 0, "not a stored mask"), (1, 3, "version 3"), (5, 9, "damaged"), (9, -4, "damaged")],
 )
 def test_a_damaged_pickle(word, value, message):
     stored = bytearray(pickle.dumps(Mask.padding([[1, 0]])))
@@ -206,7 +206,6 @@ def ints(*shape):
         (lambda: Mask.global_window(8, -1, 2), ValueError, "global_tokens"),
         (lambda: Mask.padding([[1]]).to_dense(), ValueError, "needs q_len"),
         (lambda: Mask.documents([1]).to_dense(2), ValueError, "1 rows.*2"),
-        (lambda: Mask.documents([1]) & Mask.blockwise([1]), ValueError, "one run.*second"),
         (lambda: Mask.documents([1]) & Mask.documents([1, 2]), ValueError, "lengths"),
         (lambda: Mask.documents(ints(2, 4)) & Mask.documents(ints(3, 4)), ValueError, "batches"),
         (lambda: Mask.documents([1]) & True, TypeError, "unsupported operand"),

@@ -85,9 +85,8 @@ bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, In
   std::uint64_t blind_rows = ~std::uint64_t{0};
   for (int line = 0; line < kLanes; ++line) {
     const int key = keys.begin + line;
-    const mask::HiddenRows runs = plan.hidden_rows(slice, key);
-    mask.hidden[line] = plan.hidden_bits(runs, key, rows.begin) |
-                        std::uint64_t{plan.hidden_bits(runs, key, rows.begin + 32)} << 32;
+    mask.hidden[line] = plan.hidden_word(slice, key, rows.begin) |
+                        std::uint64_t{plan.hidden_word(slice, key, rows.begin + 32)} << 32;
     blind_rows &= mask.hidden[line];
   }
   if (in_lanes == InLanes::kKeys) transpose(mask.hidden);

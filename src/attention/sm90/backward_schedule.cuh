@@ -17,10 +17,9 @@ TS_DEVICE int heads_in_flight(const BackwardParams& params) {
   const mask::Plan& plan = params.plan;
   const int tiles = plan.key_tile_count();
   const int row_blocks =
-      plan.has_intervals()
-          ? static_cast<int>(static_cast<float>(hw::load_constant(plan.live_tiles)) *
-                             hw::reciprocal(static_cast<float>(tiles)))
-          : plan.bounds_of(0, tiles / 2).seen_by.size() / plan.tile.rows;
+      plan.has_mask() ? static_cast<int>(static_cast<float>(hw::load_constant(plan.live_tiles)) *
+                                         hw::reciprocal(static_cast<float>(tiles)))
+                      : plan.bounds_of(0, tiles / 2).seen_by.size() / plan.tile.rows;
   const int steps = max_of(row_blocks, 1) * params.size.group_size();
   return min_of(ceil_div(params.spacing, steps), params.size.batch * params.size.kv_heads);
 }
@@ -66,12 +65,7 @@ TS_DEVICE void place_in_sum(const BackwardParams& params, BackwardStep& step) {
   if (step.key_tile == (params.keys_ascend ? tiles.end - 1 : tiles.begin))
     step.flags.bits |= BackwardStep::kCloses;
   const int back = params.keys_ascend ? -1 : 1;
-  for (int tile = step.key_tile + back; tiles.contains(tile); tile += back) {
-    if (plan.classify(step.mask_slice, rows, tile) != mask::TileClass::kEmpty) {
-      step.turn = tile + 1;
-      return;
-    }
-  }
+  step.turn = 1 + plan.next_live_tile(step.mask_slice, {rows, tiles}, step.key_tile, back);
 }
 
 // Claims key tiles, and queues a step for each live pair of a row block and a query head.

@@ -11,8 +11,9 @@
 
 namespace tilesieve::attn::sm90 {
 
-// The intervals of several keys, free of branches so that all loads are in flight together. A key
-// past the end gets the last key's.
+// Both of the following read the mask without branches, so that all loads are in flight together.
+
+// The intervals of several keys. A key past the end gets the last key's.
 template <int kCount, class KeyAt>
 TS_DEVICE hw::Array<mask::HiddenRows, kCount> load_hidden_rows(const mask::Plan& plan, int slice,
                                                                KeyAt key_at) {
@@ -25,6 +26,20 @@ TS_DEVICE hw::Array<mask::HiddenRows, kCount> load_hidden_rows(const mask::Plan&
     }
   }
   return runs;
+}
+
+// Plan::hidden_bits for several keys of one cell, but only up to the end of `row`'s word.
+template <int kCount, class KeyAt>
+TS_DEVICE hw::Array<std::uint32_t, kCount> load_cell_bits(const mask::Plan& plan, int slice,
+                                                          int row, KeyAt key_at) {
+  const std::uint32_t* const first = plan.cells.word_of(slice, key_at(0), row);
+  hw::Array<std::uint32_t, kCount> words;
+  TS_UNROLL
+  for (int k = 0; k < kCount; ++k) {
+    words[k] = hw::load_constant(first + (key_at(k) - key_at(0))) >> (row & (mask::kWordRows - 1)) |
+               plan.hidden_bits({}, key_at(k), row);
+  }
+  return words;
 }
 
 // The tile is cut into patches of 32 rows by 32 keys, one word for each lane. Two math warps share
@@ -49,11 +64,15 @@ class TileBits {
     const int row = first_row + patch % kPatchesDown * kSide;
     const int key = first_key + patch / kPatchesDown * kSide + maker % kMakersPerPatch * 2;
     const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
-    const auto runs = load_hidden_rows<8>(plan, slice, key_at);
     Words words;
-    TS_UNROLL
-    for (int k = 0; k < 8; ++k) {
-      words[k] = plan.hidden_bits(runs[k], key_at(k), row >> pack_shift);
+    if (plan.has_cells()) {
+      words = load_cell_bits<8>(plan, slice, row >> pack_shift, key_at);
+    } else {
+      const auto runs = load_hidden_rows<8>(plan, slice, key_at);
+      TS_UNROLL
+      for (int k = 0; k < 8; ++k) {
+        words[k] = plan.hidden_bits(runs[k], key_at(k), row >> pack_shift);
+      }
     }
     if (pack_shift > 0) repeat_for_heads(words, row, pack_shift, plan.q_len);
     transpose_bytes(words);
@@ -134,20 +153,32 @@ class TileBits {
 template <int kRows>
 class KeyBits {
  public:
-  // `first_key` is that of the warp.
+  // `first_row` is a multiple of kRows, and `first_key` is that of the warp.
   static TS_DEVICE KeyBits make(const mask::Plan& plan, int slice, int first_row, int first_key) {
     const int lane = late_lane();
     const auto key_at = [&](int k) { return first_key + lane / 4 + 8 * k; };
-    const auto runs = load_hidden_rows<2>(plan, slice, key_at);
     KeyBits bits{};
-    TS_UNROLL
-    for (int part = 0; part < ceil_div(kRows, 32); ++part) {
+    // Takes `count` rows from the tile's row `top` on. Of every eight, the lane holds two.
+    const auto keep = [&](int top, int count, int k, std::uint32_t hidden) {
+      const std::uint32_t held = (hidden & 0x03030303U >> (32 - count)) << top % 32;
+      bits.words_[top / 64] |= held << (top / 32 % 2 * 4 + k * 2);
+    };
+    const int row = first_row + lane % 4 * 2;
+    if (plan.has_cells()) {
+      // A piece must not cross from one word of a bitmap to the next.
+      constexpr int kPiece = kRows % mask::kWordRows == 0 ? mask::kWordRows : kWarpRows;
       TS_UNROLL
-      for (int k = 0; k < 2; ++k) {
-        // Of every eight rows, the lane holds two.
-        const int row = first_row + 32 * part + lane % 4 * 2;
-        const std::uint32_t held = plan.hidden_bits(runs[k], key_at(k), row) & 0x03030303U;
-        bits.words_[part / 2] |= held << (part % 2 * 4 + k * 2);
+      for (int top = 0; top < kRows; top += kPiece) {
+        const auto hidden = load_cell_bits<2>(plan, slice, row + top, key_at);
+        keep(top, kPiece, 0, hidden[0]);
+        keep(top, kPiece, 1, hidden[1]);
+      }
+    } else {
+      const auto runs = load_hidden_rows<2>(plan, slice, key_at);
+      TS_UNROLL
+      for (int top = 0; top < kRows; top += 32) {
+        keep(top, 32, 0, plan.hidden_bits(runs[0], key_at(0), row + top));
+        keep(top, 32, 1, plan.hidden_bits(runs[1], key_at(1), row + top));
       }
     }
     return bits;
