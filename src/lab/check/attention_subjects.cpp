@@ -1,5 +1,6 @@
 // The attention kernels and the planner, reached only as the dispatcher reaches them.
 #include <array>
+#include <cstring>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +22,7 @@ enum class Pattern : std::uint8_t {
   kCausal,
   kSpeckled,   // every tile is partial
   kDocuments,  // whole, partial and empty tiles; rows that see nothing; keys that nothing sees
+  kCells,      // bitmaps; live tiles with empty ones between them
 };
 
 // A pipeline is as deep as a work item has steps: key tiles forward, and row blocks backward.
@@ -43,6 +45,7 @@ constexpr std::array kWorkloads = {
     Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
     Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true},
     Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
+    Workload{.name = "bitmaps", .items = 4, .steps = 4, .pattern = Pattern::kCells, .ragged = true},
     Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},
 };
 
@@ -63,14 +66,33 @@ mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
   return {{0, kEnds[document] * q_len / 12}, {kEnds[document + 1] * q_len / 12, kFar}};
 }
 
+mask::Cells make_cells(Tensors& tensors, int q_len, int kv_len) {
+  constexpr int kStriped = mask::kUniformBitmaps;
+  auto* bitmaps = tensors.input<mask::Bitmap>("the bitmaps", kStriped + 1);
+  std::memset(&bitmaps[mask::kAllHidden], 0xFF, sizeof(mask::Bitmap));
+  std::memset(&bitmaps[kStriped], 0x35, sizeof(mask::Bitmap));
+  const int across = ceil_div(kv_len, mask::kCellSide);
+  const int down = ceil_div(q_len, mask::kCellSide);
+  auto* grid = tensors.input<int>("the cells", std::size_t{1} * across * down);
+  constexpr std::array kCycle = {kStriped, mask::kAllHidden, mask::kAllVisible, mask::kAllHidden};
+  for (int cell = 0; cell < across * down; ++cell) {
+    grid[cell] = kCycle[(cell / down / 2 + cell % down / 2) % kCycle.size()];
+  }
+  return {grid, bitmaps, across, down};
+}
+
 mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
                      mask::TileShape tile) {
   mask::Plan outline{.q_len = q_len, .kv_len = kv_len, .tile = tile};
   if (pattern == Pattern::kCausal) outline.band.min_lag = q_len - kv_len;
   if (pattern == Pattern::kFull || pattern == Pattern::kCausal) return outline;
-  auto* hidden = tensors.input<mask::HiddenRows>("the mask", kv_len);
-  for (int key = 0; key < kv_len; ++key) hidden[key] = hidden_rows(pattern, key, q_len, kv_len);
-  outline.hidden = hidden;
+  if (pattern == Pattern::kCells) {
+    outline.cells = make_cells(tensors, q_len, kv_len);
+  } else {
+    auto* hidden = tensors.input<mask::HiddenRows>("the mask", kv_len);
+    for (int key = 0; key < kv_len; ++key) hidden[key] = hidden_rows(pattern, key, q_len, kv_len);
+    outline.hidden = hidden;
+  }
   return mask::plan_on_gpu(outline, tensors.scratch("the plan", mask::plan_bytes(outline)),
                            nullptr);
 }
@@ -186,6 +208,9 @@ Subject planner_subject() {
                                make_plan(tensors, Pattern::kDocuments, length, length, {64, 128});
                              }});
   }
+  subject.cases.push_back({"bitmaps", [](Tensors& tensors) {
+                             make_plan(tensors, Pattern::kCells, 2500, 5000, {48, 128});
+                           }});
   return subject;
 }
 

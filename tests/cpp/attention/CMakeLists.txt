@@ -4,5 +4,5 @@ add_dependencies(attention_tests tilesieve_sim)
 # Their time is spent in the library, so more optimisation would only slow the build.
 target_compile_options(attention_tests PRIVATE -O1)
 
-tilesieve_add_test(mask_kernel_tests mask_kernels_test.cpp)
+tilesieve_add_test(mask_kernel_tests mask_kernels_test.cpp patterns_test.cpp)
 add_dependencies(mask_kernel_tests tilesieve_sim)

@@ -1,0 +1,103 @@
+// Masks of any pattern: their kernels on the simulator, and their plans against brute force.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "attention/provider.hpp"
+#include "mask/state.hpp"
+
+namespace tilesieve::mask {
+namespace {
+
+const Routines& simulated() { return attn::provider_of(Backend::kSim).masks; }
+
+TEST(PatternKernels, AgreeWithTheCpu) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (const int block : {1, 5, 100}) {
+    constexpr int kRows = 150;
+    constexpr int kKeys = 200;
+    std::vector<std::int32_t> keep(std::size_t{2} * kRows * kKeys);
+    std::ranges::generate(keep, [&] { return random() % 3 == 0; });
+    const Integers values{keep.data(), DType::kInt32, 0, std::int64_t{kRows} * kKeys, 1, kKeys};
+    const Pattern pattern{values, 1, 2, kRows, kKeys, block, block};
+    std::vector<int> cells(pattern.cell_count());
+    std::iota(cells.rbegin(), cells.rend(), 0);
+
+    const auto results = [&](const Routines& routines) {
+      std::vector<std::uint8_t> found(cells.size());
+      std::vector<Bitmap> bitmaps(cells.size());
+      routines.survey(pattern, found.data(), nullptr);
+      routines.pack(pattern, cells.data(), pattern.cell_count(), bitmaps.data(), nullptr);
+      const auto bytes = std::as_bytes(std::span(bitmaps));
+      return std::pair(found, std::vector(bytes.begin(), bytes.end()));
+    };
+    EXPECT_TRUE(results(simulated()) == results(routines_for(Device::cpu()))) << block;
+  }
+}
+
+constexpr int kRows = 450;
+constexpr int kKeys = 4500;
+
+// Scattered squares, of which some are striped.
+bool scattered(std::int64_t /*b*/, std::int64_t h, std::int64_t i, std::int64_t j) {
+  const std::int64_t square = (i / 128 * 7 + j / 128 * (j / 128) + h) % (i < 128 ? 3 : 23);
+  return square == 0 || (square == 1 && (i + j) % 3 == 0);
+}
+
+TileClass true_class(const Plan& plan, int slice, Range rows, int tile) {
+  const Range keys = plan.keys_of(tile);
+  int visible = 0;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int key = keys.begin; key < std::min(keys.end, kKeys); ++key) {
+      visible += plan.band.covers({row, row + 1}, {key, key + 1}) && scattered(0, slice, row, key);
+    }
+  }
+  if (visible == 0) return TileClass::kEmpty;
+  return visible == rows.size() * keys.size() ? TileClass::kWhole : TileClass::kPartial;
+}
+
+// Returns the block's live tiles, having checked that both walks over them find exactly those.
+std::int64_t check_row_block(const Plan& plan, int slice, const RowBlock& block, bool exact) {
+  int previous = -1;
+  std::int64_t live = 0;
+  for (int tile = 0; tile < plan.key_tile_count(); ++tile) {
+    const TileClass planned = plan.classify(slice, block.rows, tile);
+    EXPECT_TRUE(planned == true_class(plan, slice, block.rows, tile) ||
+                (!exact && planned == TileClass::kPartial));
+    if (planned == TileClass::kEmpty) continue;
+    ++live;
+    EXPECT_FALSE(intersection(block.rows, plan.bounds_of(slice, tile).seen_by).empty());
+    EXPECT_EQ(plan.next_live_tile(slice, block, tile, -1), previous);
+    EXPECT_EQ(previous < 0 ? block.key_tiles.begin : plan.next_live_tile(slice, block, previous, 1),
+              tile);
+    previous = tile;
+  }
+  EXPECT_EQ(block.key_tiles.end, previous + 1);
+  return live;
+}
+
+TEST(PatternPlans, FindEveryLiveTile) {
+  const Mask mask = Mask::from_function(scattered, 1, 2, kRows, kKeys);
+  ASSERT_TRUE(mask.has_bitmaps());
+  for (const Routines* routines : {&routines_for(Device::cpu()), &simulated()}) {
+    for (const TileShape tile : {TileShape{64, 64}, {128, 128}, {48, 128}, {128, 96}}) {
+      const bool exact = tile.rows == tile.keys;
+      const Plan call{kRows, kKeys, tile, exact ? Band{} : Band{-3000, 50}};
+      const PlanInUse held = State::of(mask).plan(call, *routines, {});
+      for (int slice = 0; slice < 2; ++slice) {
+        std::int64_t live = 0;
+        for (int index = 0; index < held.plan.row_block_count(); ++index) {
+          live += check_row_block(held.plan, slice, held.plan.row_block(slice, index), exact);
+        }
+        EXPECT_EQ(held.plan.live_tiles[slice], live);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilesieve::mask
