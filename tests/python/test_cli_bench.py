@@ -9,7 +9,7 @@ from tilesieve._lab.bench.results import Measurement, Result, Setting
 from tilesieve._lab.bench.session import Method, Platform
 from tilesieve._lab.bench.suites import SUITES, Choices, cases_of
 from tilesieve._lab.bench.summary import compare
-from tilesieve._lab.workloads import masks
+from tilesieve._lab.workloads import irregular, masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve.cli import main
 
@@ -63,7 +63,7 @@ def test_the_suites():
     assert len({Setting.of(case) for case in grid}) == len(grid) == 3 * (7 + 6 * 5)
 
 
-@pytest.mark.parametrize("name", masks.NAMES)
+@pytest.mark.parametrize("name", [*masks.NAMES, *irregular.RULES])
 def test_flexattention_gets_the_block_mask_that_pytorch_would_make(name):
     case = Case(name, 1500, 1500)
     ours = flex.block_mask(case, "cpu")
@@ -77,7 +77,7 @@ def test_flexattention_gets_the_block_mask_that_pytorch_would_make(name):
 
 @pytest.mark.parametrize(("dtype", "sinks"), [("bf16", False), ("fp16", True), ("fp32", False)])
 def test_right_results_pass_the_check(dtype, sinks):
-    for name in masks.NAMES:
+    for name in [*masks.NAMES, *irregular.RULES]:
         case = Case(name, 300, 300, 2, 4, 2, 24, 16, dtype, sinks)
         measured = measure.measure_case(case, ["tilesieve"], ON_THE_CPU)["tilesieve"]
         assert measured.status == "ok", (name, measured.note)

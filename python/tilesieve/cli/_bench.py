@@ -28,6 +28,7 @@ from tilesieve._lab.bench.suites import (
 from tilesieve._lab.bench.summary import compare
 from tilesieve._lab.bench.worker import Worker
 from tilesieve._lab.files import read_text, require_writable
+from tilesieve._lab.workloads import irregular
 from tilesieve._lab.workloads.cases import Case, require_dtype
 from tilesieve._lab.workloads.packings import read_packings
 from tilesieve.cli import _options as options
@@ -89,7 +90,7 @@ def command(
     Options replace a suite's own values. Most may be repeated or take a list with commas.
     """
     choices = Choices(
-        masks=options.mask_names(mask),
+        masks=options.mask_names(mask, also=irregular.RULES),
         lengths=options.lengths(length),
         batch=batch,
         heads=heads,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -40,10 +40,10 @@ def words(values: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(part for part in parts if part))
 
 
-def mask_names(values: Sequence[str] | None) -> list[str]:
+def mask_names(values: Sequence[str] | None, also: Container[str] = ()) -> list[str]:
     if "all" in words(values):
         return list(masks.NAMES)
-    return [masks.require_name(word) for word in words(values)]
+    return [word if word in also else masks.require_name(word) for word in words(values)]
 
 
 def lengths(values: Sequence[str] | None) -> list[int]:

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
 from tilesieve._lab.bench.suites import OPTIONAL_PEERS, OUR_METHODS
-from tilesieve._lab.workloads import masks
+from tilesieve._lab.workloads import irregular, masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve._lab.workloads.packings import short_document_lengths
 
@@ -27,7 +27,11 @@ def indices_of(case: Case, device: str) -> Tensor:
 
 def _tilesieve(case: Case, device: str, backend: str, precision: str) -> Attend:
     causal, mask = case.pattern.causal, None
-    if case.pattern.indices is not None:
+    if case.mask in irregular.RULES:
+        rule = case.pattern.rule(lambda table: torch.from_numpy(table).to(device))
+        shape = (1, 1, case.q_len, case.kv_len)
+        mask = ts.Mask.from_function(lambda b, h, i, j: rule(i, j), *shape, device)
+    elif case.pattern.indices is not None:
         causal, mask = False, ts.Mask.from_row_indices(indices_of(case, device), causal)
     return lambda q, k, v, sinks=None: ts.attention(
         q, k, v, mask, causal=causal, sinks=sinks, backend=backend, precision=precision
@@ -37,7 +41,7 @@ def _tilesieve(case: Case, device: str, backend: str, precision: str) -> Attend:
 def _pytorch(case: Case, device: str) -> Attend:
     """PyTorch's own choice of kernel; any mask but `causal` is a dense matrix to it."""
     dense = None
-    if case.pattern.indices is not None:
+    if case.mask not in masks.DENSE:
         dense = torch.from_numpy(case.pattern.visible(np.arange(case.q_len))).to(device)
     causal, grouped = case.mask == "causal", case.heads != case.kv_heads
     return lambda q, k, v: scaled_dot_product_attention(

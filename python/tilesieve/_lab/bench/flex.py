@@ -30,9 +30,8 @@ def mask_mod(case: Case, device: str) -> MaskMod:
     }
     if case.mask in rules:
         return rules[case.mask]
-    causal = case.pattern.causal
-    columns = [torch.from_numpy(column).to(device) for column in case.pattern.columns]
-    return lambda b, h, i, j: masks.is_visible(causal, columns, i, j)
+    rule = case.pattern.rule(lambda table: torch.from_numpy(table).to(device))
+    return lambda b, h, i, j: rule(i, j)
 
 
 def block_mask(case: Case, device: str) -> BlockMask:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tilesieve._lab import precisions
 from tilesieve._lab.bench.contenders import Contender
-from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import Case, sampled_rows
 
 _SCORES_AT_ONCE = 1 << 25
@@ -38,7 +37,7 @@ class Reference:
         self._case = case
         device = inputs["q"].device
         self._rows = torch.from_numpy(sampled_rows(case.q_len)).to(device)
-        self._columns = [torch.from_numpy(column).to(device) for column in case.pattern.columns]
+        self._rule = case.pattern.rule(lambda table: torch.from_numpy(table).to(device))
         self._places = sorted({(0, 0), (case.batch - 1, case.kv_heads - 1)})
         self._d_out = None
         if backward:
@@ -74,7 +73,7 @@ class Reference:
         for first in range(0, len(q), step):
             some = slice(first, first + step)
             rows = self._rows[some, None]
-            visible = masks.is_visible(self._case.pattern.causal, self._columns, rows, keys)
+            visible = self._rule(rows, keys)
             probabilities = _probabilities(q[some], k, sinks, visible)
             out = probabilities @ v
             # How large a row is when its terms neither cancel nor agree.

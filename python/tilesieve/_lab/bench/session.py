@@ -12,6 +12,7 @@ from typing import Any
 from tilesieve._lab.bench.results import FAILED, SKIPPED, Measurement, Result, Setting
 from tilesieve._lab.bench.worker import Worker, WorkerFailed
 from tilesieve._lab.machine import free_host_bytes, shortage
+from tilesieve._lab.workloads import irregular
 from tilesieve._lab.workloads.cases import Case
 
 MEASURE = "tilesieve._lab.bench.measure"
@@ -42,7 +43,8 @@ class Method:
 def _flex_graph(case: Case) -> object:
     """Cases for which this is equal share one compiled FlexAttention graph."""
     pattern = case.pattern
-    form = case.mask if case.mask in _RULED_MASKS else (pattern.causal, len(pattern.columns))
+    ruled = case.mask in _RULED_MASKS or case.mask in irregular.RULES
+    form = case.mask if ruled else (pattern.causal, len(pattern.columns))
     return form, tuple(case.shapes.values()), case.dtype, case.sinks
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tilesieve._lab import precisions
-from tilesieve._lab.workloads import masks
+from tilesieve._lab.workloads import irregular, masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve._lab.workloads.packings import (
     BUILT_IN_COUNT,
@@ -63,6 +63,7 @@ SUITES = {
     "attention": Suite(),
     "masked": Suite(masks=masks.SPARSE),
     "dense": Suite(masks=masks.DENSE),
+    "irregular": Suite(masks=tuple(irregular.RULES), lengths=(16384,), gpu_peers=("flex",)),
     "head-dims": Suite(
         masks=masks.DENSE,
         lengths=(8192,),

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 from tilesieve._lab.bench.results import PASSES, Result
 from tilesieve._lab.bench.suites import OUR_METHODS, OURS
-from tilesieve._lab.workloads import masks
+from tilesieve._lab.workloads import irregular, masks
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ def _compare(results: Sequence[Result], method: str) -> list[Comparison]:
         if theirs.method in left_out or setting not in ours:
             continue
         suite = "dense" if setting.mask in masks.DENSE else "masked"
+        if setting.mask in irregular.RULES:
+            suite = "irregular"
         for which in PASSES:
             their_time, our_time = theirs.milliseconds(which), ours[setting].milliseconds(which)
             if their_time and our_time:

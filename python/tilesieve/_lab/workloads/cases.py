@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilesieve._lab.workloads import masks
+from tilesieve._lab.workloads import irregular, masks
 from tilesieve._lab.workloads.packings import MAX_LENGTH, Packing, built_in_packing
 
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
@@ -76,6 +76,8 @@ class Case:
     def pattern(self) -> masks.Pattern:
         if self.q_len != self.kv_len:
             return masks.Pattern(self.q_len, self.kv_len, causal=self.mask == "causal")
+        if self.mask in irregular.RULES:
+            return irregular.RulePattern(self.q_len, self.kv_len, False, name=self.mask)
         return masks.pattern_of(self.mask, self.documents)
 
     @cached_property

@@ -16,6 +16,8 @@ from tilesieve._lab.tables import simplified
 from tilesieve._lab.workloads.packings import Packing, short_document_lengths
 
 Integers = NDArray[np.int64]
+Rule = Callable[[Any, Any], Any]  # whether rows see keys
+Convert = Callable[[NDArray[Any]], Any]  # takes a rule's tables to the framework of its indices
 GLOBAL_TOKENS = 16
 
 
@@ -49,11 +51,14 @@ class Pattern:
     def columns(self) -> list[NDArray[np.int32]]:
         return [] if self.indices is None else [column.copy() for column in self.indices.T]
 
+    def rule(self, convert: Convert = np.asarray) -> Rule:
+        causal, shift = self.causal, self.kv_len - self.q_len
+        columns = [convert(column) for column in self.columns]
+        return lambda row, key: is_visible(causal, columns, row, key, shift)
+
     def visible(self, rows: Integers) -> NDArray[np.bool_]:
         """[rows, kv_len]"""
-        keys = np.arange(self.kv_len)
-        shift = self.kv_len - self.q_len
-        return np.asarray(is_visible(self.causal, self.columns, rows[:, None], keys, shift))
+        return np.asarray(self.rule()(rows[:, None], np.arange(self.kv_len)))
 
     def _visible_runs(self) -> tuple[Integers, Integers]:
         """Begins and ends, [3, kv_len], of the disjoint runs of rows that see each key."""
