@@ -8,7 +8,7 @@ from typing import Any
 
 from tilesieve import _ops
 from tilesieve._arguments import Window, flag, optional_number, window_sides
-from tilesieve._arrays import is_torch, restore
+from tilesieve._arrays import adopt, is_torch, restore
 from tilesieve._mask import Mask
 from tilesieve._ops import Inputs, Options
 from tilesieve._tracing import untraced

@@ -175,6 +175,17 @@ struct Plan {
     return has_cells() ? bits | hw::load_constant(cells.word_of(slice, key, first_row)) : bits;
   }
 
+  // Whether any row sees `key`.
+  [[nodiscard]] TS_HOST_DEVICE bool is_seen(int slice, int key) const {
+    Range rows = intersection(band.rows_seeing({key, key + 1}), {0, q_len});
+    if (!has_cells() || key >= kv_len) return !trim(rows, hidden_rows(slice, key)).empty();
+    rows = intersection(rows, bounds_of(slice, key / tile.keys).seen_by);
+    for (int row = rows.begin / kWordRows * kWordRows; row < rows.end; row += kWordRows) {
+      if ((hidden_word(slice, key, row) | hw::ones_from(rows.end - row)) != ~0U) return true;
+    }
+    return false;
+  }
+
   // Bit r says whether the band or `runs` hide `key` from row `first_row + r`. Rows past q_len are
   // unspecified.
   [[nodiscard]] TS_HOST_DEVICE std::uint32_t hidden_bits(const HiddenRows& runs, int key,

@@ -154,13 +154,19 @@ def test_a_long_sum_that_the_mean_does_not_hold(fast_backend):
     assert (out[0, :, 0, 0].float().cpu() - torch.tensor([0, 1])).abs().max() <= 0.04
 
 
-@pytest.mark.parametrize("hidden_by", ["padding", "window", "every head of the group"])
+@pytest.mark.parametrize("hidden_by", ["bitmaps", "padding", "window", "every head of the group"])
 def test_keys_hidden_from_all_rows_change_no_bit(backend, precision, hidden_by):
     q, k, v = inputs(backend, 2, 100, 330, heads=4, kv_heads=2)
     keys = torch.arange(330, device=q.device)
     if hidden_by == "padding":
         hidden = (keys < 150) | (keys % 7 == 0)
         options = {"mask": ts.Mask.padding(~hidden[None])}
+    elif hidden_by == "bitmaps":
+        hidden = keys % 5 == 0
+        dense = (torch.rand(100, 330, device=q.device) < 0.5) & ~hidden
+        dense[:-1, 1] = False
+        options = {"mask": ts.Mask.from_dense(dense)}
+        check(backend, precision, q, k, v, rule=lambda i, j: dense[i, j], **options)
     elif hidden_by == "window":
         hidden = keys < 190
         options = {"window": (40, None)}

@@ -65,12 +65,11 @@ struct alignas(16) ChannelSummary {
 // Whether some row of some query head sees the key. Other keys stay out of all means and scales.
 TS_HOST_DEVICE bool is_seen(const mask::Plan& plan, const Extents& size, int batch, int kv_head,
                             int key) {
-  const mask::Range rows = intersection(plan.band.rows_seeing({key, key + 1}), {0, plan.q_len});
   const int first_slice = plan.slice_of(batch, kv_head * size.group_size(), size.heads);
   const int slices = max_of(plan.mask_heads / size.kv_heads, 1);
   bool seen = false;
   for (int slice = first_slice; slice < first_slice + slices; ++slice) {
-    seen |= !mask::Plan::trim(rows, plan.hidden_rows(slice, key)).empty();
+    seen |= plan.is_seen(slice, key);
   }
   return seen;
 }
