@@ -33,8 +33,9 @@ struct Workload {
   Pattern pattern = Pattern::kFull;
   int heads = 1;
   int kv_heads = 1;
-  bool ragged = false;  // the last tiles are short, and so are the head dims
-  bool extras = false;  // sinks, a soft cap, and a gradient for lse
+  bool ragged = false;    // the last tiles are short, and so are the head dims
+  bool extras = false;    // sinks, a soft cap, and a gradient for lse
+  bool decoding = false;  // a few queries, so that forward packs heads and splits keys
 };
 
 constexpr std::array kWorkloads = {
@@ -44,6 +45,7 @@ constexpr std::array kWorkloads = {
     Workload{.name = "3-by-3", .items = 3, .steps = 3},
     Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
     Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true},
+    Workload{.name = "decoding", .items = 1, .steps = 7, .heads = 3, .decoding = true},
     Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
     Workload{.name = "bitmaps", .items = 4, .steps = 4, .pattern = Pattern::kCells, .ragged = true},
     Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},
@@ -118,7 +120,9 @@ class Call {
 
   void forward() {
     const mask::TileShape tile = engine_.forward_tile(call_);
-    const mask::Plan plan = add_inputs(tile, workload_.items, workload_.steps);
+    // The keys of a lone row block would be split, and its pipeline would lose its depth.
+    const int row_blocks = workload_.steps > 1 ? max_of(workload_.items, 2) : workload_.items;
+    const mask::Plan plan = add_inputs(tile, row_blocks, workload_.steps);
     const Extents& size = call_.size;
     call_.out = output("out", size.q_len, size.heads, size.value_dim);
     call_.lse = output_floats("lse", size.heads * size.q_len);
@@ -150,6 +154,7 @@ class Call {
   mask::Plan add_inputs(mask::TileShape tile, int row_blocks, int key_tiles) {
     Extents& size = call_.size;
     size.q_len = row_blocks * tile.rows - (workload_.ragged ? tile.rows / 2 + 5 : 0);
+    if (workload_.decoding) size.q_len = 3;
     size.kv_len = key_tiles * tile.keys - (workload_.ragged ? 19 : 0);
     call_.q = input("q", size.q_len, size.heads, size.head_dim);
     call_.k = input("k", size.kv_len, size.kv_heads, size.head_dim);
