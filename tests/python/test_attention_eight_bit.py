@@ -31,17 +31,17 @@ def relative_error(got, want):
     return float((got.double() - want).norm() / want.norm())
 
 
-def check(backend, precision, q, k, v, mask=None, rule=None, **options):
+def check(backend, precision, q, k, v, mask=None, rule=None, *, slack=1, **options):
     """Holds a call to its mode's limits, and returns its error."""
     out, lse = attend(backend, precision, q, k, v, mask, **options)
     band = {name: options.pop(name) for name in ("causal", "window") if name in options}
     visible = oracle.visibility(q, k, rule, **band)
     want, want_lse = oracle.exact_forward(q, k, v, visible, **options)
-    torch.testing.assert_close(lse.double(), want_lse, rtol=0, atol=0.05)
+    torch.testing.assert_close(lse.double(), want_lse, rtol=0, atol=slack * 0.05)
     blind = ~visible.any(-1).expand(lse.shape).transpose(1, 2)
     assert not out[blind].any()
     error = relative_error(out, want)
-    assert error <= LIMITS[precision]
+    assert error <= slack * LIMITS[precision]
     return error
 
 
@@ -61,7 +61,7 @@ def test_every_mask(backend, precision, name):
 @pytest.mark.parametrize(
     ("q_len", "kv_len", "options"),
     [
-        (1, 700, {}),
+        (1, 700, {"slack": 1.2}),  # the mean error of a few rows may stray
         (300, 100, {"causal": True}),
         (100, 400, {"window": (50, 20)}),
         (140, 200, {"softcap": 2.0}),
@@ -72,14 +72,7 @@ def test_every_mask(backend, precision, name):
 def test_options_with_grouped_heads_and_sinks(backend, precision, q_len, kv_len, options):
     q, k, v = inputs(backend, 2, q_len, kv_len, heads=4, kv_heads=2)
     sinks = torch.tensor([3, -math.inf, 0, 5], device=q.device)
-    out, _ = attend(backend, precision, q, k, v, sinks=sinks, **options)
-    assert out.isfinite().all()
-    # With one row, too few errors are averaged for the limit to be sure.
-    if q_len == 1:
-        want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k), sinks=sinks)
-        assert relative_error(out, want) <= 1.2 * LIMITS[precision]
-    else:
-        check(backend, precision, q, k, v, sinks=sinks, **options)
+    check(backend, precision, q, k, v, sinks=sinks, **options)
 
 
 def test_varlen(backend, precision):
@@ -117,10 +110,10 @@ def test_an_offset_in_k_costs_no_accuracy(backend, precision, options):
 
 def test_an_offset_in_v_costs_no_accuracy(backend):
     q, k, v = inputs(backend, 1, 130, 300, dtype=FP16)
-    v[..., ::8] += 8
-    out, _ = attend(backend, "int8_fp8", q, k, v)
+    offset = 8 * (torch.arange(64, device=q.device) % 8 == 0)
+    out, _ = attend(backend, "int8_fp8", q, k, v.add_(offset))
     want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
-    assert (out - want).norm() <= 0.042 * (want - want.mean(1, keepdim=True)).norm() * 1.3
+    assert relative_error(out - offset, want - offset) <= LIMITS["int8_fp8"]
 
 
 @pytest.mark.parametrize("flat", ["q", "k", "a channel of v"])
@@ -145,12 +138,12 @@ def test_a_long_sum_of_ones(fast_backend, precision):
 
 def test_a_long_sum_that_the_mean_does_not_hold(fast_backend):
     """Left in the tensor cores, a sum of equal FP8 terms stops growing."""
-    q, k, v = inputs(fast_backend, 1, 65537, 131072, heads=1, dims=8)
+    q, k, v = inputs(fast_backend, 1, 2, 131072, heads=1, dims=8)
     v.fill_(1)[:, 65536:] = -1
     rows = torch.zeros(131072, dtype=torch.int32, device=q.device)
     rows[:65536], rows[65536:] = 2, 1  # row 0 sees all keys, and row 1 the first half
     mask = ts.Mask.from_row_indices(torch.stack([rows, rows * 0], -1)[None, None], causal=False)
-    out, _ = attend(fast_backend, "int8_fp8", q[:, :2].zero_(), k, v, mask)
+    out, _ = attend(fast_backend, "int8_fp8", q.zero_(), k, v, mask)
     assert (out[0, :, 0, 0].float().cpu() - torch.tensor([0, 1])).abs().max() <= 0.04
 
 
@@ -205,9 +198,7 @@ def test_a_shift_after_a_run_of_tiles_was_stored(backend, precision):
     q, k, v = inputs(backend, 1, 64, 20 * TILE, heads=1)
     q[..., 0] = 4
     k[:, 8 * TILE + 5, :, 0], k[:, 13 * TILE, :, 0], k[:, 16 * TILE, :, 0] = 9, 12, 15
-    out, _ = attend(backend, precision, q, k, v)
-    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
-    assert relative_error(out, want) <= 2 * LIMITS[precision]
+    check(backend, precision, q, k, v, slack=2)
 
 
 def test_huge_logits_stay_finite(backend, precision):

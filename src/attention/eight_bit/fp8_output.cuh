@@ -106,10 +106,8 @@ class Fp8Output {
 
  private:
   static constexpr int kSteps = kShape.keys / hw::kWgmmaDepthBytes;
-#ifndef RUN
-#define RUN 8
-#endif
-  static constexpr unsigned kRunTiles = RUN;
+  // At the end of a run of equal terms, each still adds its leading four bits or so.
+  static constexpr unsigned kRunTiles = 8;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress total_at(int element) const {
     return hw::address_of(totals_[element / 4][hw::thread_index() - hw::kWarpgroupSize]);
