@@ -177,7 +177,7 @@ def test_keys_hidden_from_all_rows_change_no_bit(backend, precision, hidden_by):
 
 @pytest.mark.parametrize("tiles", [1, 2, 3, 4, 5, 8, 9, 17, 32])
 def test_every_depth_of_the_pipeline(backend, precision, tiles):
-    """Scores grow along the keys, so that every stage rescales what it holds."""
+    """Scores grow along the keys, so that a stale or misplaced tile shows."""
     on_gpu = backend == "sm90"
     q, k, v = inputs(
         backend, 1, 1024 if on_gpu else TILE, tiles * TILE, 40 if on_gpu else 1, dims=128
