@@ -40,7 +40,7 @@ def _decoded(bits: reference.Array, dtype: str) -> reference.Array:
     magnitude = (mantissa / (1 << mantissa_bits) + (exponent > 0)) * 2.0 ** (
         exponent.clip(1) - bias
     )
-    return np.where(bits & 0x80, -magnitude, magnitude)
+    return np.asarray(np.where(bits & 0x80, -magnitude, magnitude))
 
 
 def _dequantized(bits: reference.Array, scale: reference.Array, dtype: str) -> reference.Array:
