@@ -30,8 +30,8 @@ class Errors:
 
     def attend(self, qkv: Sequence[Tensor], precision: str, **options: Any) -> Tensor:
         """Takes [batch, heads, tokens, channels] and returns [batch, tokens, heads, channels]."""
-        operands = (x.transpose(1, 2).to(machine.device_of(self._backend)) for x in qkv)
-        out: Tensor = ts.attention(*operands, precision=precision, backend=self._backend, **options)
+        q, k, v = (x.transpose(1, 2).to(machine.device_of(self._backend)) for x in qkv)
+        out: Tensor = ts.attention(q, k, v, precision=precision, backend=self._backend, **options)
         return out.cpu()
 
     def add(self, qkv: Sequence[Tensor], *, causal: bool, scale: float | None = None) -> None:
