@@ -51,14 +51,6 @@ TS_HOST_DEVICE int trailing_zeros(std::uint32_t bits) {
 #endif
 }
 
-TS_HOST_DEVICE int leading_zeros(std::uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __clz(static_cast<int>(bits));
-#else
-  return std::countl_zero(bits);
-#endif
-}
-
 // A word whose bits `first` to 31 are set; none if first >= 32. `first` is not negative.
 TS_HOST_DEVICE std::uint32_t ones_from(int first) {
 #ifdef __CUDA_ARCH__

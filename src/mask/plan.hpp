@@ -147,24 +147,22 @@ struct Plan {
     return (word.whole & bit) != 0 ? TileClass::kWhole : TileClass::kPartial;
   }
 
-  // The block's nearest live tile after `key_tile` (`step` 1) or before it (-1); -1 if it has none.
-  [[nodiscard]] TS_HOST_DEVICE int next_live_tile(int slice, const RowBlock& block, int key_tile,
-                                                  int step) const {
-    int at = key_tile + step;
+  // The block's first live tile after `key_tile`; -1 if it has none.
+  [[nodiscard]] TS_HOST_DEVICE int next_live_tile(int slice, const RowBlock& block,
+                                                  int key_tile) const {
+    int at = key_tile + 1;
     if (!has_cells()) {
-      for (; block.key_tiles.contains(at); at += step) {
+      for (; at < block.key_tiles.end; ++at) {
         if (classify(bounds_of(slice, at), block.rows, at) != TileClass::kEmpty) return at;
       }
       return -1;
     }
     const TileWord* words = words_of(slice, block.rows);
-    while (block.key_tiles.contains(at)) {
-      const std::uint32_t live = hw::load_constant(&words[at / TileWord::kTiles].live);
-      const int behind = (step > 0 ? at : ~at) & (TileWord::kTiles - 1);
-      const std::uint32_t ahead = step > 0 ? live >> behind : live << behind;
-      if (ahead != 0)
-        return at + (step > 0 ? hw::trailing_zeros(ahead) : -hw::leading_zeros(ahead));
-      at += step * (TileWord::kTiles - behind);
+    while (at < block.key_tiles.end) {
+      const int behind = at % TileWord::kTiles;
+      const std::uint32_t ahead = hw::load_constant(&words[at / TileWord::kTiles].live) >> behind;
+      if (ahead != 0) return at + hw::trailing_zeros(ahead);
+      at += TileWord::kTiles - behind;
     }
     return -1;
   }

@@ -65,9 +65,6 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
       .d_v = problem.d_v,
       .workspace = workspace,
       .items = checked_item_count(std::int64_t{size.batch} * size.kv_heads * plan.key_tile_count()),
-      .spacing = knob("SPACING", 256),
-      .keys_ascend = knob("KA", 0) != 0,
-      .rows_ascend = knob("RA", 1) != 0,
   };
 
   using Prepare = PrepareRowsKernel<typename B::Element>;

@@ -102,8 +102,6 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
     }
     if (step.adds()) {
       hw::wait_stores_done<0>();
-      // Survives "skip proxy fence": a store's completion implies one; this is a precaution.
-      hw::fence_async_global();
       hw::store_release(turn, step.key_tile + 1);
     }
   }

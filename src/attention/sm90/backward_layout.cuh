@@ -24,8 +24,6 @@ struct BackwardShape {
   int query_stages = 2;
   int d_out_stages = 2;
   int support_registers = 40;
-  bool overlap = true;
-  bool prefetch = true;
 };
 
 // A work item is one key tile of one KV head; a step is one block of rows of one query head.
@@ -58,9 +56,6 @@ struct BackwardParams {
   Operand d_q, d_k, d_v;
   BackwardWorkspace workspace;
   int items;
-  int spacing;
-  bool keys_ascend;
-  bool rows_ascend;
 };
 
 template <class ElementType, BackwardShape kShape>
@@ -76,8 +71,6 @@ struct Backward {
   static constexpr int kMathWarps = kBackwardGroups * hw::kWarpsPerWarpgroup;
   static constexpr int kSupportRegisters = kShape.support_registers;
   static constexpr int kMathRegisters = (504 - kSupportRegisters) / kBackwardGroups;
-  static constexpr bool kOverlap = kShape.overlap;
-  static constexpr bool kPrefetch = kShape.prefetch;
 
   // Where one warpgroup cannot hold all channels of dK and dV, both compute the same scores.
   static constexpr bool kSplitChannels = kKeys == kWarpgroupRows;
@@ -90,6 +83,8 @@ struct Backward {
   static constexpr int kPiecesAcross = kHeadDim / kPieceSide;
   static constexpr int kPieces = kPiecesAcross * ceil_div(kRows, kPieceSide);
   static_assert(kPieces >= kBackwardGroups && kRows % kWarpRows == 0);
+  // Whether a step's scores can start before the last step's dQ is done.
+  static constexpr bool kOverlap = kPieces == kBackwardGroups && kKeyStages > 1;
   static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
   static TS_DEVICE int piece_column(int piece) { return piece % kPiecesAcross * kPieceSide; }
 

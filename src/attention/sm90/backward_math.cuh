@@ -6,6 +6,7 @@
 
 #include "attention/sm90/backward_layout.cuh"
 #include "attention/sm90/tile_bits.cuh"
+#include "attention/sm90/turns.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -23,10 +24,11 @@ class BackwardMath {
         d_outs_(shared.d_out_ring),
         d_scores_out_(shared.d_score_ring),
         d_scores_in_(shared.d_score_ring),
-        pieces_(shared.piece_ring[group()]) {}
+        pieces_(shared.piece_ring[group()]),
+        turns_(group()) {}
 
   // One pipeline runs through all of the block's work items. A warpgroup leaves the tensor cores
-  // only while it differentiates, and the other warpgroup's products fill that gap.
+  // only while it differentiates, and the other warpgroup's turn fills that gap.
   TS_DEVICE void run() {
     StepReader queue(shared_.queue);
     BackwardStep step = queue.pop_as_warp();
@@ -38,13 +40,16 @@ class BackwardMath {
 
     // Survives "skip sync_warp": the writers happen to release a step only after the math warps.
     for (BackwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
-      start_key_gradients(step.flags);
+      share_d_scores();
       find_hidden(next);
+      turns_.take();
+      start_key_gradients(step.flags);
       finish_step<B::kOverlap>(step, next.flags);
       if (!B::kOverlap) start_scores(next.flags, keys_);
       differentiate(next.flags);
       step = next;
     }
+    share_d_scores();
     start_key_gradients(step.flags);
     finish_step<false>(step, {});
   }
@@ -68,7 +73,7 @@ class BackwardMath {
   // A tile of fewer rows than a piece of dQ still multiplies a whole piece.
   TS_DEVICE void clear_spare_rows() {
     TS_UNROLL
-    for (int row = B::kRows; row < B::kPieceSide; row += kProductDepth) {
+    for (int row = B::kRows; row % B::kPieceSide != 0; row += kProductDepth) {
       store_fragment(shared_.d_scores, warp_key(), row, {}, hw::lane_index());
     }
   }
@@ -150,16 +155,8 @@ class BackwardMath {
     }
   }
 
-  // dV += P^T dO and dK += dS^T Q; and dS goes to shared memory, for both warpgroups' dQ.
-  TS_DEVICE void start_key_gradients(StepFlags flags) {
-    const auto d_outs =
-        shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
-    const auto queries =
-        shared_.queries[queries_.stage()].columns_from(group_channel(B::kKeyChannels));
-    hw::pin(d_values_, weights_);
-    // Survives "skip wgmma_commit": no wait tells this group from the next.
-    hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
-
+  // Each warpgroup's dQ needs the other's dS.
+  TS_DEVICE void share_d_scores() {
     d_scores_out_.acquire();
     const int lane = late_lane();
     TS_UNROLL
@@ -169,25 +166,36 @@ class BackwardMath {
       store_fragment(shared_.d_scores, warp_key(), step * kProductDepth,
                      {words[0], words[1], words[2], words[3]}, lane);
     }
+    hw::fence_async_shared();
+    d_scores_out_.publish_as_warp();
+  }
+
+  // dV += P^T dO and dK += dS^T Q.
+  TS_DEVICE void start_key_gradients(StepFlags flags) {
+    const auto d_outs =
+        shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
+    const auto queries =
+        shared_.queries[queries_.stage()].columns_from(group_channel(B::kKeyChannels));
+    hw::pin(d_values_, weights_);
+    // Survives "skip wgmma_commit": no wait tells this group from the next.
+    hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
+
     hw::pin(d_keys_, d_scores_);
     // Survives "skip wgmma_fence": the fence above covers these registers, but ptxas wants one.
     hw::start_product<kRowSteps>(d_keys_, d_scores_, queries, !flags.first());
-    hw::fence_async_shared();
-    d_scores_out_.publish_as_warp();
   }
 
   TS_DEVICE void release_rows() {
     hw::pin(d_values_, d_keys_, weights_, d_scores_);
     d_outs_.release_after_wgmma();
-    // Survives "skip sync_warp": the lanes have met since they read the statistics.
-    queries_.release_as_warp();
+    // The lanes have met in share_d_scores since they read the statistics.
+    queries_.release_after_wgmma();
   }
 
   // Makes this warpgroup's pieces of dQ = dS K. With kStartNext, the next step's scores follow
   // them into the tensor cores without a gap.
   template <bool kStartNext>
   TS_DEVICE void finish_step(const BackwardStep& step, StepFlags next) {
-    static_assert(!kStartNext || (B::kPieces == kBackwardGroups && B::kKeyStages > 1));
     hw::Accumulator<B::kPieceSide> d_queries;
     const auto start_piece = [&](int piece) {
       hw::start_product<B::kKeys / kProductDepth>(
@@ -205,6 +213,7 @@ class BackwardMath {
       hw::wgmma_wait<1>();
       release_rows();
       start_scores(next, step.flags.last() ? keys_.ahead() : keys_);
+      turns_.pass();
       hw::wgmma_wait<1>();
       hw::pin(d_queries);
       release_operands();
@@ -287,6 +296,7 @@ class BackwardMath {
   hw::RingWriter<1> d_scores_out_;
   hw::RingReader<1> d_scores_in_;
   hw::RingWriter<1> pieces_;
+  TensorCoreTurns<kBackwardGroups, B::kOverlap> turns_;
   int sums_loaded_ = 0;  // the parity of sum_loaded's phase
 
   KeyBits<B::kRows> hidden_;

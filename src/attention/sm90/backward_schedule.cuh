@@ -14,6 +14,8 @@ namespace tilesieve::attn::sm90 {
 // for their turns. Alternating between several heads gives that distance; the shorter the items,
 // the more heads it takes. This changes no sum.
 TS_DEVICE int heads_in_flight(const BackwardParams& params) {
+  // With about 128 blocks at work, this puts two steps between a head's key tiles.
+  constexpr int kStepsPerRound = 256;
   const mask::Plan& plan = params.plan;
   const int tiles = plan.key_tile_count();
   const int row_blocks =
@@ -21,7 +23,7 @@ TS_DEVICE int heads_in_flight(const BackwardParams& params) {
                                          hw::reciprocal(static_cast<float>(tiles)))
                       : plan.bounds_of(0, tiles / 2).seen_by.size() / plan.tile.rows;
   const int steps = max_of(row_blocks, 1) * params.size.group_size();
-  return min_of(ceil_div(params.spacing, steps), params.size.batch * params.size.kv_heads);
+  return min_of(ceil_div(kStepsPerRound, steps), params.size.batch * params.size.kv_heads);
 }
 
 struct KeyItem {
@@ -39,8 +41,7 @@ TS_DEVICE KeyItem key_item_of(const BackwardParams& params, int together, int ti
   const int count = first_head == last_set ? heads - last_set : together;
   const int within = ticket - first_head * tiles;
   const int head = first_head + within % count;
-  return {head / params.size.kv_heads, head % params.size.kv_heads,
-          params.keys_ascend ? within / count : tiles - 1 - within / count};
+  return {head / params.size.kv_heads, head % params.size.kv_heads, tiles - 1 - within / count};
 }
 
 // The row blocks that any query head of the item's group may have to visit; at least one.
@@ -62,10 +63,8 @@ TS_DEVICE mask::Range row_blocks_of(const BackwardParams& params, const KeyItem&
 TS_DEVICE void place_in_sum(const BackwardParams& params, BackwardStep& step) {
   const mask::Plan& plan = params.plan;
   const auto [rows, tiles] = plan.row_block(step.mask_slice, step.row_block);
-  if (step.key_tile == (params.keys_ascend ? tiles.end - 1 : tiles.begin))
-    step.flags.bits |= BackwardStep::kCloses;
-  const int back = params.keys_ascend ? -1 : 1;
-  step.turn = 1 + plan.next_live_tile(step.mask_slice, {rows, tiles}, step.key_tile, back);
+  if (step.key_tile == tiles.begin) step.flags.bits |= BackwardStep::kCloses;
+  step.turn = 1 + plan.next_live_tile(step.mask_slice, {rows, tiles}, step.key_tile);
 }
 
 // Claims key tiles, and queues a step for each live pair of a row block and a query head.
@@ -80,7 +79,7 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
     if (ticket >= params.items) break;
     const KeyItem item = key_item_of(params, together, ticket);
     const auto keys_at = corner(item.batch, item.key_tile * B::kKeys, item.kv_head);
-    if (B::kPrefetch) {
+    if (hw::elect_one()) {
       prefetch_tile<typename B::KeyTile>(params.maps.k, keys_at);
       prefetch_tile<typename B::ValueTile>(params.maps.v, keys_at);
     }
@@ -90,8 +89,7 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
     for (int base = 0; base < count; base += hw::kWarpSize) {
       const int index = base + hw::lane_index();
       const int head = item.kv_head * group + index % group;
-      const int row_block =
-          params.rows_ascend ? blocks.begin + index / group : blocks.end - 1 - index / group;
+      const int row_block = blocks.begin + index / group;
       const int slice = plan.slice_of(item.batch, head, params.size.heads);
       const auto kind = index < count ? plan.classify(slice, plan.rows_of(row_block), item.key_tile)
                                       : mask::TileClass::kEmpty;
@@ -101,6 +99,12 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
         step.flags.bits |= BackwardStep::kNoShare;
       } else {
         place_in_sum(params, step);
+        // The first to meet these rows finds them in DRAM.
+        if (!step.follows()) {
+          const auto rows_at = corner(item.batch, row_block * B::kRows, head);
+          prefetch_tile<typename B::QueryTile>(params.maps.q, rows_at);
+          prefetch_tile<typename B::DOutTile>(params.d_out_map, rows_at);
+        }
       }
       queue.push(step, kind);
     }

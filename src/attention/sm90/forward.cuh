@@ -48,7 +48,7 @@ template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream, const eight_bit::Quantised& quantised = {}) {
   // Enough items for the short ones to even out the long ones.
-  const int kClosingItems = knob("CLOSING", 1024);
+  constexpr int kClosingItems = 1024;
   const Extents& size = problem.size;
   const auto division = problem.precision == Precision::kNative
                             ? Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
@@ -58,10 +58,6 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   const bool merges = division.needs_merge();
   const std::int64_t heads = std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
   const int items_per_head = plan.row_block_count() * division.splits;
-  const int together = knob("TOGETHER", 1);
-  const auto opening_heads =
-      std::max<std::int64_t>(heads - ceil_div(kClosingItems, items_per_head), 0) / together *
-      together;
   const ForwardParams params{
       .maps = {map_operand<typename F::QueryTile>(problem.q, size.batch, size.q_len, size.heads,
                                                   size.head_dim, division.pack_shift),
@@ -76,8 +72,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
                     : Operand{problem.lse, std::int64_t{size.heads} * size.q_len, 1, size.q_len},
       .sinks = merges ? nullptr : problem.sinks,
       .items = checked_item_count(heads * items_per_head),
-      .heads_together = together,
-      .closing_heads = static_cast<int>(heads - opening_heads),
+      .closing_heads =
+          static_cast<int>(std::min<std::int64_t>(heads, ceil_div(kClosingItems, items_per_head))),
       .tickets = static_cast<int*>(workspace),
       .quantised = quantised,
   };

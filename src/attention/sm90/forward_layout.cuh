@@ -27,9 +27,6 @@ struct Forward {
   static constexpr int kKeyStages = kShape.key_stages;
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
-  static constexpr bool kTakeTurns = kShape.take_turns;
-  static constexpr bool kHold = kShape.hold;
-  static constexpr bool kPrefetch = kShape.prefetch;
 
   // The warpgroups share what they were launched with: 512 registers a thread, less rounding.
   static constexpr int kSupportRegisters = kShape.support_registers;

@@ -5,28 +5,9 @@
 
 #include "attention/sm90/forward_layout.cuh"
 #include "attention/sm90/softmax.cuh"
+#include "attention/sm90/turns.cuh"
 
 namespace tilesieve::attn::sm90 {
-
-// The warpgroups issue their products in rotation, so that one's softmax runs while the tensor
-// cores work for another. Named barrier 1 + g is warpgroup g's turn.
-template <int kGroups, bool kOn>
-class TensorCoreTurns {
- public:
-  TS_DEVICE explicit TensorCoreTurns(int group, hw::Site site = {}) : group_(group) {
-    if (group == kGroups - 1) pass(site);
-  }
-  TS_DEVICE void take(hw::Site site = {}) const {
-    if (kOn) hw::named_barrier_sync(1 + group_, kPair, site);
-  }
-  TS_DEVICE void pass(hw::Site site = {}) const {
-    if (kOn) hw::named_barrier_arrive(1 + (group_ + 1) % kGroups, kPair, site);
-  }
-
- private:
-  static constexpr int kPair = 2 * hw::kWarpgroupSize;
-  int group_;
-};
 
 template <class F>
 class ForwardMath {
@@ -46,7 +27,7 @@ class ForwardMath {
   // values to the output, the warps weigh the next step's scores, even if those are another item's.
   TS_DEVICE void run() {
     StepReader queue(shared_.queue);
-    const TensorCoreTurns<F::kMathGroups, F::kTakeTurns> turns(group());
+    const TensorCoreTurns<F::kMathGroups> turns(group());
 
     ForwardStep step = queue.pop_as_warp();
     await_operands(step);
@@ -66,8 +47,9 @@ class ForwardMath {
       hw::wgmma_wait<1>();
       const bool shifted = weigh_scores(next);
 
+      // Ends the basic block: ptxas would move the wait for PV up, above the exponentials.
       // Survives "skip wait": it only steers the compiler, and the next pop waits again.
-      if (F::kHold) queue.await();
+      queue.await();
       hw::wgmma_wait<0>();
       release_values();
       output_.take_weights(scores_);

@@ -21,9 +21,6 @@ struct ForwardShape {
   int bit_stages = 4;
   int support_registers = 56;  // a thread, in the warpgroup that does no math
   bool queries_in_registers = false;
-  bool take_turns = true;
-  bool prefetch = true;
-  bool hold = true;
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
 };
@@ -52,7 +49,6 @@ struct ForwardParams {
   Operand lse;  // with no data, if it is not wanted
   const float* sinks;
   int items;
-  int heads_together;
   int closing_heads;  // see item_of
   int* tickets;       // zero at launch; unused if every item has a block
   eight_bit::Quantised quantised;

@@ -13,15 +13,15 @@ struct RowItem {
   int split;
 };
 
-// Heads run a few at a time, so that their keys stay in L2. The closing heads run all together,
+// Heads run one after another, so that their keys stay in L2. The closing heads run all together,
 // longest items first, so that the blocks finish together.
 TS_DEVICE RowItem item_of(const ForwardParams& params, int ticket) {
   const int splits = params.division.splits;
   const int per_head = params.plan.row_block_count() * splits;
   const int opening_items = params.items - params.closing_heads * per_head;
   const bool closing = ticket >= opening_items;
-  const int together = closing ? params.closing_heads : params.heads_together;
-  const int within = closing ? ticket - opening_items : ticket % (together * per_head);
+  const int together = closing ? params.closing_heads : 1;
+  const int within = closing ? ticket - opening_items : ticket % per_head;
   const int head = ((ticket - within) / per_head + within % together) *
                    params.division.heads_per_tile(params.size);
   return {head / params.size.heads, head % params.size.heads, within / together / splits,
@@ -55,7 +55,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     const int kv_head = head / params.size.group_size();
     const int slice = plan.slice_of(batch, head, params.size.heads);
     const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
-    if (F::kPrefetch) {
+    if (hw::elect_one()) {
       prefetch_tile<typename F::QueryTile>(params.maps.q,
                                            query_corner(params, batch, rows.begin, head));
     }

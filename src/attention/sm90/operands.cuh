@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <limits>
 #include <string>
 #include <utility>
@@ -81,10 +80,9 @@ TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared) {
 
 TS_DEVICE hw::Coordinates<4> corner(int batch, int row, int head) { return {0, row, head, batch}; }
 
-// For a whole warp: starts a tile on its way into L2.
+// Starts a tile on its way into L2.
 template <class Tile>
 TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
-  if (!hw::elect_one()) return;
   TS_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     hw::tma_prefetch(map, {panel * Tile::kPanelColumns, at[1], at[2], at[3]});
@@ -97,11 +95,6 @@ TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const
                       hw::Coordinates<4> at, hw::Site site = {}) {
   Tile& tile = tiles[ring.acquire(site)];
   hw::load_tile(tile, map, at, ring.expect(Tile::kBytes, site), site);
-}
-
-inline int knob(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
 }
 
 // Tickets are 32-bit, and every block draws one past the last.

@@ -85,6 +85,7 @@ class StepReader {
     return step;
   }
 
+  // Until the next step is queued.
   TS_DEVICE void await(hw::Site site = {}) { reader_.wait_filled(site); }
 
  private:

@@ -32,22 +32,19 @@ inline constexpr std::array kEightBitShapes{
                  .queries_in_registers = true},
 };
 
+// Rows are as many as the registers hold beside dK and dV; stages, as many as shared memory holds.
 inline constexpr std::array kBackwardShapes{
-    BackwardShape{.head_dim = 64, .value_dim = 64, .rows = 128},
-    BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64},
-    BackwardShape{.head_dim = 192,
-                  .value_dim = 128,
-                  .rows = 48,
-                  .key_stages = 1,
-                  .support_registers = 24,
-                  .overlap = false},
+    BackwardShape{
+        .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3},
+    BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64, .query_stages = 3},
+    BackwardShape{
+        .head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .support_registers = 24},
     BackwardShape{.head_dim = 256,
                   .value_dim = 256,
                   .rows = 64,
                   .keys = 64,
                   .key_stages = 1,
-                  .d_out_stages = 1,
-                  .overlap = false},
+                  .d_out_stages = 1},
 };
 
 // Calls visit.template operator()<shape>() for the shape that serves `size`.

@@ -60,7 +60,7 @@ TileClass true_class(const Plan& plan, int slice, Range rows, int tile) {
   return visible == rows.size() * keys.size() ? TileClass::kWhole : TileClass::kPartial;
 }
 
-// Returns the block's live tiles, having checked that both walks over them find exactly those.
+// Returns the block's live tiles, having checked that the walk over them finds exactly those.
 std::int64_t check_row_block(const Plan& plan, int slice, const RowBlock& block, bool exact) {
   int previous = -1;
   std::int64_t live = 0;
@@ -71,8 +71,7 @@ std::int64_t check_row_block(const Plan& plan, int slice, const RowBlock& block,
     if (planned == TileClass::kEmpty) continue;
     ++live;
     EXPECT_FALSE(intersection(block.rows, plan.bounds_of(slice, tile).seen_by).empty());
-    EXPECT_EQ(plan.next_live_tile(slice, block, tile, -1), previous);
-    EXPECT_EQ(previous < 0 ? block.key_tiles.begin : plan.next_live_tile(slice, block, previous, 1),
+    EXPECT_EQ(previous < 0 ? block.key_tiles.begin : plan.next_live_tile(slice, block, previous),
               tile);
     previous = tile;
   }
