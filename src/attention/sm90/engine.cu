@@ -14,7 +14,7 @@ class HopperEngine final : public Engine {
   }
 
   [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
-    const auto tile_of = []<ForwardShape kShape> {
+    const auto tile_of = [&]<ForwardShape kShape> {
       return mask::TileShape{kShape.rows(), kShape.keys};
     };
     return problem.precision == Precision::kNative
@@ -36,7 +36,7 @@ class HopperEngine final : public Engine {
   }
 
   [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {
-    return with_shape<kBackwardShapes>(problem.forward.size, []<BackwardShape kShape> {
+    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
       return mask::TileShape{kShape.rows, kShape.keys};
     });
   }
