@@ -12,7 +12,7 @@ namespace {
 // An FP8 product is over early in the softmax beside it. Waiting for it there lets the compiler
 // round the weights between their exponentials, straight into the product's registers.
 consteval ForwardShape waiting_early(ForwardShape shape) {
-  shape.hold = false;
+  shape.waits_late = false;
   return shape;
 }
 

@@ -27,6 +27,7 @@ struct Forward {
   static constexpr int kKeyStages = kShape.key_stages;
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
+  static constexpr bool kWaitsLate = kShape.waits_late;
 
   // The warpgroups share what they were launched with: 512 registers a thread, less rounding.
   static constexpr int kSupportRegisters = kShape.support_registers;

@@ -49,7 +49,7 @@ class ForwardMath {
 
       // Ends the basic block: ptxas would move the wait for PV up, above the exponentials.
       // Survives "skip wait": it only steers the compiler, and the next pop waits again.
-      queue.await();
+      if (F::kWaitsLate) queue.await();
       hw::wgmma_wait<0>();
       release_values();
       output_.take_weights(scores_);

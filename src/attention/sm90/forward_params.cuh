@@ -21,6 +21,7 @@ struct ForwardShape {
   int bit_stages = 4;
   int support_registers = 56;  // a thread, in the warpgroup that does no math
   bool queries_in_registers = false;
+  bool waits_late = true;  // for PV: after the exponentials, not before them
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
 };
