@@ -62,6 +62,7 @@ class OperandLoader {
     TS_NO_UNROLL
     for (int stage = 0; stage < Config::kStages; ++stage) {
       ring_.acquire();
+      // Survives "skip arrive": no reader is left, and only the step to the next stage matters.
       ring_.publish();
     }
   }

@@ -59,6 +59,7 @@ struct NarrowKernel {
       hw::let_next_kernel_start();
     }
 
+    // Survives "skip sync_warp": it only gathers the lanes that the loader left behind.
     hw::sync_warp();
     hw::sync_cluster();  // every block's sums and factors are staged
     store_output(params, shared, work);
