@@ -45,6 +45,7 @@ class WideEpilogue {
         store_by_quads(y, work.batch, token, work.channel + first);
       }
     }
+    // Survives "skip sync_warp": both ways of storing meet after their last read of the factors.
     ring_.release_as_warp();
   }
 
