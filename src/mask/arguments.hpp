@@ -37,7 +37,7 @@ Input row_indices(const TensorView& view, std::string_view name);
 Input per_batch_entry(const TensorView& view, std::string_view name);
 
 // Booleans or integers [batch, heads, rows, keys] or [rows, keys].
-Pattern pairs(const TensorView& view, std::string_view name);
+Pattern pairs(const TensorView& given, std::string_view name);
 
 // `view` with its missing leading axes, and those of one entry, repeated to `shape`.
 TensorView broadcast(const TensorView& view, std::string_view name,
