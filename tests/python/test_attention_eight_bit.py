@@ -228,3 +228,11 @@ def test_refusals(backend, precision):
         attend(backend, precision, q, k, v)
     with torch.no_grad():
         assert not attend(backend, precision, q, k, v)[0].requires_grad
+
+
+def test_a_mask_of_bitmaps(backend, precision):
+    q, k, v = inputs(backend, 1, 200, 300, heads=2, kv_heads=1)
+    visible = torch.rand(1, 2, 200, 300, device=q.device) < 0.3
+    visible[..., ::9] = False
+    k[:, ::9], v[:, ::9] = 1e4, 1e4
+    check(backend, precision, q, k, v, ts.Mask.from_dense(visible), lambda i, j: visible)
