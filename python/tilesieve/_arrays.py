@@ -148,6 +148,7 @@ def adopt(value: Any, name: str) -> Any:
         return value.resolve_neg()
     if isinstance(value, Array):
         return value
+    value = _without_gradient(value, name)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(
             f"{name} must be a PyTorch tensor or a DLPack array, got {type(value).__name__}"
@@ -161,6 +162,24 @@ def adopt(value: Any, name: str) -> Any:
     except BufferError as error:
         dtype = getattr(value, "dtype", "unknown")
         raise TypeError(f"{name}, of dtype {dtype}, cannot be shared: {error}") from None
+
+
+def _without_gradient(value: Any, name: str) -> Any:
+    """Refuses another framework's array whose gradient would be lost."""
+    jax, paddle = sys.modules.get("jax"), sys.modules.get("paddle")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is being traced by JAX; tilesieve takes concrete arrays, outside jax.jit, "
+            "jax.grad and jax.vmap"
+        )
+    if paddle is not None and isinstance(value, paddle.Tensor) and not value.stop_gradient:
+        if paddle.is_grad_enabled():
+            raise TypeError(
+                f"{name} needs a gradient, but tilesieve is forward only for Paddle; call it under "
+                "paddle.no_grad()"
+            )
+        return value.detach()
+    return value
 
 
 def adopt_integers(value: Any, name: str) -> Any:

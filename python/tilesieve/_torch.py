@@ -13,7 +13,7 @@ from tilesieve._ops import Inputs, Options
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 # `apply` without the Python wrapper that serves torch.func.
-_record = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, Attention).apply
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 
 

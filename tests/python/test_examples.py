@@ -13,9 +13,9 @@ import tilesieve as ts
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def run_example(name, *arguments):
+def run_example(name, *arguments, launcher=()):
     environment = os.environ | {"PYTHONPATH": str(Path(ts.__file__).parents[1])}
-    command = [sys.executable, EXAMPLES / name, *arguments]
+    command = [sys.executable, *launcher, EXAMPLES / name, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -35,3 +35,19 @@ def test_training_repeats_itself_and_tracks_pytorch(device, most_drift):
     assert losses[-1] < 0.7 * losses[0]
     assert "identical" in output
     assert float(output.split()[-1]) < most_drift
+
+
+def test_context_parallelism_starts_with_torchrun(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    loopback = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", *loopback)
+    output = run_example("context_parallel.py", launcher=torchrun)
+    errors = re.findall(r"^(gather|all_to_all) on \w+: (\S+) from", output, re.MULTILINE)
+    assert [scheme for scheme, error in errors if float(error) < 1e-2] == ["gather", "all_to_all"]
+
+
+def test_a_llama_step_agrees_with_sdpa():
+    toy = ("--device=cpu", "--model=toy", "--length=256", "--median=40", "--steps=1")
+    name, *_, difference = run_example("llama_step.py", *toy).splitlines()[-1].split()
+    assert name == "sdpa"
+    assert float(difference) < 0.05

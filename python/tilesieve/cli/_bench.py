@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +36,8 @@ from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
 _FP8_SUITES = ("gemm", "gated", "quantize")
+_DECODE = "decode"
+_ALL_SUITES = (*SUITES, _DECODE, *_FP8_SUITES)
 
 Jobs = dict[Case, list[str]]  # the methods that run each case
 
@@ -43,9 +45,7 @@ Jobs = dict[Case, list[str]]  # the methods that run each case
 def command(
     suite: Annotated[
         list[str] | None,
-        typer.Option(
-            help=f"Some of {', '.join([*SUITES, *_FP8_SUITES])}. By default attention, or cpu."
-        ),
+        typer.Option(help=f"Some of {', '.join(_ALL_SUITES)}. By default attention, or cpu."),
     ] = None,
     peers: Annotated[
         list[str] | None, typer.Option(help=f"Some of {', '.join(PEERS)}; or none.")
@@ -102,7 +102,7 @@ def command(
         packings=options.packing_numbers(packing),
         own_packings=read_packings(documents) if documents else [],
     )
-    names = _among("--suite", options.words(suite), [*SUITES, *_FP8_SUITES])
+    names = _among("--suite", options.words(suite), _ALL_SUITES)
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])
     modes = {"native", *_among("--precision", options.words(precision), precisions.NAMES)}
     ours = [method for method, mode in OUR_METHODS.items() if mode in modes]
@@ -112,6 +112,17 @@ def command(
     output, kept = _open_output(output, resume, overwrite)
     if importlib.util.find_spec("torch") is None:
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
+    if _DECODE in names:
+        others = asdict(replace(choices, lengths=(), batch=None)).values()
+        if len(set(names)) > 1 or any((*others, named_peers, resume, len(modes) > 1)):
+            raise ValueError(
+                "the suite decode runs apart from the others, and takes only --length, --batch, "
+                "--backend, --rounds, --output, --overwrite and --json"
+            )
+        from tilesieve.cli import _bench_decode
+
+        _bench_decode.run(choices, machine.require_backend(backend), rounds, output, as_json)
+        return
     if set(names) & set(_FP8_SUITES):
         for_attention = (*asdict(choices).values(), named_peers, resume, not backward)
         if set(names) & set(SUITES) or any(for_attention):

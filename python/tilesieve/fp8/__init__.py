@@ -9,9 +9,10 @@ from tilesieve.fp8._quantize import quantize
 from tilesieve.fp8._tuning import TuningResult, cache_path, tune, tuning
 
 if TYPE_CHECKING:
+    from tilesieve.fp8._convert import convert as convert
     from tilesieve.fp8._linear import Linear as Linear
 
-# Without Linear, so that `import *` needs no PyTorch.
+# Without Linear and convert, so that `import *` needs no PyTorch.
 __all__ = ["TuningResult", "cache_path", "gated_matmul", "matmul", "quantize", "tune", "tuning"]
 
 
@@ -20,4 +21,8 @@ def __getattr__(name: str) -> Any:
         from tilesieve.fp8._linear import Linear
 
         return Linear
+    if name == "convert":
+        from tilesieve.fp8._convert import convert
+
+        return convert
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

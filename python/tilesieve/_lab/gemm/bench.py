@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tilesieve import fp8
+from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
 from tilesieve.fp8._products import Call
 from tilesieve.fp8._quantize import BLOCK, scale_shape
 
@@ -35,8 +35,6 @@ _CPU_SIZES = {
     "gated": [(16, 256, 256)],
     "quantize": [(256, 0, 1024)],
 }
-_ROTATED_BYTES = 350_000_000
-_TURN_MICROSECONDS = 1000
 _CHECKED_ROWS = 32
 _TOLERANCE = {"gemm": 0.02, "gated": 0.02, "quantize": 0.04}  # relative L2; FP8 itself costs 0.027
 
@@ -87,7 +85,7 @@ class _Operands:
 
     def __init__(self, sizes: Sizes, device: str) -> None:
         m, n, k = sizes
-        self.copies = math.ceil(_ROTATED_BYTES / (n * k)) if device == "cuda" else 1
+        self.copies = math.ceil(ROTATED_BYTES / (n * k)) if device == "cuda" else 1
         self.a, *self.b = (
             torch.randn(rows, k, device=device, dtype=torch.bfloat16)
             .mul_(64)
@@ -213,50 +211,10 @@ def _quantize(sizes: Sizes, inputs: Sequence[Tensor]) -> Iterator[Contender]:
         yield Contender(Row("quantize", *sizes, "tilesieve", label, ""), run, error_of)
 
 
-def _stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[], float]:
-    """Each call of the result takes a turn, and returns the microseconds of one call."""
-    if device == "cpu":
-
-        def on_cpu() -> float:
-            started = time.perf_counter()
-            run(0)
-            return (time.perf_counter() - started) * 1e6
-
-        return on_cpu
-
-    calls = copies * math.ceil(6 / copies)
-    graph = torch.cuda.CUDAGraph()
-    # Not `torch.cuda.graph`, which would collect garbage and empty the cache each time.
-    with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin()
-        try:
-            for call in range(calls):
-                run(call % copies)
-        finally:
-            graph.capture_end()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def replay(times: int) -> float:
-        graph.replay()  # keeps the GPU busy while the rest is enqueued
-        start.record()
-        for _ in range(times):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / (times * calls)
-
-    return partial(replay, math.ceil(_TURN_MICROSECONDS / (replay(1) * calls)))
-
-
-@cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 def _contenders(suite: str, sizes: Sizes, device: str) -> tuple[list[Contender], int]:
     m, n, k = sizes
     if suite == "quantize":
-        copies = math.ceil(_ROTATED_BYTES / (2 * m * k)) if device == "cuda" else 1
+        copies = math.ceil(ROTATED_BYTES / (2 * m * k)) if device == "cuda" else 1
         inputs = [torch.randn(m, k, device=device, dtype=torch.bfloat16) for _ in range(copies)]
         return list(_quantize(sizes, inputs)), copies
     if suite == "gated":
@@ -286,7 +244,7 @@ def measure(suite: str, sizes: Sizes, device: str, rounds: int) -> list[Row]:
         if not row.error <= _TOLERANCE[suite]:
             row.status = "wrong"
             continue
-        turns.append((row, _stopwatch(contender.run, copies, device)))
+        turns.append((row, stopwatch(contender.run, copies, device)))
 
     times: list[list[float]] = [[] for _ in turns]
     for number in range(rounds):

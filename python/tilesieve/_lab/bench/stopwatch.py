@@ -1,0 +1,54 @@
+"""Times calls too short to launch one by one: a CUDA graph of them, on copies of their data."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+ROTATED_BYTES = 350_000_000  # several times L2, so that each call reads from memory
+_TURN_MICROSECONDS = 1000
+
+
+def stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[], float]:
+    """Each call of the result takes a turn, and returns the microseconds of one call."""
+    if device == "cpu":
+
+        def on_cpu() -> float:
+            started = time.perf_counter()
+            run(0)
+            return (time.perf_counter() - started) * 1e6
+
+        return on_cpu
+
+    calls = copies * math.ceil(6 / copies)
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which would collect garbage and empty the cache each time.
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            for call in range(calls):
+                run(call % copies)
+        finally:
+            graph.capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def replay(times: int) -> float:
+        graph.replay()  # keeps the GPU busy while the rest is enqueued
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / (times * calls)
+
+    return partial(replay, math.ceil(_TURN_MICROSECONDS / (replay(1) * calls)))
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

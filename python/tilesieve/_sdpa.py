@@ -1,0 +1,126 @@
+"""Attention behind the signature of PyTorch's `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tilesieve._arguments import flag, optional_number
+from tilesieve._arrays import is_torch
+from tilesieve._attention import attention
+from tilesieve._mask import Mask
+from tilesieve._tracing import is_compiling
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout and additive biases.
+
+    Args:
+        query, key, value: PyTorch tensors [..., heads, length, dim], whose leading axes broadcast.
+        attn_mask: Booleans, true for visible, or floats that are 0 or -inf, which broadcast to
+            [..., heads, q_len, kv_len]. Each call converts them; a `Mask` is taken as it is.
+        is_causal: Row i sees key j if `j <= i`: top-left aligned, unlike `attention`'s `causal`.
+
+    Returns:
+        [..., heads, q_len, value_dim]. A row that sees nothing is 0.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not is_torch(x):
+            raise TypeError(f"{name} must be a PyTorch tensor, got {type(x).__name__}")
+        if x.ndim < 2:
+            raise ValueError(f"{name} must be [..., length, dim], got shape {list(x.shape)}")
+    if optional_number(dropout_p, "dropout_p"):
+        raise ValueError(f"dropout_p must be 0, got {dropout_p}: tilesieve has no dropout")
+    axes = max(query.ndim, key.ndim, value.ndim)
+    query, key, value = (_with_axes(x, max(axes, 4)) for x in (query, key, value))
+    *batch, heads, kv_heads = _leading_axes(query, key, value, flag(enable_gqa, "enable_gqa"))
+    q_len, kv_len = query.shape[-2], key.shape[-2]
+
+    mask = attn_mask
+    if is_torch(attn_mask):
+        _require_broadcast(attn_mask, [*batch, heads, q_len, kv_len])
+        visible = _with_axes(attn_mask, query.ndim)
+        if len(batch) > 1:
+            visible = _one_batch_axis(visible, batch, visible.shape[-3])
+        mask = mask_of_tensor(visible, "attn_mask", kv_len)
+    elif not (mask is None or isinstance(mask, Mask)):
+        raise TypeError(
+            f"attn_mask must be a tensor, a tilesieve.Mask or None, got {type(mask).__name__}"
+        )
+    causal = flag(is_causal, "is_causal")
+    if causal and q_len != kv_len:
+        top_left = Mask.band(q_len, kv_len, 0, device=query.device)
+        mask, causal = top_left if mask is None else mask & top_left, False
+
+    q = _one_batch_axis(query, batch, heads).transpose(1, 2)
+    k = _one_batch_axis(key, batch, kv_heads).transpose(1, 2)
+    v = _one_batch_axis(value, batch, kv_heads).transpose(1, 2)
+    out = attention(q, k, v, mask, causal=causal, scale=scale).transpose(1, 2)
+    return out if axes == 4 else out.reshape([*batch, *out.shape[1:]][-axes:])
+
+
+def mask_of_tensor(values: Any, name: str, kv_len: int) -> Mask:
+    """From PyTorch's boolean or additive form, with four axes, any of which may be 1."""
+    torch = sys.modules["torch"]
+    if values.is_floating_point():
+        visible = values == 0
+        no_bias = (visible | (values <= torch.finfo(values.dtype).min)).all()
+        problem = (
+            f"{name} is an additive bias, which tilesieve does not support: a float mask must "
+            "need no gradient and hold only 0 (visible) and -inf or its dtype's minimum (hidden)"
+        )
+        if values.requires_grad or not (is_compiling() or no_bias):
+            raise ValueError(problem)
+        if is_compiling():
+            torch._assert_async(no_bias, problem)
+        values = visible
+    elif values.dtype != torch.bool:
+        raise TypeError(f"{name} must be boolean or floating-point, got {values.dtype}")
+    if values.shape[-1] == 1:
+        values = values.expand(-1, -1, -1, kv_len)
+    if values.shape[1] == values.shape[2] == 1:  # no need to look for a pattern, or to wait
+        return Mask.padding(values[:, 0, 0])
+    return Mask.from_dense(values)
+
+
+def _with_axes(x: Any, axes: int) -> Any:
+    return x if x.ndim >= axes else x[(None,) * (axes - x.ndim)]
+
+
+def _one_batch_axis(x: Any, batch: list[int], heads: int) -> Any:
+    shape = (*batch, heads, *x.shape[-2:])
+    return (x if x.shape == shape else x.expand(shape)).flatten(0, -4)
+
+
+def _leading_axes(query: Any, key: Any, value: Any, grouped: bool) -> list[int]:
+    """The batch axes after broadcasting, then the heads of the queries and of the keys."""
+    shapes = [x.shape[:-2] for x in (query, key, value)]
+    if grouped:
+        shapes[0] = (*shapes[0][:-1], 1)
+    sizes = []
+    for of_query, of_key, of_value in zip(*shapes, strict=True):
+        size = of_query if of_query != 1 else of_key if of_key != 1 else of_value
+        if of_key not in (1, size) or of_value not in (1, size):
+            raise ValueError(
+                f"the leading axes of query {list(query.shape)}, key {list(key.shape)} and value "
+                f"{list(value.shape)} must broadcast; for fewer KV heads, pass enable_gqa=True"
+            )
+        sizes.append(size)
+    *batch, heads = sizes
+    return [*batch, query.shape[-3] if grouped else heads, max(key.shape[-3], value.shape[-3])]
+
+
+def _require_broadcast(mask: Any, scores: list[int]) -> None:
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.ndim > len(scores) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"attn_mask must broadcast to {scores}, got shape {list(mask.shape)}")

@@ -1,0 +1,12 @@
+"""Importing this makes `attn_implementation="tilesieve"` work in Hugging Face Transformers 5."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tilesieve.integrations.transformers._attention import attention_forward
+from tilesieve.integrations.transformers._masks import build_mask
+
+__all__ = ["attention_forward", "build_mask"]
+
+AttentionInterface.register("tilesieve", attention_forward)
+# Without a mask builder, Transformers would drop the padding mask.
+AttentionMaskInterface.register("tilesieve", build_mask)

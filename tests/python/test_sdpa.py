@@ -1,0 +1,99 @@
+"""`scaled_dot_product_attention` against PyTorch's."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import tilesieve as ts
+
+
+def tensors(query=(2, 4), key=(2, 4), q_len=70, kv_len=90, device="cpu"):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    shapes = [(*query, q_len, 32), (*key, kv_len, 32), (*key, kv_len, 16)]
+    return [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
+
+
+def assert_like_pytorch(inputs, *arguments, function=ts.scaled_dot_product_attention, **options):
+    out = function(*inputs, *arguments, **options)
+    exact = [x.double() for x in inputs]
+    as_double = [x.double() if torch.is_floating_point(x) else x for x in arguments]
+    expected = functional.scaled_dot_product_attention(*exact, *as_double, **options).to(out.dtype)
+    d_out = torch.randn_like(out)
+    both = [(y, *torch.autograd.grad(y, inputs, d_out)) for y in (out, expected)]
+    torch.testing.assert_close(*both, rtol=0, atol=2e-5 if out.is_cpu else 2e-2)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(70, 70), (70, 90), (90, 70), (1, 50)])
+def test_is_causal_aligns_top_left(device, q_len, kv_len):
+    inputs = tensors(q_len=q_len, kv_len=kv_len, device=device)
+    assert_like_pytorch(inputs, is_causal=True, scale=0.1)
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "grouped"),
+    [
+        ((), (), False),
+        ((3,), (3,), False),
+        ((2, 3, 4), (2, 3, 4), False),
+        ((2, 4), (1, 1), False),
+        ((1, 1), (2, 4), False),
+        ((2, 4), (4,), False),
+        ((2, 4), (2, 2), True),
+        ((3, 2, 4), (3, 1, 2), True),
+    ],
+)
+def test_leading_axes(query, key, grouped):
+    assert_like_pytorch(tensors(query, key), enable_gqa=grouped)
+
+
+@pytest.mark.parametrize(
+    "shape", [(70, 90), (4, 70, 90), (2, 1, 70, 90), (2, 1, 1, 90), (2, 4, 1, 90), (70, 1)], ids=str
+)
+@pytest.mark.parametrize("additive", [False, True])
+def test_masks_broadcast(device, shape, additive):
+    visible = torch.rand(shape, device=device) < 0.6
+    mask = torch.where(visible, 0, -math.inf) if additive else visible
+    assert_like_pytorch(tensors(device=device), mask)
+
+
+def test_a_mask_under_two_batch_axes():
+    assert_like_pytorch(tensors((2, 3, 4), (2, 3, 4)), torch.rand(3, 1, 70, 90) < 0.6)
+
+
+def test_a_mask_and_is_causal_both_apply():
+    inputs, visible = tensors(), torch.rand(2, 1, 70, 90) < 0.6
+    expected = functional.scaled_dot_product_attention(*inputs, visible.tril())
+    for mask in (visible, ts.Mask.from_dense(visible)):
+        out = ts.scaled_dot_product_attention(*inputs, mask, is_causal=True)
+        torch.testing.assert_close(out, expected)
+
+
+def test_it_compiles():
+    function = torch.compile(ts.scaled_dot_product_attention, backend="aot_eager", fullgraph=True)
+    assert_like_pytorch(tensors(), is_causal=True, function=function)
+    bias = torch.where(torch.rand(70, 90) < 0.6, 0, -math.inf)
+    assert_like_pytorch(tensors(), bias, function=function)
+    with pytest.raises(RuntimeError, match="additive bias"):
+        function(*tensors(), bias + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dropout_p": 0.1}, ValueError, "dropout_p must be 0"),
+        ({"attn_mask": torch.ones(70, 90)}, ValueError, "attn_mask is an additive bias"),
+        ({"attn_mask": torch.zeros(70, 90, requires_grad=True)}, ValueError, "additive bias"),
+        ({"attn_mask": torch.ones(70, 90, dtype=torch.int64)}, TypeError, "boolean or floating"),
+        ({"attn_mask": torch.ones(70, 91, dtype=torch.bool)}, ValueError, r"\[2, 4, 70, 90\]"),
+        ({"attn_mask": "causal"}, TypeError, "attn_mask must be a tensor"),
+        ({"key": torch.ones(2, 2, 90, 32)}, ValueError, "enable_gqa=True"),
+        ({"key": torch.ones(32)}, ValueError, "key must be"),
+        ({"value": [1.0]}, TypeError, "value must be a PyTorch tensor"),
+    ],
+)
+def test_errors(options, error, message):
+    arguments = dict(zip(("query", "key", "value"), tensors(), strict=True)) | options
+    with pytest.raises(error, match=message):
+        ts.scaled_dot_product_attention(**arguments)
