@@ -101,7 +101,6 @@ struct TensorMapSpec {
   std::array<std::int64_t, kMaxRank> byte_strides{};  // the first is ignored
   std::array<int, kMaxRank> box{};
   Swizzle swizzle = Swizzle::kNone;
-  bool fetch_256_bytes = false;  // a miss in L2 fetches 256 bytes instead of 128
 };
 
 }  // namespace tilesieve::hw

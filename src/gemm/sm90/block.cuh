@@ -23,7 +23,8 @@ struct Params {
   Schedule schedule;
   SmoothGate smooth_gate;
   int steps;
-  int tiles_m;  // counted in clusters
+  int prefetch_steps;  // of each block's first tile
+  int tiles_m;         // counted in clusters
   int tiles_n;
   int token_box;       // the rows that one copy brings
   int channel_box;     // likewise

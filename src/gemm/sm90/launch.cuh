@@ -11,8 +11,7 @@
 
 namespace tilesieve::gemm::sm90 {
 
-inline hw::TensorMap map_of(const Matrix& matrix, int batch, int rows, int columns, int box_rows,
-                            bool wide_fetch = false) {
+inline hw::TensorMap map_of(const Matrix& matrix, int batch, int rows, int columns, int box_rows) {
   const int bytes = size_of(matrix.dtype);
   return hw::make_tensor_map({
       .data = matrix.data,
@@ -22,36 +21,45 @@ inline hw::TensorMap map_of(const Matrix& matrix, int batch, int rows, int colum
       .byte_strides = {0, matrix.row_stride * bytes, matrix.batch_stride * bytes},
       .box = {128 / bytes, box_rows, 1},
       .swizzle = hw::Swizzle::k128Bytes,
-      .fetch_256_bytes = wide_fetch,
   });
+}
+
+inline bool tma_can_store(const Problem& problem) {
+  const Matrix& out = problem.out;
+  return size_of(out.dtype) == 2 && problem.n % 8 == 0 && out.rows_are_aligned(16) &&
+         out.row_stride > 0 && out.batch_stride >= 0;
+}
+
+// About what memory delivers in the two microseconds between one kernel's loads and the next one's.
+inline int prefetch_steps_for(const Problem& problem, const Schedule& schedule) {
+  constexpr double kBytes = 8e6;
+  const double per_step = static_cast<double>(problem.batch) * problem.n * kStepDepth *
+                          (problem.gated ? 2 : 1) * schedule.splits;
+  return schedule.prefetches ? static_cast<int>(min_of(kBytes / per_step + 0.5, 32.0)) : 0;
 }
 
 inline Params make_params(const Problem& problem, const Variant& variant,
                           const Schedule& schedule) {
-  const int width = problem.gated ? variant.channels / 2 : variant.channels;
-  const int out_bytes = size_of(problem.out.dtype);
+  const int width = variant.width(problem.gated);
   Params params{
       .problem = problem,
       .schedule = schedule,
       .smooth_gate = SmoothGate(problem.activation),
       .steps = problem.steps(),
+      .prefetch_steps = prefetch_steps_for(problem, schedule),
       .tiles_m = ceil_div(problem.m, variant.tokens * schedule.cluster_m),
       .tiles_n = ceil_div(problem.n, width * schedule.cluster_n),
       .token_box = variant.tokens / schedule.cluster_n,
       .channel_box = min_of(width, variant.channels / schedule.cluster_m),
-      .stores_panels = variant.layout == Layout::kWide && out_bytes == 2 && problem.n % 8 == 0 &&
-                       problem.out.row_stride > 0 && problem.out.batch_stride >= 0 &&
-                       problem.out.rows_are_aligned(16),
-      .stores_quads = problem.out.rows_are_aligned(4 * out_bytes),
+      .stores_panels = variant.layout == Layout::kWide && tma_can_store(problem),
+      .stores_quads = problem.out.rows_are_aligned(4 * size_of(problem.out.dtype)),
   };
-  params.schedule.band = min_of(schedule.band, params.tiles_m);
-  const auto map_operand = [&](const Operand& operand, int rows, int box_rows) {
-    return map_of(operand.matrix, problem.batch, rows, problem.k, box_rows,
-                  (schedule.knobs & 8) != 0);
+  const auto map_weights = [&](const Operand& weights) {
+    return map_of(weights.matrix, problem.batch, problem.n, problem.k, params.channel_box);
   };
-  params.tokens = map_operand(problem.a, problem.m, params.token_box);
-  params.channels[0] = map_operand(problem.b, problem.n, params.channel_box);
-  if (problem.gated) params.channels[1] = map_operand(problem.up, problem.n, params.channel_box);
+  params.tokens = map_of(problem.a.matrix, problem.batch, problem.m, problem.k, params.token_box);
+  params.channels[0] = map_weights(problem.b);
+  if (problem.gated) params.channels[1] = map_weights(problem.up);
   if (params.stores_panels) {
     params.out_panels =
         map_of(problem.out, problem.batch, problem.m, problem.n, StagedPanel::kRows);
@@ -63,15 +71,14 @@ template <Variant kVariant>
 void launch_variant(const Problem& problem, const Schedule& schedule, Stream stream) {
   const Params params = make_params(problem, kVariant, schedule);
   const int tiles = params.tiles_m * params.tiles_n * problem.batch;
-  const bool early = (schedule.knobs & 16) == 0;
+  const hw::LaunchOptions options{.cluster_blocks = schedule.cluster_blocks(),
+                                  .starts_early = true};
   if constexpr (kVariant.layout == Layout::kWide) {
     using Kernel = WideKernel<kVariant>;
-    const int blocks = schedule.cluster_m * schedule.cluster_n;
-    const int clusters = min_of(tiles, hw::resident_clusters<Kernel>(blocks));
-    hw::launch<Kernel>(clusters * blocks, params, stream, {blocks, early});
+    const int clusters = min_of(tiles, hw::resident_clusters<Kernel>(options.cluster_blocks));
+    hw::launch<Kernel>(clusters * options.cluster_blocks, params, stream, options);
   } else {
-    hw::launch<NarrowKernel<kVariant>>(tiles * schedule.splits, params, stream,
-                                       {schedule.splits, early});
+    hw::launch<NarrowKernel<kVariant>>(tiles * options.cluster_blocks, params, stream, options);
   }
 }
 
@@ -79,7 +86,8 @@ template <Summation kSummation>
 void launch_product(const Problem& problem, int variant, const Schedule& schedule, Stream stream) {
   const auto launch_if_chosen = [&]<std::size_t kIndex>() {
     if constexpr (kVariants[kIndex].summation == kSummation) {
-      if (variant == kIndex) launch_variant<kVariants[kIndex]>(problem, schedule, stream);
+      if (variant == static_cast<int>(kIndex))
+        launch_variant<kVariants[kIndex]>(problem, schedule, stream);
     }
   };
   [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {

@@ -27,23 +27,21 @@ class OperandLoader {
 
   // Safe while the previous kernel runs: L2 stays coherent with whatever that still writes.
   TS_DEVICE void prefetch_channels(const Work& work) const {
-    const int steps = min_of(work.steps, params_.schedule.prefetch_steps);
+    const int steps = min_of(work.steps, params_.prefetch_steps);
     TS_NO_UNROLL
-    for (int step = work.first_step; step < work.first_step + steps; ++step) prefetch(work, step);
+    for (int step = work.first_step; step < work.first_step + steps; ++step) {
+      for_each_channel_box(work, step, [](int /*row*/, const auto& map, hw::Coordinates<3> at) {
+        hw::tma_prefetch(map, at);
+      });
+    }
   }
 
   TS_DEVICE void load(const Work& work) {
     const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
     // Weights that only one row of tiles reads need not stay in L2.
-    const auto eviction = params_.tiles_m == 1 && (params_.schedule.knobs & 1) == 0
-                              ? hw::Eviction::kFirst
-                              : hw::Eviction::kNormal;
-    const int end = work.first_step + work.steps;
-    const int ahead = params_.schedule.prefetch_steps;
-    const int lead = params_.schedule.knobs >> 8;
+    const auto eviction = params_.tiles_m == 1 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
     TS_NO_UNROLL
-    for (int step = work.first_step; step < end; ++step) {
-      if (lead != 0 && step == max_of(end - lead, work.first_step)) hw::let_next_kernel_start();
+    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
       Operands<Config>& stage = stages_[ring_.acquire()];
       hw::Barrier& filled = ring_.expect(sizeof(stage));
       for_each_channel_box(work, step, [&](int row, const auto& map, hw::Coordinates<3> at) {
@@ -52,8 +50,6 @@ class OperandLoader {
       copy(stage.tokens, token_row_, params_.tokens,
            {step * kStepDepth, work.token + token_row_, token_batch}, filled, same_tokens_,
            hw::Eviction::kNormal);
-      if ((params_.schedule.knobs & 2) != 0 && step + ahead < end && work.token == 0)
-        prefetch(work, step + ahead);
     }
   }
 
@@ -68,11 +64,6 @@ class OperandLoader {
   }
 
  private:
-  TS_DEVICE void prefetch(const Work& work, int step) const {
-    for_each_channel_box(
-        work, step, [](int, const auto& map, hw::Coordinates<3> at) { hw::tma_prefetch(map, at); });
-  }
-
   // Calls visit(row in the tile, map, coordinates) for this block's part of a step's channels.
   template <class Visit>
   TS_DEVICE void for_each_channel_box(const Work& work, int step, Visit visit) const {

@@ -18,13 +18,11 @@ class Multiplier {
         step_scales_(supplies.step_scales),
         operand_ring_(supplies.operand_ring, writers),
         scale_ring_(supplies.step_scales.ring),
-        warp_(warp) {
-    if ((Config::kVariant.x & 16) != 0 && warp >= 4) hw::named_barrier_arrive(2, 256);
-  }
+        warp_(warp) {}
 
-  // The formats are part of the instruction, so each pair has a loop of its own.
+  // `steps` is at least 1. Formats are part of the instruction, so each pair has its own loop.
   TS_DEVICE void multiply(Sums& sums, const Problem& problem, int steps) {
-    if constexpr (Config::kVariant.any_format) {
+    if constexpr (Config::kVariant.for_e5m2) {
       const bool a_is_e5m2 = problem.a.matrix.dtype == DType::kFloat8E5M2;
       const bool b_is_e5m2 = problem.b.matrix.dtype == DType::kFloat8E5M2;
       const bool rows_are_e5m2 = Config::kWide ? a_is_e5m2 : b_is_e5m2;
@@ -38,11 +36,9 @@ class Multiplier {
 
  private:
   static constexpr int kSlices = kStepDepth / hw::kWgmmaDepthBytes;
-  // Registers cannot hold the widest tiles' sums twice, so these take a step in two passes.
-  static constexpr int kPasses = Config::kColumns > 208 || (Config::kVariant.x & 4) ? 2 : 1;
+  static constexpr int kPasses = Config::kColumns > kWidestSinglePass ? 2 : 1;
   static constexpr int kPassColumns = Config::kColumns / kPasses;
   using Partial = hw::Accumulator<kPassColumns>;
-  using Fragments = hw::Array<hw::Fragment<std::uint8_t>, kSlices>;
 
   template <class RowFormat, class ColumnFormat>
   TS_DEVICE void sum(Sums& sums, int steps) {
@@ -58,11 +54,11 @@ class Multiplier {
   TS_DEVICE void sum_in_tensor_cores(Sums& sums, int steps) {
     int previous = operand_ring_.take();
     hw::pin(sums);
-    start_step<RowFormat, ColumnFormat>(sums, own_rows(previous), columns(previous, 0), false);
+    start_step<RowFormat, ColumnFormat>(sums, previous, 0, false);
     TS_NO_UNROLL
     for (int step = 1; step < steps; ++step) {
       const int stage = operand_ring_.take();
-      start_step<RowFormat, ColumnFormat>(sums, own_rows(stage), columns(stage, 0), true);
+      start_step<RowFormat, ColumnFormat>(sums, stage, 0, true);
       hw::wgmma_wait<1>();
       operand_ring_.release(previous);
       previous = stage;
@@ -78,79 +74,37 @@ class Multiplier {
     TS_UNROLL
     for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
     Partial partial;
-    constexpr int x = Config::kVariant.x;
-    const auto rows_of = [&](int stage) {
-      if constexpr ((x & 1) != 0)
-        return load_own_rows(stage);
-      else
-        return own_rows(stage);
-    };
-    int stage = 0;
-    decltype(rows_of(0)) rows{};
-    if constexpr ((x & 10) != 0) {
-      stage = operand_ring_.take();
-      rows = rows_of(stage);
-    }
-    int step = 0;
-    if constexpr ((x & 32) != 0) {
-      Partial second;
-      TS_NO_UNROLL
-      for (; step + 1 < steps; step += 2) {
-        const int one = operand_ring_.take();
-        hw::pin(partial, second);
-        start_step<RowFormat, ColumnFormat>(partial, own_rows(one), columns(one, 0), false);
-        const int two = operand_ring_.take();
-        start_step<RowFormat, ColumnFormat>(second, own_rows(two), columns(two, 0), false);
-        Scales scales = take_scales(step, steps);
-        hw::wgmma_wait<1>();
-        hw::pin(partial);
-        operand_ring_.release(one);
-        add(sums, partial, 0, scales);
-        hw::pin(sums);
-        scales = take_scales(step + 1, steps);
-        hw::wgmma_wait<0>();
-        hw::pin(second);
-        operand_ring_.release(two);
-        add(sums, second, 0, scales);
-      }
-    }
     TS_NO_UNROLL
-    for (; step < steps; ++step) {
-      if constexpr ((x & 10) == 0) {
-        stage = operand_ring_.take();
-        rows = rows_of(stage);
-      }
+    for (int step = 0; step < steps; ++step) {
+      const int stage = operand_ring_.take();
       Scales scales;
       TS_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const bool last = pass == kPasses - 1;
         hw::pin(partial);
-        if constexpr ((x & 1) != 0) hw::pin(rows);
-        if constexpr ((x & 16) != 0) hw::named_barrier_sync(2 + warp_ / 4, 256);
-        start_step<RowFormat, ColumnFormat>(partial, rows, columns(stage, pass), false);
-        if constexpr ((x & 16) != 0) hw::named_barrier_arrive(3 - warp_ / 4, 256);
+        start_step<RowFormat, ColumnFormat>(partial, stage, pass, false);
         if (pass == 0) scales = take_scales(step, steps);
-        const int current = stage;
-        if ((x & 8) != 0 && last && step + 1 < steps) stage = operand_ring_.take();
         hw::wgmma_wait<0>();
         hw::pin(partial);
-        if constexpr ((x & 1) != 0) hw::pin(rows);
-        if (last) operand_ring_.release(current);
-        if ((x & 2) != 0 && last && step + 1 < steps) stage = operand_ring_.take();
-        if ((x & 10) != 0 && last) rows = rows_of(stage);
+        if (pass == kPasses - 1) operand_ring_.release(stage);
         add(sums, partial, pass, scales);
         hw::pin(sums);
       }
     }
   }
 
-  template <class RowFormat, class ColumnFormat, class Accumulator, class Rows, class Columns>
-  static TS_DEVICE void start_step(Accumulator& d, const Rows& rows, const Columns& columns,
-                                   bool accumulate) {
+  template <class RowFormat, class ColumnFormat, class Accumulator>
+  TS_DEVICE void start_step(Accumulator& d, int stage, int pass, bool accumulate) const {
+    const Operands<Config>& operands = stages_[stage];
+    const int first_row = warp_ / hw::kWarpsPerWarpgroup * 64;
+    const int first_column = pass * kPassColumns;
+    const auto tokens = operands.tokens.rows_from(Config::kWide ? first_row : first_column);
+    const auto channels = operands.channels.rows_from(Config::kWide ? first_column : first_row);
+    const auto rows = [&](int slice) { return Config::kWide ? tokens[slice] : channels[slice]; };
+    const auto columns = [&](int slice) { return Config::kWide ? channels[slice] : tokens[slice]; };
     hw::wgmma_fence();
     TS_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
-      hw::wgmma_fp8<RowFormat, ColumnFormat>(d, rows[slice], columns[slice],
+      hw::wgmma_fp8<RowFormat, ColumnFormat>(d, rows(slice), columns(slice),
                                              accumulate || slice > 0);
     }
     hw::wgmma_commit();
@@ -205,39 +159,6 @@ class Multiplier {
       } else {
         sums[at] += partial[i];
       }
-    }
-  }
-
-  [[nodiscard]] TS_DEVICE const auto& row_tile(int stage) const {
-    if constexpr (Config::kWide) {
-      return stages_[stage].tokens;
-    } else {
-      return stages_[stage].channels;
-    }
-  }
-
-  [[nodiscard]] TS_DEVICE auto own_rows(int stage) const {
-    return row_tile(stage).rows_from(warp_ / hw::kWarpsPerWarpgroup * 64);
-  }
-
-  [[nodiscard]] TS_DEVICE Fragments load_own_rows(int stage) const {
-    const int lane = hw::lane_index();
-    const hw::SharedAddress first = row_tile(stage).at(warp_ * 16 + lane % 16, lane / 16 * 16);
-    Fragments fragments;
-    TS_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      // The swizzle is an exclusive or, so one register gives all four addresses.
-      const auto words = hw::load_matrices({first.offset ^ (slice * hw::kWgmmaDepthBytes)});
-      fragments[slice] = {{words[0], words[1], words[2], words[3]}};
-    }
-    return fragments;
-  }
-
-  [[nodiscard]] TS_DEVICE auto columns(int stage, int pass) const {
-    if constexpr (Config::kWide) {
-      return stages_[stage].channels.rows_from(pass * kPassColumns);
-    } else {
-      return stages_[stage].tokens.rows_from(pass * kPassColumns);
     }
   }
 

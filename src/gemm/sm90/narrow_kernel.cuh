@@ -4,8 +4,8 @@
 // tile, and its blocks split K until every SM streams. They then add their sums in the order of
 // their ranks, straight from each other's shared memory: no workspace, no atomics.
 //
-// Two blocks fit on an SM. So the next product starts while this one ends, and asks L2 for its
-// first weights in the time that memory would otherwise stand idle.
+// Of the thin tiles, two blocks fit on an SM. So the next product starts while this one ends, and
+// asks L2 for its first weights in the time that memory would otherwise stand idle.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
@@ -31,6 +31,9 @@ struct NarrowKernel {
     Supplies<Config> supplies;
   };
 
+  static_assert(kVariant.blocks_per_sm * (sizeof(SharedMemory) + 1024) <=
+                hw::kMaxSharedBytes + 1024);
+
   static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
     SharedMemory& shared = hw::with_address_in_register(memory);
     const Work work = own_work(params);
@@ -54,7 +57,6 @@ struct NarrowKernel {
       OperandLoader<Config> loader(params, shared.stages, shared.supplies, Place{});
       if (work.token == 0) loader.prefetch_channels(work);
       hw::wait_for_previous_kernel();
-      if ((params.schedule.knobs & 4) != 0) hw::let_next_kernel_start();
       loader.load(work);
       hw::let_next_kernel_start();
     }

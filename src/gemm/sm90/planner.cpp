@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <utility>
 
 #include "gemm/sm90/cost_model.hpp"
 #include "gemm/sm90/variants.hpp"
@@ -13,13 +13,10 @@ namespace {
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
 constexpr std::array kBandTiles{16, 8, 32};  // along M; the likeliest first
 
-// What memory delivers in the gap between two kernels.
-constexpr double kPrefetchBytes = 8e6;
-
 bool can_run(const Variant& variant, const Problem& problem) {
   const bool has_e5m2 =
       problem.a.matrix.dtype == DType::kFloat8E5M2 || problem.b.matrix.dtype == DType::kFloat8E5M2;
-  return variant.summation == problem.summation && variant.any_format == has_e5m2 &&
+  return variant.summation == problem.summation && variant.for_e5m2 == has_e5m2 &&
          (variant.can_gate() || !problem.gated);
 }
 
@@ -29,7 +26,9 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
     // Of all that is chosen, only the split changes the order of a sum.
     const int most = problem.batch_invariant ? 1 : std::max(problem.steps(), 1);
     for (const int splits : kSplits) {
-      if (splits <= most) schedules.push_back({.splits = splits});
+      if (splits > most) break;
+      schedules.push_back({.splits = splits});
+      schedules.push_back({.splits = splits, .prefetches = false});
     }
     return schedules;
   }
@@ -41,10 +40,12 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
   return schedules;
 }
 
-int prefetch_steps_for(const Problem& problem, const Schedule& schedule) {
-  const double bytes_per_step = static_cast<double>(problem.batch) * problem.n * kStepDepth *
-                                (problem.gated ? 2 : 1) * schedule.splits;
-  return static_cast<int>(std::min<double>(std::round(kPrefetchBytes / bytes_per_step), 64));
+// A band that is taller than the product gives the same order as the first of kBandTiles.
+bool repeats_another(const Problem& problem, const Variant& variant, const Schedule& schedule) {
+  const int tiles = ceil_div(problem.m, variant.tokens);
+  const int band = schedule.band * schedule.cluster_m;
+  return variant.layout == Layout::kWide && band != kBandTiles[0] &&
+         tiles <= std::min(band, kBandTiles[0]);
 }
 
 }  // namespace
@@ -54,10 +55,11 @@ std::vector<Candidate> rank_candidates(const Problem& problem, int multiprocesso
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (!can_run(variant, problem)) continue;
-    for (Schedule schedule : schedules_for(variant, problem)) {
-      schedule.prefetch_steps = prefetch_steps_for(problem, schedule);
-      candidates.push_back(
-          {{index, schedule}, predict_microseconds(problem, variant, schedule, multiprocessors)});
+    for (const Schedule& schedule : schedules_for(variant, problem)) {
+      double microseconds = predict_microseconds(problem, variant, schedule, multiprocessors);
+      // It stays in the list, since another M's entry may name it, but is not worth timing.
+      if (repeats_another(problem, variant, schedule)) microseconds *= 2;
+      candidates.push_back({{index, schedule}, microseconds});
     }
   }
   std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
@@ -69,7 +71,8 @@ std::string name_of(const Choice& choice) {
   const Variant& variant = kVariants[choice.variant];
   const Schedule& schedule = choice.schedule;
   if (variant.layout == Layout::kNarrow) {
-    return variant.name() + "_split" + to_string(schedule.splits);
+    return variant.name() + "_split" + to_string(schedule.splits) +
+           (schedule.prefetches ? "_prefetch" : "");
   }
   return variant.name() + "_cluster" + to_string(schedule.cluster_m) + "x" +
          to_string(schedule.cluster_n) + "_band" + to_string(schedule.band);

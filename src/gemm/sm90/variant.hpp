@@ -13,6 +13,10 @@ enum class Layout : std::uint8_t {
   kNarrow,  // channels on that side; one tile a cluster, whose blocks split K
 };
 
+// Registers cannot hold a wider tile's sums twice, so adding into fp32 then takes two passes a
+// step.
+inline constexpr int kWidestSinglePass = 208;
+
 struct Variant {
   Layout layout;
   Summation summation;
@@ -20,8 +24,10 @@ struct Variant {
   int channels;  // of a tile; in a gated product, half are the gate's and half are up's
   int stages;
   int blocks_per_sm = 1;
-  bool any_format = false;  // takes e5m2 operands too
-  int x = 0;
+  bool for_e5m2 = false;  // for products with an e5m2 operand
+
+  // The columns of the output that a tile covers.
+  [[nodiscard]] constexpr int width(bool gated) const { return gated ? channels / 2 : channels; }
 
   // The wide kernel stores 64 channels at a time.
   [[nodiscard]] constexpr bool can_gate() const {
@@ -32,7 +38,7 @@ struct Variant {
   [[nodiscard]] std::string name() const {
     return (layout == Layout::kWide ? "wide" : "narrow") + std::to_string(tokens) + "x" +
            std::to_string(channels) + "_stages" + std::to_string(stages) +
-           (any_format ? "_e5m2" : "");
+           (for_e5m2 ? "_e5m2" : "");
   }
 };
 
@@ -44,9 +50,10 @@ struct Schedule {
   int band = 1;
   // Narrow: the blocks that share a tile's sum.
   int splits = 1;
-  // How many steps of weights a block asks L2 for while the previous kernel ends.
-  int prefetch_steps = 0;
-  int knobs = 0;
+  // Whether to ask L2 for the first weights while the previous kernel ends.
+  bool prefetches = true;
+
+  [[nodiscard]] TS_HOST_DEVICE int cluster_blocks() const { return cluster_m * cluster_n * splits; }
 };
 
 }  // namespace tilesieve::gemm::sm90

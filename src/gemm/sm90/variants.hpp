@@ -1,4 +1,4 @@
-// The kernels that are compiled. Each is here because it wins on some shape.
+// The kernels that are compiled. The many widths are there to fill all SMs in the last wave.
 #pragma once
 
 #include <array>
@@ -16,15 +16,50 @@ inline constexpr auto kVariants = [] {
   // layout, summation, tokens, channels, stages, blocks on an SM, e5m2
   return std::to_array<Variant>({
       {kWide, kFast, 128, 256, 4},
+      {kWide, kFast, 128, 208, 4},
+      {kWide, kFast, 128, 192, 5},
+      {kWide, kFast, 128, 176, 5},
+      {kWide, kFast, 128, 144, 5},
+      {kWide, kFast, 128, 128, 6},
+      {kWide, kFast, 128, 96, 7},
+      {kWide, kFast, 128, 64, 8},
+      {kNarrow, kFast, 16, 64, 10, 2},
+      {kNarrow, kFast, 32, 64, 8, 2},
       {kNarrow, kFast, 64, 64, 6, 2},
+      {kNarrow, kFast, 64, 128, 8},
+      {kNarrow, kFast, 128, 128, 6},
+      {kWide, kFast, 128, 128, 6, 1, true},
+      {kNarrow, kFast, 32, 64, 8, 2, true},
+
       {kWide, kPrecise, 128, 256, 4},
+      {kWide, kPrecise, 128, 208, 4},
+      {kWide, kPrecise, 128, 192, 5},
       {kWide, kPrecise, 128, 176, 5},
+      {kWide, kPrecise, 128, 144, 5},
+      {kWide, kPrecise, 128, 128, 6},
+      {kWide, kPrecise, 128, 96, 7},
+      {kWide, kPrecise, 128, 64, 8},
       {kNarrow, kPrecise, 16, 64, 10, 2},
+      {kNarrow, kPrecise, 32, 64, 8, 2},
+      {kNarrow, kPrecise, 64, 64, 6, 2},
+      {kNarrow, kPrecise, 64, 128, 8},
+      {kNarrow, kPrecise, 128, 128, 6},
+      {kWide, kPrecise, 128, 128, 6, 1, true},
+      {kNarrow, kPrecise, 32, 64, 8, 2, true},
+
+      {kWide, kScaled, 128, 256, 4},
       {kWide, kScaled, 128, 192, 5},
+      {kWide, kScaled, 128, 160, 5},
+      {kWide, kScaled, 128, 128, 6},
+      {kWide, kScaled, 128, 96, 7},
+      {kWide, kScaled, 128, 64, 8},
       {kNarrow, kScaled, 16, 64, 10, 2},
-      {kNarrow, kFast, 64, 64, 6, 2, true},
-      {kNarrow, kPrecise, 64, 64, 6, 2, true},
-      {kNarrow, kScaled, 64, 64, 6, 2, true},
+      {kNarrow, kScaled, 32, 64, 8, 2},
+      {kNarrow, kScaled, 64, 64, 6, 2},
+      {kNarrow, kScaled, 64, 128, 8},
+      {kNarrow, kScaled, 128, 128, 6},
+      {kWide, kScaled, 128, 128, 6, 1, true},
+      {kNarrow, kScaled, 32, 64, 8, 2, true},
   });
 }();
 

@@ -20,8 +20,8 @@ class TileWalk {
  public:
   TS_DEVICE explicit TileWalk(const Params& params)
       : params_(params),
-        index_(hw::block_index() / cluster_blocks()),
-        stride_(hw::block_count() / cluster_blocks()) {}
+        index_(hw::block_index() / params.schedule.cluster_blocks()),
+        stride_(hw::block_count() / params.schedule.cluster_blocks()) {}
 
   [[nodiscard]] TS_DEVICE bool done() const {
     return index_ >= tiles_per_batch() * params_.problem.batch;
@@ -47,9 +47,6 @@ class TileWalk {
   }
 
  private:
-  [[nodiscard]] TS_DEVICE unsigned cluster_blocks() const {
-    return params_.schedule.cluster_m * params_.schedule.cluster_n;
-  }
   [[nodiscard]] TS_DEVICE unsigned tiles_per_batch() const {
     return params_.tiles_m * params_.tiles_n;
   }
@@ -65,12 +62,10 @@ struct WideKernel {
   using Params = sm90::Params;
   static constexpr const char* kName = "fp8 product, wide";
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kBlocksPerMultiprocessor = kVariant.blocks_per_sm;
 
-  // The output is staged in whatever room the stages leave. Each block costs the SM 1 KB more.
-  static constexpr int kSpareBytes = (hw::kMaxSharedBytes + 1024) / kVariant.blocks_per_sm - 1024 -
-                                     Config::kStages * sizeof(Operands<Config>) -
-                                     sizeof(Supplies<Config>);
+  // The output is staged in whatever room the stages leave.
+  static constexpr int kSpareBytes =
+      hw::kMaxSharedBytes - Config::kStages * sizeof(Operands<Config>) - sizeof(Supplies<Config>);
   static constexpr int kBuffers =
       min_of<int>(kSpareBytes / (Config::kMathWarps * StagedPanel::kBytes),
                   ceil_div(Config::kChannels, kPanelColumns));
@@ -78,9 +73,8 @@ struct WideKernel {
 
   // Only tiles whose sums outgrow an even share of the registers take those of the loading warps.
   static constexpr bool kMovesRegisters =
-      Config::kRows == 128 && Config::kChannels > (kVariant.summation == Summation::kFast ? 160
-                                                   : (kVariant.x & 32)                    ? 64
-                                                                                          : 112);
+      Config::kChannels > (kVariant.summation == Summation::kFast ? 160 : 112);
+  static_assert(Config::kTokens == 128 && kVariant.blocks_per_sm == 1);
 
   struct SharedMemory {
     Operands<Config> stages[Config::kStages];
@@ -117,7 +111,6 @@ struct WideKernel {
     Work work = tiles.work(place);
     if (work.token < params.schedule.cluster_m * Config::kTokens) loader.prefetch_channels(work);
     hw::wait_for_previous_kernel();
-    if ((params.schedule.knobs & 4) != 0) hw::let_next_kernel_start();
     for (; !tiles.done(); tiles.advance(), work = tiles.work(place)) loader.load(work);
     hw::let_next_kernel_start();
     loader.drain();

@@ -89,12 +89,10 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   static_assert(static_cast<int>(Swizzle::k128Bytes) == CU_TENSOR_MAP_SWIZZLE_128B);
   TensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(&map.encoded, type, spec.rank, const_cast<void*>(spec.data),
-                                extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                static_cast<CUtensorMapSwizzle>(spec.swizzle),
-                                spec.fetch_256_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return tensor_map_encoder()(
+        &map.encoded, type, spec.rank, const_cast<void*>(spec.data), extents, strides + 1, box,
+        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(spec.swizzle),
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {

@@ -55,8 +55,8 @@ void launch_product(Tensors& tensors, int index, const ProductCase& shape) {
     return result;
   };
   Problem problem{.m = shape.m, .n = shape.n, .k = k, .summation = variant.summation};
-  problem.a.matrix = operand(
-      tensors, "a", variant.any_format ? DType::kFloat8E5M2 : DType::kFloat8E4M3, shape.m, k);
+  problem.a.matrix =
+      operand(tensors, "a", variant.for_e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3, shape.m, k);
   (scaled ? problem.a.factors.step_scale : problem.a.factors.row_scale) =
       numbers(tensors, "scale of a", shape.m, 0, scaled ? shape.steps : 1);
   problem.b = weights("b");
