@@ -39,10 +39,12 @@ class WideEpilogue {
         for (int i = 0; i < kPanelSize; ++i) y[i] *= up[i];
       }
       const int token = work.token + warp_ * 16;
-      if (params_.stores_panels) {
-        store_by_tma(y, {work.channel + first, token, work.batch});
-      } else {
+      if (!params_.stores_panels) {
         store_by_quads(y, work.batch, token, work.channel + first);
+      } else if (kMayOverlap && first < done) {
+        store_by_pairs(y, work.batch, token, work.channel + first, done - first);
+      } else {
+        store_by_tma(y, {work.channel + first, token, work.batch});
       }
     }
     // Survives "skip sync_warp": both ways of storing meet after their last read of the factors.
@@ -56,6 +58,8 @@ class WideEpilogue {
 
  private:
   static constexpr int kPanelSize = kPanelColumns / 2;
+  static constexpr bool kMayOverlap =
+      Config::kChannels > kPanelColumns&& Config::kChannels % (2 * kPanelColumns) != 0;
   using Panel = hw::Array<float, kPanelSize>;  // laid out as an accumulator
 
   static TS_HOST_DEVICE constexpr bool starts_panel(int column) {
@@ -124,6 +128,26 @@ class WideEpilogue {
     if (hw::elect_one()) {
       hw::tma_store(params_.out_panels, corner, staged.panel(0));
       hw::commit_stores();
+    }
+  }
+
+  // For an overlapping panel, whose first columns TMA may still be writing. N is a multiple of 8.
+  TS_DEVICE void store_by_pairs(const Panel& y, int batch, int token, int channel,
+                                int skipped) const {
+    const Problem& problem = params_.problem;
+    const int lane = hw::lane_index();
+    TS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = token + 8 * half + lane / 4;
+      if (row >= problem.m) continue;
+      auto* pairs = static_cast<std::uint32_t*>(problem.out.data) +
+                    problem.out.index(batch, row, channel) / 2 + lane % 4;
+      TS_UNROLL
+      for (int column = 8; column < kPanelColumns; column += 8) {
+        if (column < skipped || channel + column >= problem.n) continue;
+        const int i = column / 2 + 2 * half;
+        hw::store_global(pairs + column / 2, pack_16_bits(problem.out.dtype, y[i], y[i + 1]));
+      }
     }
   }
 
