@@ -101,9 +101,7 @@ def _cases(backend: str, only: str) -> dict[str, Callable[[], Run]]:
     raise ValueError(f"no case's name holds {only!r}; they read like {next(iter(cases))!r}")
 
 
-def _runs(
-    backend: str, cases: Mapping[str, Callable[[], Run]]
-) -> Iterator[tuple[str, Run]]:
+def _runs(backend: str, cases: Mapping[str, Callable[[], Run]]) -> Iterator[tuple[str, Run]]:
     with progress(len(cases)) as start:
         for name, run in cases.items():
             start(f"{backend}: {name}")
