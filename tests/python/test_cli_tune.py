@@ -90,6 +90,7 @@ def test_a_paddle_tuning_file(listed, tmp_path):
         ("--shape 1,2,3 --tp 2", "", "go with --model"),
         ("--shape 1,2,3 --scaling group", "", "--scaling must be one of"),
         ("--shapes FILE", "M,N,K\n1,2,x\n", "line 2: K is 'x'"),
+        ("--shapes FILE", "M,N,K\n#REF!,2,3\n4,5,6\n", "line 2: M is '#REF!'"),
         ("--shapes FILE", "M,N,K\n", "holds no shapes"),
         ("--shapes FILE", '{"hidden_size": 64}', "goes to --config"),
         ("--config FILE", '{"hidden_size": 64}', "has no num_attention_heads"),

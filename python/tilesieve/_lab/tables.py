@@ -182,7 +182,7 @@ def parse_table(
     found = {}
     for line, cells in records:
         where = f"{path}, line {skipped + start + line}"
-        is_comment = bool(cells) and re.match(r"#(?!N/A)", cells[0]) is not None
+        is_comment = bool(cells) and re.match(r"#(?!N/A|[A-Z/0]+[!?])", cells[0]) is not None
         is_blank_or_rule = not re.search(r"[^-=:+\s]", "".join(cells))
         is_total = simplified(next(filter(None, cells), "")) in _TOTALS
         if is_comment or is_blank_or_rule or is_total or list(map(simplified, cells)) == header:

@@ -64,7 +64,7 @@ def run(
 
 
 def _summary(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    groups: dict[tuple[str, ...], list[tuple[int, float]]] = {}
+    groups: dict[tuple[str, str, str, str], list[tuple[int, float]]] = {}
     for row in rows:
         if row.speed is not None:
             key = (row.suite, row.method, row.scaling, row.accumulate)

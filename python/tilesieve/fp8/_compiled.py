@@ -39,9 +39,10 @@ def _(arrays: Sequence[Tensor | None], dtype: str, *settings: Any) -> Any:
 
 
 def multiply(call: Call, dtype: str) -> Any:
+    given: tuple[Any, ...] = call[:_ARRAYS]
     arrays = [
         scalar_like(call.a, x) if isinstance(x, float) else None if x is None else x.detach()
-        for x in call[:_ARRAYS]
+        for x in given
     ]
     return _multiply(arrays, dtype, *call[_ARRAYS:])
 

@@ -119,7 +119,7 @@ class Linear(torch.nn.Module):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x must have shape [..., {self.in_features}], got {list(x.shape)}")
         if x.requires_grad and torch.is_grad_enabled() and not is_compiling():
-            y: Tensor = _NoGradient.apply(x, self._compute)
+            y: Tensor = _NoGradient.apply(x, self._compute)  # type: ignore[no-untyped-call]
             return y
         return self._compute(x)
 
@@ -155,7 +155,7 @@ class Linear(torch.nn.Module):
         for name in kept:
             setattr(self, name, getattr(self, name).view(_KEPT_AS[name]))
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             for name, dtype in kept.items():
                 setattr(self, name, getattr(self, name).view(dtype))
