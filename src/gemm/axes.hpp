@@ -67,8 +67,8 @@ FoldedAxes<kTensors> fold_axes(const std::vector<Axis<kTensors>>& leading, Axis<
 template <class View>
 View advanced(View view, std::int64_t elements) {
   if (view.data == nullptr) return view;
-  view.data =
-      static_cast<std::byte*>(const_cast<void*>(view.data)) + elements * size_of(view.dtype);
+  const auto* bytes = static_cast<const std::byte*>(view.data);
+  view.data = const_cast<std::byte*>(bytes) + elements * size_of(view.dtype);
   return view;
 }
 

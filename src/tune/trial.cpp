@@ -29,8 +29,8 @@ auto gaussian_bytes(DType dtype, unsigned seed) {
   };
 }
 
-auto numbers_near_one() {
-  return [random = std::mt19937()]() mutable {
+auto numbers_near_one(unsigned seed) {
+  return [random = std::mt19937(seed)]() mutable {
     return std::uniform_real_distribution<float>(0.5, 1.5)(random);
   };
 }
@@ -79,7 +79,7 @@ Trial::Trial(const gemm::Engine& engine, const gemm::Problem& model, Bench& benc
 void Trial::make_factors() {
   gemm::Problem& p = problem_;
   const bool has_bias = p.has_bias();
-  factors_.fill(bench_, numbers_near_one(), std::int64_t{p.m + p.n + 4} * std::max(p.steps(), 1));
+  factors_.fill(bench_, numbers_near_one(3), std::int64_t{p.m + p.n + 4} * std::max(p.steps(), 1));
   const auto numbers = [&](int offset, int row_shift, int steps) {
     return Numbers{.data = factors_.data + offset,
                    .row_shift = row_shift,
@@ -143,7 +143,7 @@ bool Trial::computes_correctly(const gemm::Choice& choice) const {
   bench_.fill(p.out.data, kNanInEveryFormat, rows * row_bytes.size());
   enqueue(choice, 0);
 
-  std::mt19937 random(3);
+  std::mt19937 random(p.n);
   double squared_error = 0;
   double squared_size = 0;
   const std::int64_t sampled = std::min<std::int64_t>(kSampledRows, rows);

@@ -50,6 +50,7 @@ class CpuEngine final : public Engine {
 
   [[nodiscard]] std::vector<Candidate> candidates(const Problem& problem) const override {
     std::vector<Candidate> all;
+    all.reserve(kBlockings.size());
     for (int i = 0; i < std::ssize(kBlockings); ++i) {
       all.push_back({{i}, predict_microseconds(problem, kBlockings[i])});
     }

@@ -47,7 +47,7 @@ class WideEpilogue {
         store_by_tma(y, {work.channel + first, token, work.batch});
       }
     }
-    // Survives "skip sync_warp": both ways of storing meet after their last read of the factors.
+    // Survives "skip sync_warp": only store_by_pairs does not meet after reading the factors.
     ring_.release_as_warp();
   }
 
