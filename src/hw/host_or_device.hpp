@@ -42,8 +42,8 @@ TS_HOST_DEVICE T opaque(T value) {
   return value;
 }
 
-// How many bits are clear below the lowest that is set, and above the highest. `bits` is not 0.
-TS_HOST_DEVICE int trailing_zeros(std::uint32_t bits) {
+// The position of the lowest bit that is set. `bits` is not 0.
+TS_HOST_DEVICE int lowest_bit(std::uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __ffs(static_cast<int>(bits)) - 1;
 #else

@@ -2,6 +2,7 @@
 // for each chunk: the first notes each chunk's outermost flags; in the second, a key finds its
 // nearest flags in its warp, else in its block, else in those notes.
 #include "hw/for_each.cuh"
+#include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "mask/fill.hpp"
 

@@ -161,7 +161,7 @@ struct Plan {
     while (at < block.key_tiles.end) {
       const int behind = at % TileWord::kTiles;
       const std::uint32_t ahead = hw::load_constant(&words[at / TileWord::kTiles].live) >> behind;
-      if (ahead != 0) return at + hw::trailing_zeros(ahead);
+      if (ahead != 0) return at + hw::lowest_bit(ahead);
       at += TileWord::kTiles - behind;
     }
     return -1;

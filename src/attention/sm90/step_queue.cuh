@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
 #include "mask/plan.hpp"

@@ -9,6 +9,7 @@
 #include "gemm/sm90/activation.cuh"
 #include "gemm/sm90/variant.hpp"
 #include "hw/cluster_ring.cuh"
+#include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"

@@ -68,8 +68,6 @@ TS_DEVICE Array<float, 2> unpack(std::uint32_t pair) {
   }
 }
 
-// `bits` is not zero.
-TS_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 TS_DEVICE int count_bits(std::uint32_t bits) { return __popc(bits); }
 
 // Byte i of the result is the byte of (high:low) that nibble i of `selector` names, from 0 to 7.

@@ -27,7 +27,6 @@ Array<float, 2> unpack(std::uint32_t pair) {
           to_float(Element{static_cast<std::uint16_t>(pair >> 16)})};
 }
 
-inline int lowest_bit(std::uint32_t bits) { return std::countr_zero(bits); }
 inline int count_bits(std::uint32_t bits) { return std::popcount(bits); }
 
 std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t selector);
