@@ -28,6 +28,15 @@ TS_DEVICE void wgmma_fp8(Accumulator<kColumns>& d, SharedOperand<std::uint8_t, M
       d.registers, a.descriptor, b.descriptor, accumulate);
 }
 
+// Byte for byte, the fragment is laid out like a 16-bit one.
+template <class FormatA, class FormatB, int kColumns>
+TS_DEVICE void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>& a,
+                         SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site = {}) {
+  using namespace detail;
+  Wgmma<kColumns>::template issue<Spelled<kFp8ShapeAndTypes<FormatA, FormatB>>, Spelled<Text{}>>(
+      d.registers, a.registers, b.descriptor, accumulate);
+}
+
 // Rounds two numbers to nearest even and saturates; NaN stays NaN. `low` takes the lower address.
 template <class Format>
 TS_DEVICE std::uint16_t pack_fp8(float low, float high) {

@@ -24,6 +24,15 @@ void wgmma_fp8(Accumulator<kColumns>& d, SharedOperand<std::uint8_t, Major::kK> 
                    {&sim::format_of<FormatB>(), Major::kK, b.descriptor}, accumulate, site);
 }
 
+template <class FormatA, class FormatB, int kColumns>
+void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>& a,
+               SharedOperand<std::uint8_t, Major::kK> b, bool accumulate, Site site = {}) {
+  d.guard.lend(site);
+  a.guard.lend(site);
+  sim::issue_wgmma(d.registers, kColumns, {&sim::format_of<FormatA>(), Major::kK, 0, a.registers},
+                   {&sim::format_of<FormatB>(), Major::kK, b.descriptor}, accumulate, site);
+}
+
 template <class Format>
 std::uint16_t pack_fp8(float low, float high) {
   return to_float8<Format>(low).bits | to_float8<Format>(high).bits << 8;
