@@ -80,7 +80,9 @@ def test_a_name_picks_variants(capsys):
     _, named = run(capsys, "check", "*/fp16/64x64", "--list")
     assert set(distinct) < set(every)
     assert all(name.startswith("forward/") for name in every)
-    assert set(named) == {"forward/fp16/64x64", "backward/fp16/64x64"}
+    assert set(named) == {
+        f"{kind}/fp16/64x64" for kind in ("forward", "backward", "int8", "int8_fp8")
+    }
 
 
 @pytest.mark.parametrize(
