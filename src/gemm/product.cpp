@@ -163,7 +163,6 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
 
   using ProductAxis = Axis<kWalkedCount>;
   std::vector<ProductAxis> leading;
-  leading.reserve(a.view.rank);
   leading.reserve(a.view.rank - 2);
   const bool batched = b.values.view.rank > 2;
   for (int i = 0; i < a.view.rank - 2; ++i) {

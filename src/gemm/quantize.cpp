@@ -128,7 +128,6 @@ Passes plan_passes(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptio
   }
 
   std::vector<Axis<kWalkedCount>> leading;
-  leading.reserve(x.view.rank);
   leading.reserve(x.view.rank - 2);
   for (int i = 0; i < x.view.rank - 2; ++i) {
     leading.push_back(
