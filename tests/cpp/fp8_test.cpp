@@ -67,7 +67,7 @@ TEST(Fp8, NeedsAWorkspaceOnlyForCopiesAndRefusesASmallOne) {
   EXPECT_EQ(product.out[0], -1);
 
   const auto unallocated = [](DType dtype) {
-    return TensorView::contiguous(nullptr, dtype, {}, {8192, 8192});
+    return TensorView::contiguous(nullptr, dtype, {}, {2048, 2048});
   };
   const fp8::MatmulTensors large{unallocated(DType::kFloat8E4M3), unallocated(DType::kFloat8E4M3),
                                  unallocated(DType::kBFloat16)};
