@@ -50,11 +50,13 @@ def test_no_kernel_has_a_bank_conflict(capsys):
 def test_a_conflict_fails_the_limit(capsys, monkeypatch):
     line = simulated.BankLine("kernel", "kernel.cuh", 7, "ld.32", 1, 8, 7)
     monkeypatch.setattr(simulated, "banks", lambda _case: [line])
-    assert main(["banks", "planner", "--max", "21"]) == 0
-    assert main(["banks", "planner", "--max", "20"]) == 1
+    cases = len(simulated.select(["planner"], [], every_variant=True))
+    assert cases > 1
+    assert main(["banks", "planner", "--max", str(7 * cases)]) == 0
+    assert main(["banks", "planner", "--max", str(7 * cases - 1)]) == 1
     output = capsys.readouterr()
     assert "kernel.cuh:7" in output.out
-    assert "kernel has 21 conflicts" in output.err
+    assert f"kernel has {7 * cases} conflicts" in output.err
 
 
 def test_a_fault_is_printed_with_the_command_that_replays_it(capsys, monkeypatch):
