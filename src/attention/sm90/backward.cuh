@@ -40,6 +40,7 @@ struct BackwardKernel {
     } else {
       hw::grow_registers<B::kMathRegisters>();
       hw::name_role("math");
+      // The mask changes nothing, but tells the compiler that the index is not negative.
       BackwardMath<B>(params, shared, (warp - hw::kWarpsPerWarpgroup) & 15).run();
     }
   }
@@ -52,8 +53,8 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
   const Extents& size = forward.size;
   const BackwardWorkspace workspace(size, B::kRows, memory);
   const BackwardParams params{
-      .maps =
-          map_inputs<typename B::QueryTile, typename B::KeyTile, typename B::ValueTile>(forward),
+      .maps = {map_q<typename B::QueryTile>(forward), map_k<typename B::KeyTile>(forward),
+               map_v<typename B::ValueTile>(forward)},
       .d_out_map = map_operand<typename B::DOutTile>(problem.d_out, size.batch, size.q_len,
                                                      size.heads, size.value_dim),
       .plan = plan,

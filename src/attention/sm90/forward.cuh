@@ -38,6 +38,7 @@ struct ForwardKernel {
     } else {
       hw::grow_registers<F::kMathRegisters>();
       hw::name_role("math");
+      // The mask changes nothing, but tells the compiler that the index is not negative.
       ForwardMath<F>(params, shared, (warp - hw::kWarpsPerWarpgroup) & 15).run();
     }
   }
@@ -59,8 +60,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   const std::int64_t heads = std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
   const int items_per_head = plan.row_block_count() * division.splits;
   const ForwardParams params{
-      .maps = {map_operand<typename F::QueryTile>(problem.q, size.batch, size.q_len, size.heads,
-                                                  size.head_dim, division.pack_shift),
+      .maps = {map_q<typename F::QueryTile>(problem, division.pack_shift),
                F::ScoreProduct::map_keys(problem, quantised),
                F::OutputProduct::map_values(problem, quantised)},
       .plan = plan,

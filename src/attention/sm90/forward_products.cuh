@@ -16,8 +16,7 @@ class NativeScores {
   using Scores = hw::Accumulator<kShape.keys>;
 
   static hw::TensorMap map_keys(const ForwardProblem& problem, const eight_bit::Quantised&) {
-    const Extents& size = problem.size;
-    return map_operand<KeyTile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim);
+    return map_k<KeyTile>(problem);
   }
 
   static TS_DEVICE float key_scale(const ForwardParams&, int /*batch*/, int /*kv_head*/,
@@ -73,9 +72,7 @@ class NativeOutput {
   using Scratch = hw::NoSharedMemory;
 
   static hw::TensorMap map_values(const ForwardProblem& problem, const eight_bit::Quantised&) {
-    const Extents& size = problem.size;
-    return map_operand<ValueTile>(problem.v, size.batch, size.kv_len, size.kv_heads,
-                                  size.value_dim);
+    return map_v<ValueTile>(problem);
   }
 
   static TS_DEVICE hw::Coordinates<4> corner_of(const ForwardParams&, const ForwardStep& step) {

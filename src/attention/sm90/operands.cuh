@@ -56,13 +56,23 @@ struct InputMaps {
   hw::TensorMap q, k, v;
 };
 
-template <class QueryTile, class KeyTile, class ValueTile>
-InputMaps map_inputs(const ForwardProblem& problem) {
+template <class Tile>
+hw::TensorMap map_q(const ForwardProblem& problem, int pack_shift = 0) {
   const Extents& size = problem.size;
-  return {
-      map_operand<QueryTile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim),
-      map_operand<KeyTile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim),
-      map_operand<ValueTile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim)};
+  return map_operand<Tile>(problem.q, size.batch, size.q_len, size.heads, size.head_dim,
+                           pack_shift);
+}
+
+template <class Tile>
+hw::TensorMap map_k(const ForwardProblem& problem) {
+  const Extents& size = problem.size;
+  return map_operand<Tile>(problem.k, size.batch, size.kv_len, size.kv_heads, size.head_dim);
+}
+
+template <class Tile>
+hw::TensorMap map_v(const ForwardProblem& problem) {
+  const Extents& size = problem.size;
+  return map_operand<Tile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim);
 }
 
 // What a block does before it splits into roles.
