@@ -2,6 +2,7 @@
 // call; `sim/` offers the same names on the CPU.
 #pragma once
 
+#include "hw/stages.hpp"
 #include "hw/types.hpp"
 
 #ifdef TILESIEVE_SIM
@@ -14,6 +15,7 @@
 #include "hw/ptx/launch.cuh"
 #include "hw/ptx/math.cuh"
 #include "hw/ptx/memory.cuh"
+#include "hw/ptx/stamps.cuh"
 #include "hw/ptx/thread.cuh"
 #include "hw/ptx/tma.cuh"
 #include "hw/ptx/wgmma.cuh"

@@ -67,6 +67,7 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
   for (BackwardStep step = queue.pop(); !step.flags.stop(); step = queue.pop()) {
     int* const turn = params.workspace.turn(step.batch, step.head, step.row_block, group);
     if (step.follows()) {
+      hw::stamp(hw::Stage::kWaitForTurn);
       hw::wait_until_equal(turn, step.turn);
       hw::fence_async_global();
     }
@@ -86,7 +87,9 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
           hw::bulk_load(slab, sum, extent.slab_bytes, shared.sum_loaded[group]);
         });
       }
+      hw::stamp(hw::Stage::kWaitForShare);
       pieces.wait_filled();
+      hw::stamp(hw::Stage::kAdd);
       if (step.adds()) {
         for_each_slab([&](float* sum, hw::SharedAddress slab) {
           if (step.follows()) {
@@ -101,6 +104,7 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
       pieces.release();
     }
     if (step.adds()) {
+      hw::stamp(hw::Stage::kStore);
       hw::wait_stores_done<0>();
       hw::store_release(turn, step.key_tile + 1);
     }

@@ -81,20 +81,24 @@ class BackwardMath {
   TS_DEVICE void find_hidden(const BackwardStep& step) {
     hidden_ = {};
     if (!step.flags.partial()) return;
+    hw::stamp(hw::Stage::kMask);
     hidden_ = KeyBits<B::kRows>::make(params_.plan, step.mask_slice, step.row_block * B::kRows,
                                       step.key_tile * B::kKeys + warp_key());
   }
 
   // scores = K Q^T
   TS_DEVICE void start_scores(StepFlags flags, hw::RingReader<B::kKeyStages> keys) {
+    hw::stamp(hw::Stage::kWaitForOperands);
     if (flags.first()) keys.wait_filled();
     const auto queries = shared_.queries[queries_.wait_filled()].rows_from(0);
+    hw::stamp(hw::Stage::kQk);
     hw::start_product<B::kHeadDim / kProductDepth>(
         scores_, shared_.keys[keys.stage()].rows_from(group_key()), queries, false);
   }
 
   // With the scores under way, makes the weights P and the scores' gradient P (V dO^T - delta).
   TS_DEVICE void differentiate(StepFlags flags) {
+    hw::stamp(hw::Stage::kWeightGradients);
     if (flags.first()) values_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.wait_filled()].rows_from(0);
     Scores d_weights;
@@ -108,6 +112,7 @@ class BackwardMath {
     };
     hw::wgmma_wait<1>();
     hw::pin(scores_);
+    hw::stamp(hw::Stage::kSoftmax);
     if (scale.capped) {
       scale.cap(scores_);
     } else {
@@ -117,6 +122,7 @@ class BackwardMath {
 
     hw::wgmma_wait<0>();
     hw::pin(d_weights);
+    hw::stamp(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
     for_each_score([&](int i, float /*lse*/, float delta) { d_weights[i] -= delta; });
     if (scale.capped) {
@@ -157,7 +163,9 @@ class BackwardMath {
 
   // Each warpgroup's dQ needs the other's dS.
   TS_DEVICE void share_d_scores() {
+    hw::stamp(hw::Stage::kWaitForReaders);
     d_scores_out_.acquire();
+    hw::stamp(hw::Stage::kStore);
     const int lane = late_lane();
     TS_UNROLL
     for (int step = 0; step < kRowSteps; ++step) {
@@ -172,6 +180,7 @@ class BackwardMath {
 
   // dV += P^T dO and dK += dS^T Q.
   TS_DEVICE void start_key_gradients(StepFlags flags) {
+    hw::stamp(hw::Stage::kKeyGradients);
     const auto d_outs =
         shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
     const auto queries =
@@ -198,6 +207,7 @@ class BackwardMath {
   TS_DEVICE void finish_step(const BackwardStep& step, StepFlags next) {
     hw::Accumulator<B::kPieceSide> d_queries;
     const auto start_piece = [&](int piece) {
+      hw::stamp(hw::Stage::kQueryGradients);
       hw::start_product<B::kKeys / kProductDepth>(
           d_queries, shared_.d_scores.columns_from(B::piece_row(piece)),
           shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
@@ -208,6 +218,7 @@ class BackwardMath {
     };
 
     if constexpr (kStartNext) {
+      hw::stamp(hw::Stage::kWaitForShare);
       d_scores_in_.wait_filled();
       start_piece(group());
       hw::wgmma_wait<1>();
@@ -221,6 +232,7 @@ class BackwardMath {
     } else {
       hw::wgmma_wait<0>();
       release_rows();
+      hw::stamp(hw::Stage::kWaitForShare);
       d_scores_in_.wait_filled();
       TS_NO_UNROLL
       for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
@@ -239,7 +251,9 @@ class BackwardMath {
                            hw::Accumulator<B::kPieceSide>& d_queries, bool last_piece) {
     const hw::SharedAddress lane_quads = hw::address_of(shared_.slabs[warp_]) + late_lane() * 16;
     const auto quad_at = [=](int i) { return lane_quads + i / 4 * hw::kWarpSize * 16; };
+    hw::stamp(hw::Stage::kWaitForReaders);
     pieces_.acquire();
+    hw::stamp(hw::Stage::kAdd);
     if (step.closes()) {
       const int block_row = step.row_block * B::kRows;
       const mask::Range rows{block_row + B::piece_row(piece) + warp_in_group() * kWarpRows,

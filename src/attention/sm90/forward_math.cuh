@@ -56,6 +56,7 @@ class ForwardMath {
       if (step.flags.last()) {
         store_output(step);
       } else {
+        hw::stamp(hw::Stage::kRescale);
         output_.carry_on(shifted, correction_);
       }
       step = next;
@@ -75,6 +76,7 @@ class ForwardMath {
   [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
 
   TS_DEVICE void await_operands(const ForwardStep& step) {
+    hw::stamp(hw::Stage::kWaitForOperands);
     if (step.flags.first()) {
       const auto& tile = shared_.queries[queries_.wait_filled()];
       if constexpr (F::kQueriesInRegisters) {
@@ -87,6 +89,7 @@ class ForwardMath {
 
   // scores = Q K^T
   TS_DEVICE void start_scores() {
+    hw::stamp(hw::Stage::kQk);
     const auto& keys = shared_.keys[keys_.stage()];
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys);
@@ -97,6 +100,7 @@ class ForwardMath {
 
   // Returns whether the output needs `correction_`.
   TS_DEVICE bool weigh_scores(const ForwardStep& step) {
+    hw::stamp(hw::Stage::kSoftmax);
     keys_.release_after_wgmma();
     if (!F::kQueriesInRegisters && step.flags.last()) queries_.release_after_wgmma();
     const Exponent exponent = score_product_.finish(params_, step, scores_);
@@ -112,6 +116,7 @@ class ForwardMath {
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
+    hw::stamp(hw::Stage::kPv);
     output_.start(shared_.values[values_.wait_filled()], flags.first());
   }
 
@@ -136,6 +141,7 @@ class ForwardMath {
   }
 
   TS_DEVICE void store_output(const ForwardStep& step) {
+    hw::stamp(hw::Stage::kStore);
     const Operand& out = params_.out;
     store_rows<Element>(output_.finish(params_, step, totals_.sum), totals_.normaliser,
                         shared_.staging, first_row(),

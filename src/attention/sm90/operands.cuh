@@ -103,7 +103,9 @@ TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
 template <class Tile, int kDepth>
 TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const hw::TensorMap& map,
                       hw::Coordinates<4> at, hw::Site site = {}) {
+  hw::stamp(hw::Stage::kWaitForReaders);
   Tile& tile = tiles[ring.acquire(site)];
+  hw::stamp(hw::Stage::kLoad);
   hw::load_tile(tile, map, at, ring.expect(Tile::kBytes, site), site);
 }
 

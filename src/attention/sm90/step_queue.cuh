@@ -91,6 +91,7 @@ class StepReader {
 
  private:
   TS_DEVICE Step read(hw::Site site) {
+    hw::stamp(hw::Stage::kWaitForStep);
     return hw::load_shared<Step>(hw::address_of(queue_.steps[reader_.wait_filled(site)]), site);
   }
 

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "hw/ptx/runtime.hpp"
+#include "hw/ptx/stamps.cuh"
 #include "hw/types.hpp"
 #include "tilesieve/tensor.hpp"
 
@@ -20,7 +21,8 @@ namespace detail {
 
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads, kBlocksPerMultiprocessor<Kernel>) void entry(
-    const __grid_constant__ typename Kernel::Params params) {
+    const __grid_constant__ typename Kernel::Params params, Tracing tracing) {
+  tracing.start();
   extern __shared__ __align__(1024) std::byte shared[];
   Kernel::run(params, *reinterpret_cast<typename Kernel::SharedMemory*>(shared));
 }
@@ -44,7 +46,8 @@ Entry prepared_entry() {
 template <class Kernel>
 void launch(int blocks, const typename Kernel::Params& params, Stream stream,
             LaunchOptions options = {}) {
-  detail::launch_entry(detail::prepared_entry<Kernel>(), blocks, &params, stream, options);
+  const void* arguments[] = {&params, &tracing};
+  detail::launch_entry(detail::prepared_entry<Kernel>(), blocks, arguments, stream, options);
 }
 
 // How many clusters a persistent kernel starts: as many as run at once, and at least one.

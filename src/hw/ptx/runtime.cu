@@ -118,11 +118,11 @@ void allow_shared_bytes(const void* kernel, int bytes, std::atomic<std::uint64_t
   devices_done.fetch_or(bit, std::memory_order_release);
 }
 
-void launch_entry(const Entry& entry, int blocks, const void* params, Stream stream,
+void launch_entry(const Entry& entry, int blocks, const void** arguments, Stream stream,
                   LaunchOptions options) {
   const LaunchConfig launch(entry, blocks, stream, options);
-  void* argument = const_cast<void*>(params);
-  check(cudaLaunchKernelExC(&launch.config, entry.function, &argument), entry.name);
+  check(cudaLaunchKernelExC(&launch.config, entry.function, const_cast<void**>(arguments)),
+        entry.name);
 }
 
 int fitting_clusters(const Entry& entry, int cluster_blocks) {

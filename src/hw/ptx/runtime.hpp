@@ -26,7 +26,7 @@ struct Entry {
   int shared_bytes;
 };
 
-void launch_entry(const Entry& entry, int blocks, const void* params, Stream stream,
+void launch_entry(const Entry& entry, int blocks, const void** arguments, Stream stream,
                   LaunchOptions options);
 int fitting_clusters(const Entry& entry, int cluster_blocks);
 

@@ -62,7 +62,4 @@ TS_DEVICE void grow_registers(Site = {}) {
 // Keeps the compiler from turning the enclosing branch into selects, which would run both sides.
 TS_DEVICE void keep_branch() { asm volatile(""); }
 
-// Names the calling thread's job in the simulator's reports.
-TS_DEVICE void name_role(const char* /*name*/) {}
-
 }  // namespace tilesieve::hw

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "hw/stages.hpp"
 #include "hw/types.hpp"
 
 namespace tilesieve::hw {
@@ -57,6 +58,7 @@ void grow_registers(Site site = {}) {
 
 inline void keep_branch() {}
 
+inline void stamp(Stage /*stage*/) {}
 void name_role(const char* name);
 
 }  // namespace tilesieve::hw
