@@ -41,6 +41,7 @@ struct RowSums {
       const auto& stage = shared.stages[ring.wait_filled()];
       if (kReleaseTooEarly) ring.release_as_warp();
       sum += hw::load_shared<float>(hw::address_of(stage[hw::lane_index()]));
+      hw::fence_async_shared();  // or TMA could overtake the load
       if (!kReleaseTooEarly) ring.release_as_warp();
     }
     hw::store_global(params.sums + hw::lane_index(), sum);

@@ -96,6 +96,11 @@ class RingReader : public RingCursor<kDepth> {
     return this->stage();
   }
 
+  // The same for this ring and another.
+  TS_DEVICE void wait_filled_with(const RingReader& other, Site site = {}) {
+    wait_for_both(this->filled(), this->lap(), other.filled(), other.lap(), site);
+  }
+
   // A cursor at the stage after this one, to wait on before this one is released.
   [[nodiscard]] TS_DEVICE RingReader ahead() const {
     RingReader next = *this;

@@ -9,13 +9,6 @@
 namespace tilesieve::attn::sm90 {
 namespace {
 
-// An FP8 product is over early in the softmax beside it. Waiting for it there lets the compiler
-// round the weights between their exponentials, straight into the product's registers.
-consteval ForwardShape waiting_early(ForwardShape shape) {
-  shape.waits_late = false;
-  return shape;
-}
-
 // The workspace holds the ticket counter, then the quantised operands.
 template <class Element, ForwardShape kShape, template <class, ForwardShape> class OutputOf>
 void launch_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
@@ -34,8 +27,7 @@ void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* 
   with_shape<kEightBitShapes>(problem.size, [&]<ForwardShape kShape> {
     const auto launch = [&]<class Element>(Element) {
       if (problem.precision == Precision::kInt8Fp8) {
-        launch_eight_bit<Element, waiting_early(kShape), Fp8Output>(problem, plan, workspace,
-                                                                    stream);
+        launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
       } else {
         launch_eight_bit<Element, kShape, NativeOutput>(problem, plan, workspace, stream);
       }

@@ -32,7 +32,7 @@ class Fp8Output {
   // With fewer channels than the tile has rows, the others come from later keys and are not stored.
   static TS_DEVICE hw::Coordinates<4> corner_of(const ForwardParams& params,
                                                 const ForwardStep& step) {
-    return corner(step.batch, step.first_key / kShape.keys * params.size.value_dim, step.kv_head);
+    return corner(step.batch, step.key_tile * params.size.value_dim, step.kv_head);
   }
 
   // 2^8.8 is just below e4m3's largest number.

@@ -25,14 +25,6 @@ class Int8Scores {
         size.batch, size.kv_len, size.kv_heads, size.head_dim);
   }
 
-  static TS_DEVICE float key_scale(const ForwardParams& params, int batch, int kv_head, int tile) {
-    const eight_bit::Quantised& quantised = params.quantised;
-    if (tile >= quantised.tiles) return 1;
-    return hw::load_constant(quantised.key_scales +
-                             eight_bit::slot_of(params.size, batch, kv_head) * quantised.tiles +
-                             tile);
-  }
-
   // Rounds each row with a scale of its own. Its product with K's mean, which the keys have lost,
   // is taken before the rounding.
   template <class QueryTile>
@@ -45,9 +37,10 @@ class Int8Scores {
     const auto channel_of = [&](int part) {
       return 16 * (part ^ (swapped ? 2 : 0)) + lane % 4 * 4;
     };
-    const float* means =
-        params.quantised.key_means +
-        eight_bit::slot_of(params.size, step.batch, step.kv_head) * eight_bit::kMaxChannels;
+    const std::int64_t slot = eight_bit::slot_of(params.size, step.batch, step.kv_head);
+    const float* means = params.quantised.key_means + slot * eight_bit::kMaxChannels;
+    key_scales_ = params.quantised.key_scales + slot * params.quantised.tiles;
+    last_tile_ = params.quantised.tiles - 1;
 
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -80,18 +73,19 @@ class Int8Scores {
     }
   }
 
-  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys) {
+  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys, int key_tile) {
+    key_scale_ = hw::load_constant(key_scales_ + min_of(key_tile, last_tile_));
     hw::pin(queries_);
     hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
   }
 
   // The scales cost nothing: they ride on the multiply-add before the exponential.
-  TS_DEVICE Exponent finish(const ForwardParams& params, const ForwardStep& step, Scores& scores) {
+  TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) {
     hw::pin(sums_);
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) scores[i] = static_cast<float>(sums_[i]);
-    const RowPair factor{hw::max(row_scale_[0] * step.key_scale, kLeastFactor),
-                         hw::max(row_scale_[1] * step.key_scale, kLeastFactor)};
+    const RowPair factor{hw::max(row_scale_[0] * key_scale_, kLeastFactor),
+                         hw::max(row_scale_[1] * key_scale_, kLeastFactor)};
     if (!params.scale.capped) return {factor, offset_};
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
@@ -108,6 +102,9 @@ class Int8Scores {
 
   hw::Array<hw::Fragment<std::int8_t>, kSteps> queries_;
   hw::Accumulator<kShape.keys, int> sums_;
+  const float* key_scales_ = nullptr;
+  int last_tile_ = 0;
+  float key_scale_ = 0;
   RowPair row_scale_{};
   RowPair offset_{};
 };

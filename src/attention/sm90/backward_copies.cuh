@@ -9,20 +9,23 @@ namespace tilesieve::attn::sm90 {
 template <class B>
 TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
                                       typename B::SharedMemory& shared) {
-  StepReader queue(shared.queue);
+  hw::RingReader queue(shared.queue.ring);
+  const auto next_step = [&] { return pop<Readers::kThread>(shared.queue, queue); };
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter d_outs(shared.d_out_ring);
   constexpr int kStatisticBytes = sizeof(typename B::Statistics);
 
-  for (BackwardStep step = queue.pop(); !step.flags.stop(); step = queue.pop()) {
+  for (BackwardStep step = next_step(); !step.flags.stop(); step = next_step()) {
     const auto keys_at = corner(step.batch, step.key_tile * B::kKeys, step.kv_head);
     const auto rows_at = corner(step.batch, step.row_block * B::kRows, step.head);
     const bool first = step.flags.first();
     if (first && B::kKeyStages > 1) refill(keys, shared.keys, params.maps.k, keys_at);
 
+    hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = queries.acquire();
+    hw::stamp(hw::Stage::kLoad);
     hw::Barrier& filled = queries.expect(B::QueryTile::kBytes + kStatisticBytes);
     hw::load_tile(shared.queries[stage], params.maps.q, rows_at, filled);
     hw::bulk_load(hw::address_of(shared.statistics[stage]),
@@ -59,18 +62,25 @@ struct PieceExtent {
 template <class B>
 TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::SharedMemory& shared,
                                      int group) {
-  StepReader queue(shared.queue);
+  hw::RingReader queue(shared.queue.ring);
+  const auto next_step = [&] { return pop<Readers::kThread>(shared.queue, queue); };
   hw::RingReader pieces(shared.piece_ring[group]);
   const hw::SharedAddress slabs = hw::address_of(shared.slabs[group * hw::kWarpsPerWarpgroup]);
   const int slab_stride = kWarpRows * params.size.head_dim;
 
-  for (BackwardStep step = queue.pop(); !step.flags.stop(); step = queue.pop()) {
-    int* const turn = params.workspace.turn(step.batch, step.head, step.row_block, group);
+  const auto turn_of = [&](const BackwardStep& step) {
+    return params.workspace.turn(step.batch, step.head, step.row_block, group);
+  };
+
+  bool has_turn = false;
+  for (BackwardStep step = next_step(); !step.flags.stop();) {
+    const BackwardStep next = next_step();
     if (step.follows()) {
       hw::stamp(hw::Stage::kWaitForTurn);
-      hw::wait_until_equal(turn, step.turn);
+      if (!has_turn) hw::wait_until_equal(turn_of(step), step.turn);
       hw::fence_async_global();
     }
+    has_turn = false;
     TS_NO_UNROLL
     for (int piece = group; piece < B::kPieces; piece += kBackwardGroups) {
       const PieceExtent<B> extent(params, step, piece);
@@ -91,6 +101,7 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
       pieces.wait_filled();
       hw::stamp(hw::Stage::kAdd);
       if (step.adds()) {
+        hw::fence_async_shared();  // here, since it would cost the math warps 400 cycles
         for_each_slab([&](float* sum, hw::SharedAddress slab) {
           if (step.follows()) {
             hw::bulk_add(sum, slab, extent.slab_bytes);
@@ -99,6 +110,8 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
           }
         });
         hw::commit_stores();
+        // A look at the flag takes about as long as the copies.
+        if (next.follows() && piece == group) has_turn = hw::is_equal(turn_of(next), next.turn);
         hw::wait_stores_read<0>();
       }
       pieces.release();
@@ -106,8 +119,9 @@ TS_DEVICE void write_query_gradients(const BackwardParams& params, typename B::S
     if (step.adds()) {
       hw::stamp(hw::Stage::kStore);
       hw::wait_stores_done<0>();
-      hw::store_release(turn, step.key_tile + 1);
+      hw::store_release(turn_of(step), step.key_tile + 1);
     }
+    step = next;
   }
 }
 

@@ -46,6 +46,8 @@ struct alignas(16) BackwardStep {
   [[nodiscard]] TS_DEVICE bool follows() const { return turn != 0; }
 };
 
+inline constexpr int kQueueDepth = 8;
+
 struct BackwardParams {
   InputMaps maps;
   hw::TensorMap d_out_map;
@@ -106,7 +108,7 @@ struct Backward {
     Slab slabs[kMathWarps];
     Statistics statistics[kQueryStages];  // travel with the queries
 
-    StepQueue<BackwardStep> queue;
+    Queue<BackwardStep, kQueueDepth> queue;
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<1> value_ring;
     hw::Ring<kQueryStages> query_ring;

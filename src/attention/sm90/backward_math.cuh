@@ -18,6 +18,7 @@ class BackwardMath {
       : params_(params),
         shared_(shared),
         warp_(warp),
+        steps_(shared.queue.ring),
         keys_(shared.key_ring),
         values_(shared.value_ring),
         queries_(shared.query_ring),
@@ -30,24 +31,28 @@ class BackwardMath {
   // One pipeline runs through all of the block's work items. A warpgroup leaves the tensor cores
   // only while it differentiates, and the other warpgroup's turn fills that gap.
   TS_DEVICE void run() {
-    StepReader queue(shared_.queue);
-    BackwardStep step = queue.pop_as_warp();
+    BackwardStep step = next_step();
     if (step.flags.stop()) return;
     clear_spare_rows();
+    fetch_hidden(step);
     find_hidden(step);
     start_scores(step.flags, keys_);
-    differentiate(step.flags);
+    fetch_lses();
+    BackwardStep next = differentiate(step.flags);
 
-    // Survives "skip sync_warp": the writers happen to release a step only after the math warps.
-    for (BackwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
+    while (!next.flags.stop()) {
       share_d_scores();
-      find_hidden(next);
+      fetch_hidden(next);
       turns_.take();
       start_key_gradients(step.flags);
-      finish_step<B::kOverlap>(step, next.flags);
-      if (!B::kOverlap) start_scores(next.flags, keys_);
-      differentiate(next.flags);
+      finish_step<B::kOverlap>(step, next);
+      if (!B::kOverlap) {
+        find_hidden(next);
+        start_scores(next.flags, keys_);
+        fetch_lses();
+      }
       step = next;
+      next = differentiate(step.flags);
     }
     share_d_scores();
     start_key_gradients(step.flags);
@@ -57,8 +62,11 @@ class BackwardMath {
  private:
   using Element = typename B::Element;
   using Scores = hw::Accumulator<B::kRows>;
+  using Piece = hw::Accumulator<B::kPieceSide>;
+  using Bits = KeyBits<B::kRows>;
   using Quad = hw::Vector<float, 4>;
   static constexpr int kRowSteps = B::kRows / kProductDepth;
+  using RowValues = hw::Array<Quad, kRowSteps>;  // one for each of the thread's columns
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int warp_in_group() const { return warp_ % hw::kWarpsPerWarpgroup; }
@@ -78,12 +86,22 @@ class BackwardMath {
     }
   }
 
+  TS_DEVICE BackwardStep next_step() { return pop<Readers::kWarp>(shared_.queue, steps_); }
+
+  TS_DEVICE void fetch_hidden(const BackwardStep& step) {
+    hidden_source_ = {};
+    if (!step.flags.partial()) return;
+    hw::stamp(hw::Stage::kMask);
+    hidden_source_ = Bits::fetch(params_.plan, step.mask_slice, step.row_block * B::kRows,
+                                 step.key_tile * B::kKeys + warp_key());
+  }
+
   TS_DEVICE void find_hidden(const BackwardStep& step) {
     hidden_ = {};
     if (!step.flags.partial()) return;
     hw::stamp(hw::Stage::kMask);
-    hidden_ = KeyBits<B::kRows>::make(params_.plan, step.mask_slice, step.row_block * B::kRows,
-                                      step.key_tile * B::kKeys + warp_key());
+    hidden_ = Bits::make(params_.plan, hidden_source_, step.row_block * B::kRows,
+                         step.key_tile * B::kKeys + warp_key());
   }
 
   // scores = K Q^T
@@ -96,8 +114,30 @@ class BackwardMath {
         scores_, shared_.keys[keys.stage()].rows_from(group_key()), queries, false);
   }
 
+  // wgmma keeps shared memory so busy that a load takes 300 cycles. So each comes well before its
+  // use.
+  [[nodiscard]] TS_DEVICE RowValues fetch_statistic(int which, hw::Site site = {}) const {
+    constexpr int kQuadBytes = sizeof(Quad);
+    const hw::SharedAddress lane_quads =
+        hw::address_of(shared_.statistics[queries_.stage()]) + late_lane() % 4 * kQuadBytes;
+    RowValues values;
+    TS_UNROLL
+    for (int step = 0; step < kRowSteps; ++step) {
+      values[step] =
+          hw::load_shared<Quad>(lane_quads + (which * kRowSteps + step) * 4 * kQuadBytes, site);
+    }
+    return values;
+  }
+
+  TS_DEVICE void fetch_lses() { lses_ = fetch_statistic(0); }
+
+  static TS_DEVICE float of_element(const RowValues& values, int i) {
+    return values[i / 8][i % 8 / 4 * 2 + i % 2];
+  }
+
   // With the scores under way, makes the weights P and the scores' gradient P (V dO^T - delta).
-  TS_DEVICE void differentiate(StepFlags flags) {
+  // Returns the next step.
+  TS_DEVICE BackwardStep differentiate(StepFlags flags) {
     hw::stamp(hw::Stage::kWeightGradients);
     if (flags.first()) values_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.wait_filled()].rows_from(0);
@@ -107,29 +147,40 @@ class BackwardMath {
         d_weights, shared_.values[0].rows_from(group_key()), d_outs, false);
 
     const ScoreScale& scale = params_.scale;
-    const auto weight = [&](float score, float lse) {
-      return hw::exp2(hw::fma(score, scale.to_exponent, -lse));
+    const auto exponent = [&](int i) {
+      return hw::fma(scores_[i], scale.to_exponent, -of_element(lses_, i));
     };
     hw::wgmma_wait<1>();
     hw::pin(scores_);
     hw::stamp(hw::Stage::kSoftmax);
+    RowValues deltas;
     if (scale.capped) {
       scale.cap(scores_);
+      deltas = fetch_statistic(1);
     } else {
-      for_each_score(
-          [&](int i, float lse, float /*delta*/) { scores_[i] = weight(scores_[i], lse); });
+      TS_UNROLL
+      for (int i = 0; i < Scores::kSize; ++i) scores_[i] = exponent(i);
+      hw::pin(scores_);
+      deltas = fetch_statistic(1);
+      TS_UNROLL
+      for (int i = 0; i < Scores::kSize; ++i) scores_[i] = hw::exp2(scores_[i]);
     }
+    const BackwardStep next = next_step();
 
+    hw::stamp(hw::Stage::kWeightGradients);
     hw::wgmma_wait<0>();
     hw::pin(d_weights);
     hw::stamp(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
-    for_each_score([&](int i, float /*lse*/, float delta) { d_weights[i] -= delta; });
+    TS_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) d_weights[i] -= of_element(deltas, i);
     if (scale.capped) {
-      for_each_score([&](int i, float lse, float /*delta*/) {
+      fetch_lses();
+      TS_UNROLL
+      for (int i = 0; i < Scores::kSize; ++i) {
         d_weights[i] *= hw::fma(-scores_[i], scores_[i], 1);
-        scores_[i] = weight(scores_[i], lse);
-      });
+        scores_[i] = hw::exp2(exponent(i));
+      }
     }
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_weights[i] *= scores_[i];
@@ -139,26 +190,7 @@ class BackwardMath {
     }
     round_to_fragments(scores_, weights_);
     round_to_fragments(d_weights, d_scores_);
-  }
-
-  // Calls visit(i, lse, delta) for each element of a tile. The compiler drops a load that is
-  // unused.
-  template <class Visit>
-  TS_DEVICE void for_each_score(Visit visit, hw::Site site = {}) const {
-    constexpr int kQuadBytes = sizeof(Quad);
-    const hw::SharedAddress lane_quads =
-        hw::address_of(shared_.statistics[queries_.stage()]) + late_lane() % 4 * kQuadBytes;
-    TS_UNROLL
-    for (int step = 0; step < kRowSteps; ++step) {
-      const auto lses = hw::load_shared<Quad>(lane_quads + step * 4 * kQuadBytes, site);
-      const auto deltas =
-          hw::load_shared<Quad>(lane_quads + (kRowSteps + step) * 4 * kQuadBytes, site);
-      TS_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const int column = i / 4 * 2 + i % 2;
-        visit(8 * step + i, lses[column], deltas[column]);
-      }
-    }
+    return next;
   }
 
   // Each warpgroup's dQ needs the other's dS.
@@ -204,8 +236,8 @@ class BackwardMath {
   // Makes this warpgroup's pieces of dQ = dS K. With kStartNext, the next step's scores follow
   // them into the tensor cores without a gap.
   template <bool kStartNext>
-  TS_DEVICE void finish_step(const BackwardStep& step, StepFlags next) {
-    hw::Accumulator<B::kPieceSide> d_queries;
+  TS_DEVICE void finish_step(const BackwardStep& step, const BackwardStep& next) {
+    Piece d_queries;
     const auto start_piece = [&](int piece) {
       hw::stamp(hw::Stage::kQueryGradients);
       hw::start_product<B::kKeys / kProductDepth>(
@@ -218,17 +250,19 @@ class BackwardMath {
     };
 
     if constexpr (kStartNext) {
+      find_hidden(next);
       hw::stamp(hw::Stage::kWaitForShare);
       d_scores_in_.wait_filled();
       start_piece(group());
       hw::wgmma_wait<1>();
       release_rows();
-      start_scores(next, step.flags.last() ? keys_.ahead() : keys_);
+      start_scores(next.flags, step.flags.last() ? keys_.ahead() : keys_);
       turns_.pass();
+      fetch_lses();
       hw::wgmma_wait<1>();
       hw::pin(d_queries);
       release_operands();
-      hand_over(step, group(), d_queries, true);
+      hand_over<true>(step, group(), d_queries, true);
     } else {
       hw::wgmma_wait<0>();
       release_rows();
@@ -241,61 +275,81 @@ class BackwardMath {
         hw::wgmma_wait<0>();
         hw::pin(d_queries);
         if (last_piece) release_operands();
-        hand_over(step, piece, d_queries, last_piece);
+        hand_over<false>(step, piece, d_queries, last_piece);
       }
     }
   }
 
   // Passes a piece of dQ to the writer, or finishes it. dK and dV borrow the slab on the way.
-  TS_DEVICE void hand_over(const BackwardStep& step, int piece,
-                           hw::Accumulator<B::kPieceSide>& d_queries, bool last_piece) {
-    const hw::SharedAddress lane_quads = hw::address_of(shared_.slabs[warp_]) + late_lane() * 16;
-    const auto quad_at = [=](int i) { return lane_quads + i / 4 * hw::kWarpSize * 16; };
+  template <bool kNextStarted>
+  TS_DEVICE void hand_over(const BackwardStep& step, int piece, Piece& d_queries, bool last_piece) {
     hw::stamp(hw::Stage::kWaitForReaders);
     pieces_.acquire();
+    hw::stamp(hw::Stage::kStore);
+    if (step.closes() || step.flags.last()) {
+      if (step.closes()) close_query_gradients(step, piece, d_queries);
+      if (step.flags.last() && last_piece) store_key_gradients(step);
+      // Loading them again frees their registers for those stores.
+      if (kNextStarted) fetch_lses();
+    }
     hw::stamp(hw::Stage::kAdd);
-    if (step.closes()) {
-      const int block_row = step.row_block * B::kRows;
-      const mask::Range rows{block_row + B::piece_row(piece) + warp_in_group() * kWarpRows,
-                             min_of(block_row + B::kRows, params_.size.q_len)};
-      const mask::Range columns{B::piece_column(piece), params_.size.head_dim};
-      if (step.follows()) {
-        hw::wait(shared_.sum_loaded[group()], sums_loaded_);
-        sums_loaded_ ^= 1;
-        const int loaded = rows.empty() ? 0 : columns.size() / 2;
-        TS_UNROLL
-        for (int i = 0; i < d_queries.kSize; i += 4) {
-          const Quad sum = i < loaded ? hw::load_shared<Quad>(quad_at(i)) : Quad{};
-          TS_UNROLL
-          for (int j = 0; j < 4; ++j) d_queries[i + j] += sum[j];
-        }
-        hw::sync_warp();
-      }
-      store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head, rows, columns);
-    }
-    if (step.flags.last() && last_piece) {
-      const mask::Range keys{step.key_tile * B::kKeys + warp_key(), params_.size.kv_len};
-      store(d_values_, 1, params_.d_v, step.batch, step.kv_head, keys,
-            {group_channel(B::kValueChannels), params_.size.value_dim});
-      store(d_keys_, params_.gradient_scale, params_.d_k, step.batch, step.kv_head, keys,
-            {group_channel(B::kKeyChannels), params_.size.head_dim});
-    }
     if (step.adds()) {
+      const hw::SharedAddress slab = lane_slab();
       TS_UNROLL
-      for (int i = 0; i < d_queries.kSize; i += 4) {
-        hw::store_shared(quad_at(i),
+      for (int i = 0; i < Piece::kSize; i += 4) {
+        hw::store_shared(slab + i * kElementPitch,
                          Quad{d_queries[i], d_queries[i + 1], d_queries[i + 2], d_queries[i + 3]});
       }
-      hw::fence_async_shared();
     }
     pieces_.publish_as_warp();
+  }
+
+  // A slab holds a warp's registers, in quads.
+  static constexpr int kElementPitch = hw::kWarpSize * sizeof(float);
+  [[nodiscard]] TS_DEVICE hw::SharedAddress lane_slab() const {
+    return hw::address_of(shared_.slabs[warp_]) + late_lane() * static_cast<int>(sizeof(Quad));
+  }
+
+  TS_DEVICE void close_query_gradients(const BackwardStep& step, int piece, Piece& d_queries) {
+    const int block_row = step.row_block * B::kRows;
+    const mask::Range rows{block_row + B::piece_row(piece) + warp_in_group() * kWarpRows,
+                           min_of(block_row + B::kRows, params_.size.q_len)};
+    const mask::Range columns{B::piece_column(piece), params_.size.head_dim};
+    if (step.follows()) {
+      hw::wait(shared_.sum_loaded[group()], sums_loaded_);
+      sums_loaded_ ^= 1;
+      const int loaded = rows.empty() ? 0 : columns.size() / 2;
+      const hw::SharedAddress slab = lane_slab();
+      TS_UNROLL
+      for (int i = 0; i < Piece::kSize; i += 4) {
+        const Quad sum = i < loaded ? hw::load_shared<Quad>(slab + i * kElementPitch) : Quad{};
+        TS_UNROLL
+        for (int j = 0; j < 4; ++j) d_queries[i + j] += sum[j];
+      }
+      hw::sync_warp();
+      // The sum need never reach memory. Each element of the warp's registers is one line of it.
+      float* const sums =
+          params_.workspace.query_sums(step.batch, step.head, rows.begin, columns.begin);
+      if (late_lane() < loaded) hw::discard_line(sums + late_lane() * hw::kWarpSize);
+    }
+    store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head, rows, columns);
+  }
+
+  TS_DEVICE void store_key_gradients(const BackwardStep& step) {
+    const mask::Range keys{step.key_tile * B::kKeys + warp_key(), params_.size.kv_len};
+    store(d_values_, 1, params_.d_v, step.batch, step.kv_head, keys,
+          {group_channel(B::kValueChannels), params_.size.value_dim});
+    d_values_ = {};
+    store(d_keys_, params_.gradient_scale, params_.d_k, step.batch, step.kv_head, keys,
+          {group_channel(B::kKeyChannels), params_.size.head_dim});
+    d_keys_ = {};
   }
 
   // Stores this warp's rows at the start of `rows` and `columns`, as far as those reach.
   template <int kColumns>
   TS_DEVICE void store(const hw::Accumulator<kColumns>& values, float factor, const Operand& to,
                        int batch, int head, mask::Range rows, mask::Range columns) {
-    store_rows<Element>(values, {factor, factor}, shared_.slabs[warp_], 0,
+    store_rows<Element>(values, {factor, factor}, shared_.slabs[warp_],
                         {to.row<Element>(batch, rows.begin, head) + columns.begin, to.row_stride,
                          rows.end - rows.begin, columns.end - columns.begin});
   }
@@ -303,6 +357,7 @@ class BackwardMath {
   const BackwardParams& params_;
   typename B::SharedMemory& shared_;
   int warp_;
+  hw::RingReader<kQueueDepth> steps_;
   hw::RingReader<B::kKeyStages> keys_;
   hw::RingReader<1> values_;
   hw::RingReader<B::kQueryStages> queries_;
@@ -313,7 +368,9 @@ class BackwardMath {
   TensorCoreTurns<kBackwardGroups, B::kOverlap> turns_;
   int sums_loaded_ = 0;  // the parity of sum_loaded's phase
 
-  KeyBits<B::kRows> hidden_;
+  typename Bits::Source hidden_source_;
+  Bits hidden_;
+  RowValues lses_;
   Scores scores_;                                // [keys, rows]
   Fragments<Element, B::kRows> weights_;         // [keys, rows]
   Fragments<Element, B::kRows> d_scores_;        // [keys, rows]

@@ -10,20 +10,29 @@
 
 namespace tilesieve::attn::sm90 {
 
-// Key tiles that begin at the same rows must follow one another at a distance, or they would wait
-// for their turns. Alternating between several heads gives that distance; the shorter the items,
-// the more heads it takes. This changes no sum.
+// A key tile should reach each row block a step or two after the tile before it: sooner, and it
+// waits for its turn; later, and the rows have left L2. Where each tile begins at earlier rows, as
+// in a causal mask, that comes of itself. Elsewhere, alternating between several heads gives the
+// distance; the shorter the items, the more heads it takes. This changes no sum.
 TS_DEVICE int heads_in_flight(const BackwardParams& params) {
-  // With about 128 blocks at work, this puts two steps between a head's key tiles.
-  constexpr int kStepsPerRound = 256;
+  // With about 128 blocks at work, a round of 128 steps puts one step between a head's key tiles.
+  constexpr int kLevelRound = 200;
+  constexpr int kStaggeredRound = 32;
   const mask::Plan& plan = params.plan;
-  const int tiles = plan.key_tile_count();
+  // Each lane looks at one pair of neighbours.
+  const int tile = static_cast<int>(std::int64_t{plan.key_tile_count() - 1} *
+                                    (2 * hw::lane_index() + 1) / (2 * hw::kWarpSize));
+  const mask::Range rows = plan.bounds_of(0, tile).seen_by;
+  const mask::Range before = plan.bounds_of(0, min_of(tile + 1, plan.key_tile_count() - 1)).seen_by;
+  const bool level = hw::count_bits(hw::ballot(before.begin <= rows.begin)) > hw::kWarpSize / 2;
+
   const int row_blocks =
       plan.has_mask() ? static_cast<int>(static_cast<float>(hw::load_constant(plan.live_tiles)) *
-                                         hw::reciprocal(static_cast<float>(tiles)))
-                      : plan.bounds_of(0, tiles / 2).seen_by.size() / plan.tile.rows;
+                                         hw::reciprocal(static_cast<float>(plan.key_tile_count())))
+                      : hw::shuffle(rows.size(), hw::kWarpSize / 2) / plan.tile.rows;
   const int steps = max_of(row_blocks, 1) * params.size.group_size();
-  return min_of(ceil_div(kStepsPerRound, steps), params.size.batch * params.size.kv_heads);
+  return min_of(ceil_div(level ? kLevelRound : kStaggeredRound, steps),
+                params.size.batch * params.size.kv_heads);
 }
 
 struct KeyItem {
@@ -73,7 +82,7 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
   const mask::Plan& plan = params.plan;
   const int group = params.size.group_size();
   const int together = heads_in_flight(params);
-  StepWriter queue(shared.queue);
+  QueueWriter queue(shared.queue);
   for (;;) {
     const int ticket = claim_ticket(params.workspace.tickets());
     if (ticket >= params.items) break;
@@ -93,7 +102,8 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
       const int slice = plan.slice_of(item.batch, head, params.size.heads);
       const auto kind = index < count ? plan.classify(slice, plan.rows_of(row_block), item.key_tile)
                                       : mask::TileClass::kEmpty;
-      const auto flags = StepFlags::of(index == 0, index == count - 1, kind);
+      const auto flags =
+          StepFlags::of(index == 0, index == count - 1, kind != mask::TileClass::kWhole);
       BackwardStep step{flags, item.batch, head, row_block, item.kv_head, item.key_tile, slice, 0};
       if (kind == mask::TileClass::kEmpty) {
         step.flags.bits |= BackwardStep::kNoShare;
@@ -106,11 +116,12 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
           prefetch_tile<typename B::DOutTile>(params.d_out_map, rows_at);
         }
       }
-      queue.push(step, kind);
+      // An item's first and last steps stay even if empty: they start its sums and store them.
+      queue.push(step, kind != mask::TileClass::kEmpty || flags.first() || flags.last());
     }
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
-  queue.stop();
+  queue.push({.flags = {StepFlags::kStop}}, hw::lane_index() == 0);
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -63,11 +63,13 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .maps = {map_q<typename F::QueryTile>(problem, division.pack_shift),
                F::ScoreProduct::map_keys(problem, quantised),
                F::OutputProduct::map_values(problem, quantised)},
+      .out_map = map_operand<SentPanel<typename F::Element>>(
+          merges ? partial.out : problem.out, size.batch * division.splits,
+          size.q_len << division.pack_shift, size.heads, size.value_dim),
       .plan = plan,
       .size = size,
       .scale = ScoreScale::of(problem),
       .division = division,
-      .out = merges ? partial.out : problem.out,
       .lse = merges ? partial.lse
                     : Operand{problem.lse, std::int64_t{size.heads} * size.q_len, 1, size.q_len},
       .sinks = merges ? nullptr : problem.sinks,

@@ -3,7 +3,7 @@
 
 #include "attention/sm90/forward_params.cuh"
 #include "attention/sm90/forward_products.cuh"
-#include "attention/sm90/store_rows.cuh"
+#include "attention/sm90/send_rows.cuh"
 #include "attention/sm90/tile_bits.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"
@@ -27,7 +27,7 @@ struct Forward {
   static constexpr int kKeyStages = kShape.key_stages;
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
-  static constexpr bool kWaitsLate = kShape.waits_late;
+  static constexpr int kEarlyKeys = kShape.early_keys;
 
   // The warpgroups share what they were launched with: 512 registers a thread, less rounding.
   static constexpr int kSupportRegisters = kShape.support_registers;
@@ -44,11 +44,12 @@ struct Forward {
     QueryTile queries[kQueryStages];
     KeyTile keys[kKeyStages];
     ValueTile values[kKeyStages];
-    hw::Tile<Element, kRows, kStagedColumns> staging;
+    SentPanel<Element> staging[kMathWarps]
+                              [min_of(kShape.value_dim / kStagedColumns, kShape.sent_panels)];
     Bits bits[kBitStages];
     typename OutputProduct::Scratch output_scratch;
 
-    StepQueue<ForwardStep> queue;
+    RunQueue queue;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<kKeyStages> value_ring;

@@ -26,47 +26,51 @@ class ForwardMath {
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps weigh the next step's scores, even if those are another item's.
   TS_DEVICE void run() {
-    StepReader queue(shared_.queue);
+    ForwardSteps<Readers::kWarp> steps(shared_.queue);
     const TensorCoreTurns<F::kMathGroups> turns(group());
 
-    ForwardStep step = queue.pop_as_warp();
-    await_operands(step);
-    start_scores();
+    ForwardStep step = steps.next();
+    await_queries(step);
+    keys_.wait_filled();
+    start_scores(step);
+    fetch_bits(step.flags);
     hw::wgmma_wait<0>();
-    weigh_scores(step);
-    output_.take_weights(scores_);
+    begin_weights(step.flags);
+    finish_weights();
 
-    for (ForwardStep next = queue.pop_as_warp(); !next.flags.stop(); next = queue.pop_as_warp()) {
-      await_operands(next);
+    for (ForwardStep next = steps.next(); !next.flags.stop();) {
+      await_queries(next);
+      keys_.wait_filled_with(values_);
       turns.take();
-      start_scores();
+      start_scores(next);
       start_output(step.flags);
       turns.pass();
+      fetch_bits(next.flags);
       if (step.flags.last()) finish_softmax(step);
 
       hw::wgmma_wait<1>();
-      const bool shifted = weigh_scores(next);
-
-      // Ends the basic block: ptxas would move the wait for PV up, above the exponentials.
-      // Survives "skip wait": it only steers the compiler, and the next pop waits again.
-      if (F::kWaitsLate) queue.await();
+      const bool shifted = begin_weights(next.flags);
+      // Its branch ends the basic block, or ptxas would move the wait above the exponentials.
+      const ForwardStep after = steps.next();
       hw::wgmma_wait<0>();
       release_values();
-      output_.take_weights(scores_);
+      finish_weights();
       if (step.flags.last()) {
         store_output(step);
       } else {
-        hw::stamp(hw::Stage::kRescale);
         output_.carry_on(shifted, correction_);
       }
       step = next;
+      next = after;
     }
 
+    values_.wait_filled();
     start_output(step.flags);
     finish_softmax(step);
     hw::wgmma_wait<0>();
     release_values();
     store_output(step);
+    await_sent_rows();
   }
 
  private:
@@ -75,7 +79,7 @@ class ForwardMath {
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
 
-  TS_DEVICE void await_operands(const ForwardStep& step) {
+  TS_DEVICE void await_queries(const ForwardStep& step) {
     hw::stamp(hw::Stage::kWaitForOperands);
     if (step.flags.first()) {
       const auto& tile = shared_.queries[queries_.wait_filled()];
@@ -84,40 +88,51 @@ class ForwardMath {
         queries_.release_as_warp();
       }
     }
-    keys_.wait_filled();
   }
 
   // scores = Q K^T
-  TS_DEVICE void start_scores() {
+  TS_DEVICE void start_scores(const ForwardStep& step) {
     hw::stamp(hw::Stage::kQk);
     const auto& keys = shared_.keys[keys_.stage()];
     if constexpr (F::kQueriesInRegisters) {
-      score_product_.start(scores_, keys);
+      score_product_.start(scores_, keys, step.key_tile);
     } else {
       score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
     }
   }
 
-  // Returns whether the output needs `correction_`.
-  TS_DEVICE bool weigh_scores(const ForwardStep& step) {
+  TS_DEVICE void fetch_bits(StepFlags flags) {
+    if (!flags.partial()) return;
+    hw::stamp(hw::Stage::kWaitForMask);
+    held_bits_ = shared_.bits[bits_.wait_filled()].load(warp_);
+    bits_.release_as_warp();
+    hw::stamp(hw::Stage::kQk);
+  }
+
+  // As much as fits beside the last step's PV. Returns whether the output needs `correction_`.
+  TS_DEVICE bool begin_weights(StepFlags flags) {
     hw::stamp(hw::Stage::kSoftmax);
     keys_.release_after_wgmma();
-    if (!F::kQueriesInRegisters && step.flags.last()) queries_.release_after_wgmma();
-    const Exponent exponent = score_product_.finish(params_, step, scores_);
-    if (step.flags.partial()) {
-      const auto held = shared_.bits[bits_.wait_filled()].load(warp_);
-      F::Bits::hide(scores_, held);
-      bits_.release_as_warp();
-    }
-    const bool shifted = softmax_.weigh(scores_, exponent, output_.weight_range(), correction_);
+    if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
+    exponent_ = score_product_.finish(params_, scores_);
+    if (flags.partial()) F::Bits::hide(scores_, held_bits_, warp_);
+    const bool shifted =
+        softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
+    softmax_.template weigh<0, F::kEarlyKeys>(scores_, exponent_);
     hw::pin(scores_);
     return shifted;
+  }
+
+  // With PV done, weights are rounded into its registers between the remaining exponentials.
+  TS_DEVICE void finish_weights() {
+    softmax_.template weigh<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
+    output_.take_weights(scores_);
   }
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
     hw::stamp(hw::Stage::kPv);
-    output_.start(shared_.values[values_.wait_filled()], flags.first());
+    output_.start(shared_.values[values_.stage()], flags.first());
   }
 
   TS_DEVICE void release_values() {
@@ -142,11 +157,9 @@ class ForwardMath {
 
   TS_DEVICE void store_output(const ForwardStep& step) {
     hw::stamp(hw::Stage::kStore);
-    const Operand& out = params_.out;
-    store_rows<Element>(output_.finish(params_, step, totals_.sum), totals_.normaliser,
-                        shared_.staging, first_row(),
-                        {out.row<Element>(step.out_batch, step.first_row + first_row(), step.head),
-                         out.row_stride, step.row_count - first_row(), params_.size.value_dim});
+    send_rows<Element>(output_.finish(params_, step, totals_.sum), totals_.normaliser,
+                       shared_.staging[warp_], params_.out_map,
+                       corner(step.out_batch, step.first_row + first_row(), step.head));
   }
 
   const ForwardParams& params_;
@@ -160,6 +173,8 @@ class ForwardMath {
   typename F::ScoreProduct score_product_;
   hw::Accumulator<F::kKeys> scores_;  // [rows, keys]; then their weights
   typename F::OutputProduct output_;
+  typename F::Bits::Held held_bits_{};
+  Exponent exponent_{};
   RunningSoftmax softmax_;
   RowPair correction_{};
   RunningSoftmax::Totals totals_{};

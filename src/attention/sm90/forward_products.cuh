@@ -19,11 +19,6 @@ class NativeScores {
     return map_k<KeyTile>(problem);
   }
 
-  static TS_DEVICE float key_scale(const ForwardParams&, int /*batch*/, int /*kv_head*/,
-                                   int /*tile*/) {
-    return 1;
-  }
-
   // Takes the warp's rows into registers.
   template <class QueryTile>
   TS_DEVICE void hold_queries(const ForwardParams&, const ForwardStep&, const QueryTile& tile,
@@ -38,7 +33,7 @@ class NativeScores {
   }
 
   // On the queries in registers.
-  TS_DEVICE void start(Scores& scores, const KeyTile& keys) {
+  TS_DEVICE void start(Scores& scores, const KeyTile& keys, int /*key_tile*/) {
     hw::pin(queries_);
     hw::start_product<kSteps>(scores, queries_, keys.rows_from(0), false);
   }
@@ -51,7 +46,7 @@ class NativeScores {
   }
 
   // After the wait for the product. Returns how `scores` become weights.
-  TS_DEVICE Exponent finish(const ForwardParams& params, const ForwardStep&, Scores& scores) const {
+  TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) const {
     hw::pin(scores);
     if (params.scale.capped) params.scale.cap(scores);
     return {{params.scale.to_exponent, params.scale.to_exponent}};
@@ -76,7 +71,7 @@ class NativeOutput {
   }
 
   static TS_DEVICE hw::Coordinates<4> corner_of(const ForwardParams&, const ForwardStep& step) {
-    return corner(step.batch, step.first_key, step.kv_head);
+    return corner(step.batch, step.key_tile * kShape.keys, step.kv_head);
   }
 
   // Such weights still fit fp16.

@@ -45,11 +45,11 @@ TS_DEVICE hw::Coordinates<4> query_corner(const ForwardParams& params, int batch
                                   : corner(batch, row, head);
 }
 
-// Claims work items, and queues a step for each of their live tiles. A lane classifies a tile.
+// Claims work items, and queues their live tiles. A lane classifies a tile.
 template <class F>
 TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::SharedMemory& shared) {
   const mask::Plan& plan = params.plan;
-  StepWriter queue(shared.queue);
+  QueueWriter queue(shared.queue);
   for (int ticket = hw::block_index(); ticket < params.items;) {
     const auto [batch, head, rank, split] = item_of(params, ticket);
     const int kv_head = head / params.size.group_size();
@@ -60,29 +60,32 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
                                            query_corner(params, batch, rows.begin, head));
     }
     const mask::Range tiles = key_tiles_of(params, live_span, split);
+    const RowWork work{.batch = batch,
+                       .head = head,
+                       .first_row = rows.begin,
+                       .row_count = rows.size() << params.division.pack_shift,
+                       .out_batch = batch * params.division.splits + split,
+                       .mask_slice = slice,
+                       .kv_head = kv_head};
 
     for (int base = tiles.begin; base < tiles.end; base += hw::kWarpSize) {
       const int tile = base + hw::lane_index();
       const auto kind = tile < min_of(tiles.end, live_span.end) ? plan.classify(slice, rows, tile)
                                                                 : mask::TileClass::kEmpty;
-      const auto flags = StepFlags::of(tile == tiles.begin, tile == tiles.end - 1, kind);
-      queue.push({.flags = flags,
-                  .batch = batch,
-                  .head = head,
-                  .first_row = rows.begin,
-                  .row_count = rows.size() << params.division.pack_shift,
-                  .out_batch = batch * params.division.splits + split,
-                  .first_key = tile * F::kKeys,
-                  .mask_slice = slice,
-                  .kv_head = kv_head,
-                  .key_scale = F::ScoreProduct::key_scale(params, batch, kv_head, tile)},
-                 kind);
+      // An item's first and last steps stay even if empty: they start its sums and store them.
+      const bool live =
+          kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
+      const TileRun run{
+          StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end, false),
+          hw::ballot(live), hw::ballot(kind != mask::TileClass::kWhole), base, work};
+      // Survives "skip sync_warp": the lane that writes a run also arrives.
+      queue.push(run, run.live != 0 && hw::lane_index() == 0);
     }
     if (params.items <= hw::block_count()) break;
     ticket = hw::block_count() + claim_ticket(params.tickets);
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
-  queue.stop();
+  queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
 }
 
 // Keeps the rings full, in the order in which the math warps ask: a step's keys come before the
@@ -90,26 +93,28 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
 template <class F>
 TS_DEVICE void load_row_block_operands(const ForwardParams& params,
                                        typename F::SharedMemory& shared) {
-  StepReader queue(shared.queue);
+  ForwardSteps<Readers::kThread> steps(shared.queue);
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
   const auto load_keys = [&](const ForwardStep& step) {
-    refill(keys, shared.keys, params.maps.k, corner(step.batch, step.first_key, step.kv_head));
+    refill(keys, shared.keys, params.maps.k,
+           corner(step.batch, step.key_tile * F::kKeys, step.kv_head));
   };
-  const auto load_queries = [&](const ForwardStep& step) {
+  const auto load_queries = [&](const ForwardStep& step, bool again = true) {
     refill(queries, shared.queries, params.maps.q,
-           query_corner(params, step.batch, step.first_row, step.head));
+           query_corner(params, step.batch, step.first_row, step.head),
+           F::kQueriesInRegisters && again);
   };
   // A lone stage of queries is busy until the last scores of the item before: it must not hold
   // up the other loads.
   constexpr bool kQueriesFirst = F::kQueryStages > 1 || F::kQueriesInRegisters;
 
-  ForwardStep step = queue.pop();
-  load_queries(step);
+  ForwardStep step = steps.next();
+  load_queries(step, false);
   load_keys(step);
   while (!step.flags.stop()) {
-    const ForwardStep next = queue.pop();
+    const ForwardStep next = steps.next();
     if (!next.flags.stop()) load_keys(next);
     if (kQueriesFirst && next.flags.first()) load_queries(next);
     refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step));
@@ -123,18 +128,21 @@ template <class F>
 TS_DEVICE void make_tile_bits(const ForwardParams& params, typename F::SharedMemory& shared,
                               int thread) {
   using Bits = typename F::Bits;
-  StepReader queue(shared.queue);
+  ForwardSteps<Readers::kWarp> steps(shared.queue);
   hw::RingWriter ring(shared.bit_ring);
-  for (ForwardStep step = queue.pop_as_warp(); !step.flags.stop(); step = queue.pop_as_warp()) {
+  for (ForwardStep step = steps.next(); !step.flags.stop(); step = steps.next()) {
     if (!step.flags.partial()) continue;
+    hw::stamp(hw::Stage::kWaitForReaders);
     Bits& bits = shared.bits[ring.acquire()];
+    hw::stamp(hw::Stage::kMask);
     TS_NO_UNROLL
     for (int maker = thread; maker < Bits::kPatches * Bits::kMakersPerPatch;
          maker += F::kMaskWarps * hw::kWarpSize) {
-      bits.store(maker, Bits::make(params.plan, step.mask_slice, step.first_row, step.first_key,
-                                   params.division.pack_shift, maker));
+      bits.store(maker, Bits::make(params.plan, step.mask_slice, step.first_row,
+                                   step.key_tile * F::kKeys, params.division.pack_shift, maker));
     }
     ring.publish_as_warp();
+    hw::stamp(hw::Stage::kWaitForStep);
   }
 }
 

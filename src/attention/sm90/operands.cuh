@@ -99,14 +99,16 @@ TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
   }
 }
 
-// Loads the next stage of a ring of tiles, once its readers have released it.
+// Loads the next stage of a ring of tiles, once its readers have released it. If they read it with
+// ordinary loads, those need a fence.
 template <class Tile, int kDepth>
 TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const hw::TensorMap& map,
-                      hw::Coordinates<4> at, hw::Site site = {}) {
+                      hw::Coordinates<4> at, bool after_loads = false, hw::Site site = {}) {
   hw::stamp(hw::Stage::kWaitForReaders);
-  Tile& tile = tiles[ring.acquire(site)];
+  const int stage = ring.acquire(site);
   hw::stamp(hw::Stage::kLoad);
-  hw::load_tile(tile, map, at, ring.expect(Tile::kBytes, site), site);
+  if (after_loads) hw::fence_async_shared();
+  hw::load_tile(tiles[stage], map, at, ring.expect(Tile::kBytes, site), site);
 }
 
 // Tickets are 32-bit, and every block draws one past the last.

@@ -24,6 +24,20 @@ TS_DEVICE void scale_rows(hw::Accumulator<kColumns>& values, const RowPair& fact
   for (int i = 0; i < values.kSize; ++i) values[i] *= factors[row_of_element(i)];
 }
 
+// In eight chains: with fewer, each maximum would wait for the one before it.
+template <int kColumns>
+TS_DEVICE RowPair row_maxima(const hw::Accumulator<kColumns>& values) {
+  hw::Array<float, 8> chains;
+  TS_UNROLL
+  for (int i = 0; i < values.kSize; ++i) {
+    chains[i % 8] = i < 8 ? values[i] : hw::max(chains[i % 8], values[i]);
+  }
+  const auto of_row = [&](int i) {
+    return hw::max(hw::max(chains[i], chains[i + 1]), hw::max(chains[i + 4], chains[i + 5]));
+  };
+  return {of_row(0), of_row(2)};
+}
+
 // A score's weight is 2^(factor * score + offset). Factors are positive.
 struct Exponent {
   RowPair factor;
@@ -50,19 +64,15 @@ class RunningSoftmax {
     sum_ = {0, 0};
   }
 
-  // Replaces scores by their weights. Returns whether the warp changed its shifts, in which case
-  // all that was summed with earlier weights must be multiplied by `correction`.
+  // Comes before `weigh`. Returns whether the warp changed its shifts, in which case all that was
+  // summed with earlier weights must be multiplied by `correction`.
   template <int kColumns>
-  TS_DEVICE bool weigh(hw::Accumulator<kColumns>& scores, const Exponent& exponent,
-                       WeightRange range, RowPair& correction) {
+  TS_DEVICE bool follow_maximum(const hw::Accumulator<kColumns>& scores, const Exponent& exponent,
+                                WeightRange range, RowPair& correction) {
     const auto exponent_of = [&](float score, int row) {
       return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
     };
-    RowPair largest{scores[0], scores[2]};
-    TS_UNROLL
-    for (int i = 1; i < scores.kSize; ++i) {
-      if (i != 2) largest[row_of_element(i)] = hw::max(largest[row_of_element(i)], scores[i]);
-    }
+    const RowPair largest = row_maxima(scores);
     const bool shifted = hw::warp_any(
         hw::max(exponent_of(largest[0], 0), exponent_of(largest[1], 1)) > range.highest);
     if (shifted) {
@@ -77,13 +87,19 @@ class RunningSoftmax {
         shift_[row] = shift;
       }
     }
+    return shifted;
+  }
+
+  // Replaces the scores of the columns from kBegin to kEnd by their weights.
+  template <int kBegin, int kEnd, int kColumns>
+  TS_DEVICE void weigh(hw::Accumulator<kColumns>& scores, const Exponent& exponent) {
     TS_UNROLL
-    for (int i = 0; i < scores.kSize; ++i) {
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) {
       const int row = row_of_element(i);
-      scores[i] = hw::exp2(exponent_of(scores[i], row));
+      scores[i] =
+          hw::exp2(hw::fma(scores[i], exponent.factor[row], exponent.offset[row] - shift_[row]));
       sum_[row] += scores[i];
     }
-    return shifted;
   }
 
   // `sink` is one more logit with no value; -inf for none.

@@ -1,5 +1,5 @@
 // A block's scheduler warp turns the plan into steps, one a live tile, and every other role follows
-// them. It runs a few steps ahead, so that no role waits for a ticket or for the plan.
+// them. It runs ahead, so that no role waits for a ticket or for the plan.
 #pragma once
 
 #include <cstdint>
@@ -20,9 +20,8 @@ struct StepFlags {
 
   std::uint32_t bits;
 
-  static TS_DEVICE StepFlags of(bool first, bool last, mask::TileClass kind) {
-    return {(first ? kFirst : 0) | (last ? kLast : 0) |
-            (kind == mask::TileClass::kWhole ? 0 : kPartial)};
+  static TS_DEVICE StepFlags of(bool first, bool last, bool partial) {
+    return {(first ? kFirst : 0) | (last ? kLast : 0) | (partial ? kPartial : 0)};
   }
   [[nodiscard]] TS_DEVICE bool first() const { return (bits & kFirst) != 0; }
   [[nodiscard]] TS_DEVICE bool last() const { return (bits & kLast) != 0; }
@@ -30,74 +29,54 @@ struct StepFlags {
   [[nodiscard]] TS_DEVICE bool stop() const { return (bits & kStop) != 0; }
 };
 
-template <class Step>
-struct StepQueue {
-  static constexpr int kDepth = 8;
-  hw::Shared<Step> steps[kDepth];
+template <class Entry, int kEntries>
+struct Queue {
+  static constexpr int kDepth = kEntries;
+  hw::Shared<Entry> entries[kDepth];
   hw::Ring<kDepth> ring;
 };
 
-// For a whole warp, whose lanes each prepared one step.
-template <class Step>
-class StepWriter {
+// For a whole warp.
+template <class Entry, int kDepth>
+class QueueWriter {
  public:
-  TS_DEVICE explicit StepWriter(StepQueue<Step>& queue) : queue_(queue), writer_(queue.ring) {}
+  TS_DEVICE explicit QueueWriter(Queue<Entry, kDepth>& queue)
+      : queue_(queue), writer_(queue.ring) {}
 
-  // Queues the lanes' steps from the lowest lane up, leaving out those whose tile is empty. An
-  // item's first and last steps stay even so: they start its sums and store them.
-  TS_DEVICE void push(const Step& step, mask::TileClass kind, hw::Site site = {}) {
-    const bool live = kind != mask::TileClass::kEmpty || step.flags.first() || step.flags.last();
-    for (std::uint32_t lanes = hw::ballot(live); lanes != 0; lanes &= lanes - 1) {
+  // Queues the entries of the lanes that want it, from the lowest lane up.
+  TS_DEVICE void push(const Entry& entry, bool wanted, hw::Site site = {}) {
+    for (std::uint32_t lanes = hw::ballot(wanted); lanes != 0; lanes &= lanes - 1) {
+      hw::stamp(hw::Stage::kWaitForReaders);
       const int stage = writer_.acquire(site);
+      hw::stamp(hw::Stage::kSchedule);
       if (hw::lane_index() == hw::lowest_bit(lanes)) {
-        hw::store_shared(hw::address_of(queue_.steps[stage]), step, site);
+        hw::store_shared(hw::address_of(queue_.entries[stage]), entry, site);
       }
       writer_.publish_as_warp(site);
     }
   }
 
-  TS_DEVICE void stop(hw::Site site = {}) {
-    Step step{};
-    step.flags = {StepFlags::kStop};
-    push(step, hw::lane_index() == 0 ? mask::TileClass::kWhole : mask::TileClass::kEmpty, site);
-  }
-
  private:
-  StepQueue<Step>& queue_;
-  hw::RingWriter<StepQueue<Step>::kDepth> writer_;
+  Queue<Entry, kDepth>& queue_;
+  hw::RingWriter<kDepth> writer_;
 };
 
-template <class Step>
-class StepReader {
- public:
-  TS_DEVICE explicit StepReader(StepQueue<Step>& queue) : queue_(queue), reader_(queue.ring) {}
+// Who reads together: a role of one thread, or each warp of a role.
+enum class Readers : std::uint8_t { kThread, kWarp };
 
-  // For a role of one thread.
-  TS_DEVICE Step pop(hw::Site site = {}) {
-    const Step step = read(site);
-    reader_.release(site);
-    return step;
+template <Readers kReaders, class Entry, int kDepth>
+TS_DEVICE Entry pop(const Queue<Entry, kDepth>& queue, hw::RingReader<kDepth>& reader,
+                    hw::Site site = {}) {
+  hw::stamp(hw::Stage::kWaitForStep);
+  const auto entry =
+      hw::load_shared<Entry>(hw::address_of(queue.entries[reader.wait_filled(site)]), site);
+  if constexpr (kReaders == Readers::kWarp) {
+    reader.release_as_warp(site);
+  } else {
+    reader.release(site);
   }
-
-  TS_DEVICE Step pop_as_warp(hw::Site site = {}) {
-    Step step = read(site);
-    step.flags.bits = hw::uniform(step.flags.bits);
-    reader_.release_as_warp(site);
-    return step;
-  }
-
-  // Until the next step is queued.
-  TS_DEVICE void await(hw::Site site = {}) { reader_.wait_filled(site); }
-
- private:
-  TS_DEVICE Step read(hw::Site site) {
-    hw::stamp(hw::Stage::kWaitForStep);
-    return hw::load_shared<Step>(hw::address_of(queue_.steps[reader_.wait_filled(site)]), site);
-  }
-
-  StepQueue<Step>& queue_;
-  hw::RingReader<StepQueue<Step>::kDepth> reader_;
-};
+  return entry;
+}
 
 // The next number from a counter that all blocks share, for the whole warp.
 TS_DEVICE int claim_ticket(int* counter) {

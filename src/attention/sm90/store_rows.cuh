@@ -31,38 +31,56 @@ TS_DEVICE void store_fragment(Tile& tile, int first_row, int first_column,
   hw::store_matrices(tile.at(first_row + lane % 16, first_column + lane / 16 * 8), words, site);
 }
 
-// Uses 16 rows of `staging`, from `staging_row`.
+// Scales and rounds the 64 columns from `first`, into the 16 rows of `staging` from `row`.
+template <class Element, int kColumns, class Staging>
+TS_DEVICE void stage_panel(const hw::Accumulator<kColumns>& values, const RowPair& factors,
+                           int first, Staging& staging, int lane, int row = 0) {
+  TS_UNROLL
+  for (int column = 0; column < kStagedColumns; column += 16) {
+    hw::Array<std::uint32_t, 4> words;
+    TS_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const int i = (first + column) / 2 + 2 * word;
+      const float factor = factors[row_of_element(i)];
+      words[word] = hw::pack<Element>(values[i] * factor, values[i + 1] * factor);
+    }
+    store_fragment(staging, row, column, words, lane);
+  }
+}
+
+// `staging` is the warp's own, with 16 rows for each panel that is under way at once.
 template <class Element, int kColumns, class Staging>
 TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair& factors,
-                          Staging& staging, int staging_row, const RowsTarget<Element>& target) {
-  static_assert(kColumns % kStagedColumns == 0 && Staging::kColumns >= kStagedColumns);
+                          Staging& staging, const RowsTarget<Element>& target) {
+  static_assert(kColumns % kStagedColumns == 0 && Staging::kColumns == kStagedColumns);
+  constexpr int kAtOnce = Staging::kRows / kWarpRows * kStagedColumns;
   const int lane = late_lane();
   const int lane_row = lane / 8;
   const int lane_column = lane % 8 * 8;
   Element* const lane_target = target.first + lane_row * target.stride + lane_column;
 
   TS_UNROLL
-  for (int first = 0; first < kColumns; first += kStagedColumns) {
+  for (int first = 0; first < kColumns; first += kAtOnce) {
+    const int panels = min_of(kAtOnce, kColumns - first) / kStagedColumns;
     TS_UNROLL
-    for (int column = 0; column < kStagedColumns; column += 16) {
-      hw::Array<std::uint32_t, 4> words;
-      TS_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        const int i = (first + column) / 2 + 2 * word;
-        const float factor = factors[row_of_element(i)];
-        words[word] = hw::pack<Element>(values[i] * factor, values[i + 1] * factor);
-      }
-      store_fragment(staging, staging_row, column, words, lane);
+    for (int panel = 0; panel < panels; ++panel) {
+      stage_panel<Element>(values, factors, first + panel * kStagedColumns, staging, lane,
+                           panel * kWarpRows);
+    }
+    hw::sync_warp();
+    hw::Array<Chunk, Staging::kRows / 4> chunks;
+    TS_UNROLL
+    for (int i = 0; i < 4 * panels; ++i) {
+      chunks[i] = hw::load_shared<Chunk>(staging.at(4 * i + lane_row, lane_column));
     }
     hw::sync_warp();
     TS_UNROLL
-    for (int row = 0; row < kWarpRows; row += 4) {
-      const auto chunk =
-          hw::load_shared<Chunk>(staging.at(staging_row + row + lane_row, lane_column));
-      hw::store_global_if(row + lane_row < target.rows && first + lane_column < target.columns,
-                          lane_target + row * target.stride + first, chunk);
+    for (int i = 0; i < 4 * panels; ++i) {
+      const int row = i % 4 * 4;
+      const int column = first + i / 4 * kStagedColumns;
+      hw::store_global_if(row + lane_row < target.rows && column + lane_column < target.columns,
+                          lane_target + row * target.stride + column, chunks[i]);
     }
-    hw::sync_warp();
   }
 }
 

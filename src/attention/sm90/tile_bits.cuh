@@ -52,17 +52,17 @@ class TileBits {
   static constexpr int kPatchesAcross = kKeys / kSide;
   static constexpr int kPatches = kPatchesDown * kPatchesAcross;
   static constexpr int kMakersPerPatch = 4;
-  static_assert(kRows % kSide == 0 && kKeys % kSide == 0);
+  static_assert(kRows % kSide == 0 && kKeys % kSide == 0 && kPatchesAcross <= 4);
 
   using Words = hw::Array<std::uint32_t, 8>;
-  using Held = hw::Array<std::uint32_t, kPatchesAcross>;
+  using Held = hw::Vector<std::uint32_t, 4>;  // a word of each patch in a row of patches
 
   // Each maker serves the eight math lanes that hold the same eight keys.
   static TS_DEVICE Words make(const mask::Plan& plan, int slice, int first_row, int first_key,
                               int pack_shift, int maker) {
     const int patch = maker / kMakersPerPatch;
-    const int row = first_row + patch % kPatchesDown * kSide;
-    const int key = first_key + patch / kPatchesDown * kSide + maker % kMakersPerPatch * 2;
+    const int row = first_row + patch / kPatchesAcross * kSide;
+    const int key = first_key + patch % kPatchesAcross * kSide + maker % kMakersPerPatch * 2;
     const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
     Words words;
     if (plan.has_cells()) {
@@ -80,31 +80,36 @@ class TileBits {
   }
 
   TS_DEVICE void store(int maker, const Words& words, hw::Site site = {}) {
+    const int patch = maker / kMakersPerPatch;
     TS_UNROLL
     for (int quad = 0; quad < 8; ++quad) {
-      hw::store_shared(word(maker / kMakersPerPatch, quad * 4 + maker % kMakersPerPatch),
+      const int lane = quad * 4 + maker % kMakersPerPatch;
+      hw::store_shared(held_by(patch / kPatchesAcross, lane) + patch % kPatchesAcross * 4,
                        words[quad], site);
     }
   }
 
-  // The bits of the math warp that holds rows 16 * warp and on.
+  // For the math warp that holds rows 16 * warp and on.
   [[nodiscard]] TS_DEVICE Held load(int warp, hw::Site site = {}) const {
-    Held held;
+    Held held{};
+    const hw::SharedAddress at = held_by(warp / 2, hw::lane_index());
+    if constexpr (kPatchesAcross == 4) return hw::load_shared<Held>(at, site);
     TS_UNROLL
     for (int across = 0; across < kPatchesAcross; ++across) {
-      const hw::SharedAddress at = word(across * kPatchesDown + warp / 2, hw::lane_index());
-      held[across] = hw::load_shared<std::uint16_t>(at + warp % 2 * 2, site);
+      held[across] = hw::load_shared<std::uint32_t>(at + 4 * across, site);
     }
     return held;
   }
 
-  static TS_DEVICE void hide(hw::Accumulator<kKeys>& scores, const Held& held) {
+  static TS_DEVICE void hide(hw::Accumulator<kKeys>& scores, const Held& held, int warp) {
     TS_UNROLL
     for (int across = 0; across < kPatchesAcross; ++across) {
+      // Opaque, or the compiler would shift each bit's mask instead.
+      const std::uint32_t half = hw::opaque(held[across] >> warp % 2 * 16);
       TS_UNROLL
       for (int bit = 0; bit < 16; ++bit) {
         const int i = 16 * across + bit % 8 / 2 * 4 + bit / 8 * 2 + bit % 2;
-        if ((held[across] & 1U << bit) != 0) scores[i] = -kInfinity;
+        if ((half & 1U << bit) != 0) scores[i] = -kInfinity;
       }
     }
   }
@@ -141,44 +146,78 @@ class TileBits {
     }
   }
 
-  // Quads trade places by patch, so that the makers of eight patches store to different banks.
-  [[nodiscard]] TS_DEVICE hw::SharedAddress word(int patch, int lane) const {
-    return hw::address_of(words_) + 4 * (patch * hw::kWarpSize + (lane ^ patch % 8 * 4));
+  // Quads trade places in odd rows of patches, so that a warp of makers stores to all banks.
+  [[nodiscard]] TS_DEVICE hw::SharedAddress held_by(int down, int lane) const {
+    return hw::address_of(held_[down][lane ^ down % 2 * 4]);
   }
 
-  hw::Shared<std::uint32_t> words_[kPatches * hw::kWarpSize];
+  hw::Shared<Held> held_[kPatchesDown][hw::kWarpSize];
 };
 
 // The same for a transposed tile, where a thread holds only two keys and makes its own bits.
 template <int kRows>
 class KeyBits {
+  // A piece must not cross from one word of a bitmap to the next.
+  static constexpr int kPiece = kRows % mask::kWordRows == 0 ? mask::kWordRows : kWarpRows;
+  static constexpr int kSourceWords = 4;
+  static_assert(kRows / kPiece <= kSourceWords);
+
  public:
-  // `first_row` is a multiple of kRows, and `first_key` is that of the warp.
-  static TS_DEVICE KeyBits make(const mask::Plan& plan, int slice, int first_row, int first_key) {
-    const int lane = late_lane();
-    const auto key_at = [&](int k) { return first_key + lane / 4 + 8 * k; };
-    KeyBits bits{};
-    // Takes `count` rows from the tile's row `top` on. Of every eight, the lane holds two.
-    const auto keep = [&](int top, int count, int k, std::uint32_t hidden) {
-      const std::uint32_t held = (hidden & 0x03030303U >> (32 - count)) << top % 32;
-      bits.words_[top / 64] |= held << (top / 32 % 2 * 4 + k * 2);
-    };
-    const int row = first_row + lane % 4 * 2;
+  // What the bits are made from: two keys' intervals, or pieces of their bitmaps.
+  using Source = hw::Array<std::uint32_t, 2 * kSourceWords>;
+
+  // Nothing here waits for a load. `first_row` is a multiple of kRows; `first_key` is the warp's.
+  static TS_DEVICE Source fetch(const mask::Plan& plan, int slice, int first_row, int first_key) {
+    const int key = first_key + late_lane() / 4;
+    Source source{};
     if (plan.has_cells()) {
-      // A piece must not cross from one word of a bitmap to the next.
-      constexpr int kPiece = kRows % mask::kWordRows == 0 ? mask::kWordRows : kWarpRows;
       TS_UNROLL
-      for (int top = 0; top < kRows; top += kPiece) {
-        const auto hidden = load_cell_bits<2>(plan, slice, row + top, key_at);
-        keep(top, kPiece, 0, hidden[0]);
-        keep(top, kPiece, 1, hidden[1]);
+      for (int piece = 0; piece < kRows / kPiece; ++piece) {
+        const std::uint32_t* word = plan.cells.word_of(slice, key, first_row + piece * kPiece);
+        source[piece] = hw::load_constant(word);
+        source[kSourceWords + piece] = hw::load_constant(word + 8);
       }
     } else {
-      const auto runs = load_hidden_rows<2>(plan, slice, key_at);
+      const auto runs = load_hidden_rows<2>(plan, slice, [key](int k) { return key + 8 * k; });
       TS_UNROLL
-      for (int top = 0; top < kRows; top += 32) {
-        keep(top, 32, 0, plan.hidden_bits(runs[0], key_at(0), row + top));
-        keep(top, 32, 1, plan.hidden_bits(runs[1], key_at(1), row + top));
+      for (int k = 0; k < 2; ++k) {
+        source[k * kSourceWords] = runs[k].first.begin;
+        source[k * kSourceWords + 1] = runs[k].first.end;
+        source[k * kSourceWords + 2] = runs[k].second.begin;
+        source[k * kSourceWords + 3] = runs[k].second.end;
+      }
+    }
+    return source;
+  }
+
+  static TS_DEVICE KeyBits make(const mask::Plan& plan, const Source& source, int first_row,
+                                int first_key) {
+    const int lane = late_lane();
+    const int row = first_row + lane % 4 * 2;
+    KeyBits bits{};
+    TS_UNROLL
+    for (int k = 0; k < 2; ++k) {
+      const int key = first_key + lane / 4 + 8 * k;
+      const auto word = [&](int index) { return source[k * kSourceWords + index]; };
+      // Takes `count` rows from the tile's row `top` on. Of every eight, the lane holds two.
+      const auto keep = [&](int top, int count, std::uint32_t hidden) {
+        const std::uint32_t held = (hidden & 0x03030303U >> (32 - count)) << top % 32;
+        bits.words_[top / 64] |= held << (top / 32 % 2 * 4 + k * 2);
+      };
+      if (plan.has_cells()) {
+        TS_UNROLL
+        for (int top = 0; top < kRows; top += kPiece) {
+          keep(top, kPiece,
+               word(top / kPiece) >> ((row + top) & (mask::kWordRows - 1)) |
+                   plan.hidden_bits({}, key, row + top));
+        }
+      } else {
+        const auto bound = [&](int index) { return static_cast<int>(word(index)); };
+        const mask::HiddenRows runs{{bound(0), bound(1)}, {bound(2), bound(3)}};
+        TS_UNROLL
+        for (int top = 0; top < kRows; top += 32) {
+          keep(top, 32, plan.hidden_bits(runs, key, row + top));
+        }
       }
     }
     return bits;

@@ -12,9 +12,18 @@ namespace tilesieve::attn::sm90 {
 
 inline constexpr std::array kForwardShapes{
     ForwardShape{.head_dim = 64, .value_dim = 64, .keys = 128},
-    ForwardShape{.head_dim = 128, .value_dim = 128, .keys = 128},
+    ForwardShape{.head_dim = 128,
+                 .value_dim = 128,
+                 .keys = 128,
+                 .query_stages = 1,
+                 .queries_in_registers = true},
     ForwardShape{.head_dim = 192, .value_dim = 128, .keys = 96, .query_stages = 1},
-    ForwardShape{.head_dim = 256, .value_dim = 256, .keys = 64, .query_stages = 1},
+    ForwardShape{.head_dim = 256,
+                 .value_dim = 256,
+                 .keys = 64,
+                 .query_stages = 1,
+                 .bit_stages = 2,
+                 .sent_panels = 1},
 };
 
 inline constexpr std::array kEightBitShapes{
@@ -29,6 +38,7 @@ inline constexpr std::array kEightBitShapes{
                  .keys = 128,
                  .query_stages = 1,
                  .key_stages = 3,
+                 .sent_panels = 1,
                  .queries_in_registers = true},
 };
 
@@ -36,7 +46,8 @@ inline constexpr std::array kEightBitShapes{
 inline constexpr std::array kBackwardShapes{
     BackwardShape{
         .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3},
-    BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64, .query_stages = 3},
+    BackwardShape{
+        .head_dim = 128, .value_dim = 128, .rows = 64, .query_stages = 3, .support_registers = 24},
     BackwardShape{
         .head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .support_registers = 24},
     BackwardShape{.head_dim = 256,
@@ -44,7 +55,8 @@ inline constexpr std::array kBackwardShapes{
                   .rows = 64,
                   .keys = 64,
                   .key_stages = 1,
-                  .d_out_stages = 1},
+                  .d_out_stages = 1,
+                  .support_registers = 24},
 };
 
 // Calls visit.template operator()<shape>() for the shape that serves `size`.

@@ -9,6 +9,20 @@
 #include "hw/types.hpp"
 
 namespace tilesieve::hw {
+namespace detail {
+
+TS_DEVICE bool has_ended(Barrier& barrier, int parity) {
+  std::uint32_t ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+      " selp.u32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(address_of(barrier).offset), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
+}  // namespace detail
 
 TS_DEVICE void sync_warp(Site = {}) { __syncwarp(); }
 TS_DEVICE void sync_block(Site = {}) { __syncthreads(); }
@@ -55,21 +69,21 @@ TS_DEVICE void arrive_expecting(Barrier& barrier, int bytes, Site = {}) {
 // Waits for the end of the phase with this parity. A new barrier is in phase 0, and lets parity 1
 // pass at once.
 TS_DEVICE void wait(Barrier& barrier, int parity, Site = {}) {
-  const std::uint32_t address = address_of(barrier).offset;
+  detail::spin_until([&] { return detail::has_ended(barrier, parity); });
+}
+
+// Two waits in the time of one.
+TS_DEVICE void wait_for_both(Barrier& first, int first_parity, Barrier& second, int second_parity,
+                             Site = {}) {
   detail::spin_until([&] {
-    std::uint32_t ended;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-        " selp.u32 %0, 1, 0, p; }"
-        : "=r"(ended)
-        : "r"(address), "r"(parity)
-        : "memory");
-    return ended != 0;
+    const bool first_has_ended = detail::has_ended(first, first_parity);
+    return detail::has_ended(second, second_parity) && first_has_ended;
   });
 }
 
-// Each thread that wrote shared memory calls this before the barrier after which wgmma or TMA
-// reads it.
+// Stands between an ordinary access to shared memory and a later one by wgmma or TMA, unless both
+// only read: in each accessing thread before its barrier, or in the issuing thread after it. Loads
+// count: under load from wgmma, an arrival can overtake them by more than the time of a copy.
 TS_DEVICE void fence_async_shared(Site = {}) {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

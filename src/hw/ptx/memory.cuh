@@ -79,12 +79,21 @@ TS_DEVICE void store_release(int* flag, int value, Site = {}) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// One look. If it finds `value`, it does what wait_until_equal would.
+TS_DEVICE bool is_equal(const int* flag, int value, Site = {}) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  return seen == value;
+}
+
 TS_DEVICE void wait_until_equal(const int* flag, int value, Site = {}) {
-  detail::spin_until([&] {
-    int seen;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-    return seen == value;
-  });
+  detail::spin_until([&] { return is_equal(flag, value); });
+}
+
+// Tells L2 that an aligned line of 128 bytes is dead, and need not reach memory. It counts as a
+// write of anything.
+TS_DEVICE void discard_line(void* line, Site = {}) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 }  // namespace tilesieve::hw

@@ -99,9 +99,13 @@ void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
 }
 
 // Ordinary writes reach wgmma and TMA only through a proxy fence. So does the news, which an
-// ordinary flag brings, that another block's store has finished.
+// ordinary flag brings, that another block's store has finished. And without one, TMA can overwrite
+// shared memory that an ordinary load has yet to read.
 bool Accessor::needs_fence(const Access& earlier, Space space) const {
-  if (access_.path == Path::kThread || earlier.effect == Effect::kRead) return false;
+  if (access_.path == Path::kThread) return false;
+  if (earlier.effect == Effect::kRead) {
+    return earlier.path == Path::kThread && space == Space::kShared;
+  }
   return earlier.path == Path::kThread ||
          (space == Space::kGlobal && earlier.block != thread_.block->index);
 }

@@ -213,12 +213,11 @@ std::optional<Fault> Reporter::verdict(const std::optional<Fault>& fault) const 
 
 Fault Reporter::missing_fence(const Access& first, const Access& second, Space space,
                               const std::string& where) const {
-  return {
-      Hazard::kMissingFence,
-      text(where, " reaches the asynchronous proxy without a fence\n  first:  ", describe(first),
-           "\n  second: ", describe(second), "\n  fix:    ",
-           space == Space::kShared ? "fence_async_shared in each writing thread, before it signals"
-                                   : "fence_async_global after the wait, before the second")};
+  return {Hazard::kMissingFence,
+          text(where, " reaches the asynchronous proxy without a fence\n  first:  ",
+               describe(first), "\n  second: ", describe(second), "\n  fix:    ",
+               space == Space::kShared ? "fence_async_shared before each signal, or after the wait"
+                                       : "fence_async_global after the wait, before the second")};
 }
 
 Fault Reporter::wrong_byte_count(const MBarrier& barrier, int block) const {

@@ -28,6 +28,7 @@ struct PingPong {
     hw::RingWriter writer(shared.ring);
     for (int step = 0; step < kSteps; ++step) {
       const int stage = writer.acquire();
+      hw::fence_async_shared();
       hw::bulk_load(hw::address_of(shared.stages[stage]), params.inputs + step * kGroup, kBytes,
                     writer.expect(kBytes));
     }

@@ -123,6 +123,14 @@ void store_release(int* flag, int value, Site site) {
   wake(state.waiting);
 }
 
+bool is_equal(const int* flag, int value, Site site) {
+  Thread& thread = this_thread();
+  reach_global(flag, kShapeOf<int>, Effect::kAtomic, site);
+  if (*flag != value) return false;
+  thread.view.known.join(thread.machine->flag(flag).released);
+  return true;
+}
+
 void wait_until_equal(const int* flag, int value, Site site) {
   Thread& thread = this_thread();
   if (suffers(thread, Damage::kSkipFlagWait, site)) return;
@@ -133,6 +141,13 @@ void wait_until_equal(const int* flag, int value, Site site) {
                           {.call = "wait_until_equal", .site = site, .flag = flag, .value = value});
   }
   thread.view.known.join(state.released);
+}
+
+void discard_line(void* line, Site site) {
+  constexpr int kLineBytes = 128;
+  constexpr int kNanInEveryFormat = 0xff;
+  Accessor(this_thread(), Effect::kWrite, site).global(line, kLineBytes, kLineBytes);
+  std::memset(line, kNanInEveryFormat, kLineBytes);
 }
 
 }  // namespace tilesieve::hw

@@ -63,6 +63,8 @@ void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Sit
 
 int atomic_add(int* counter, int amount, Site site = {});
 void store_release(int* flag, int value, Site site = {});
+bool is_equal(const int* flag, int value, Site site = {});
 void wait_until_equal(const int* flag, int value, Site site = {});
+void discard_line(void* line, Site site = {});
 
 }  // namespace tilesieve::hw
