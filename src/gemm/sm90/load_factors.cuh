@@ -24,11 +24,16 @@ class FactorLoader {
     if constexpr (Config::kScaled) {
       TS_NO_UNROLL
       for (int done = 0; done < work.steps; done += Config::kBatchSteps) {
-        load_step_scales(work, done, scale_ring_.acquire());
+        hw::stamp(hw::Stage::kWaitForReaders);
+        const int stage = scale_ring_.acquire();
+        hw::stamp(hw::Stage::kLoad);
+        load_step_scales(work, done, stage);
         scale_ring_.publish_as_warp();
       }
     }
+    hw::stamp(hw::Stage::kWaitForReaders);
     factor_ring_.acquire();
+    hw::stamp(hw::Stage::kLoad);
     load_tile_factors(work);
     factor_ring_.publish_as_warp();
   }

@@ -42,7 +42,9 @@ class OperandLoader {
     const auto eviction = params_.tiles_m == 1 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
     TS_NO_UNROLL
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
+      hw::stamp(hw::Stage::kWaitForReaders);
       Operands<Config>& stage = stages_[ring_.acquire()];
+      hw::stamp(hw::Stage::kLoad);
       hw::Barrier& filled = ring_.expect(sizeof(stage));
       for_each_channel_box(work, step, [&](int row, const auto& map, hw::Coordinates<3> at) {
         copy(stage.channels, row, map, at, filled, same_channels_, eviction);

@@ -49,15 +49,20 @@ class Multiplier {
     }
   }
 
+  TS_DEVICE int take_operands(hw::Site site = {}) {
+    hw::stamp(hw::Stage::kWaitForOperands);
+    return operand_ring_.take(site);
+  }
+
   // Each step is issued before the previous one ends.
   template <class RowFormat, class ColumnFormat>
   TS_DEVICE void sum_in_tensor_cores(Sums& sums, int steps) {
-    int previous = operand_ring_.take();
+    int previous = take_operands();
     hw::pin(sums);
     start_step<RowFormat, ColumnFormat>(sums, previous, 0, false);
     TS_NO_UNROLL
     for (int step = 1; step < steps; ++step) {
-      const int stage = operand_ring_.take();
+      const int stage = take_operands();
       start_step<RowFormat, ColumnFormat>(sums, stage, 0, true);
       hw::wgmma_wait<1>();
       operand_ring_.release(previous);
@@ -76,7 +81,7 @@ class Multiplier {
     Partial partial;
     TS_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
-      const int stage = operand_ring_.take();
+      const int stage = take_operands();
       Scales scales;
       TS_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -86,6 +91,7 @@ class Multiplier {
         hw::wgmma_wait<0>();
         hw::pin(partial);
         if (pass == kPasses - 1) operand_ring_.release(stage);
+        hw::stamp(hw::Stage::kAdd);
         add(sums, partial, pass, scales);
         hw::pin(sums);
       }
@@ -101,6 +107,7 @@ class Multiplier {
     const auto channels = operands.channels.rows_from(Config::kWide ? first_column : first_row);
     const auto rows = [&](int slice) { return Config::kWide ? tokens[slice] : channels[slice]; };
     const auto columns = [&](int slice) { return Config::kWide ? channels[slice] : tokens[slice]; };
+    hw::stamp(hw::Stage::kProduct);
     hw::wgmma_fence();
     TS_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {

@@ -46,6 +46,7 @@ struct NarrowKernel {
       Sums sums;
       Multiplier<Config>(shared.stages, shared.supplies, warp, 1U << hw::cluster_rank())
           .multiply(sums, params.problem, work.steps);
+      hw::stamp(hw::Stage::kStore);
       hw::named_barrier_sync(kMathBarrier, Config::kMathThreads);  // no warp reads a stage now
       stage_sums(shared, sums, warp);
     } else if (warp > Config::kMathWarps) {
