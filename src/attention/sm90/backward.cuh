@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "attention/common/backward_rows.cuh"
 #include "attention/sm90/backward_copies.cuh"
 #include "attention/sm90/backward_layout.cuh"
 #include "attention/sm90/backward_math.cuh"
-#include "attention/sm90/backward_rows.cuh"
 #include "attention/sm90/backward_schedule.cuh"
 
 namespace tilesieve::attn::sm90 {

@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
+#include "attention/common/backward_workspace.cuh"
+#include "attention/common/scores.cuh"
+#include "attention/common/store_rows.cuh"
 #include "attention/problem.hpp"
-#include "attention/sm90/backward_workspace.cuh"
 #include "attention/sm90/operands.cuh"
-#include "attention/sm90/scores.cuh"
 #include "attention/sm90/step_queue.cuh"
-#include "attention/sm90/store_rows.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"
 #include "mask/plan.hpp"

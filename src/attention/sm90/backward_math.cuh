@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
+#include "attention/common/tile_bits.cuh"
 #include "attention/sm90/backward_layout.cuh"
-#include "attention/sm90/tile_bits.cuh"
 #include "attention/sm90/turns.cuh"
 
 namespace tilesieve::attn::sm90 {

@@ -1,10 +1,10 @@
 // What the roles of the forward kernel share: its parts, its sizes and its shared memory.
 #pragma once
 
+#include "attention/common/tile_bits.cuh"
 #include "attention/sm90/forward_params.cuh"
 #include "attention/sm90/forward_products.cuh"
 #include "attention/sm90/send_rows.cuh"
-#include "attention/sm90/tile_bits.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"
 

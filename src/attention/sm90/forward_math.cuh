@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "attention/common/softmax.cuh"
 #include "attention/sm90/forward_layout.cuh"
-#include "attention/sm90/softmax.cuh"
 #include "attention/sm90/turns.cuh"
 
 namespace tilesieve::attn::sm90 {

@@ -1,12 +1,12 @@
 // What the forward kernel is told: at compile time and at launch.
 #pragma once
 
+#include "attention/common/few_queries.cuh"
+#include "attention/common/scores.cuh"
 #include "attention/eight_bit/quantised.hpp"
 #include "attention/problem.hpp"
-#include "attention/sm90/few_queries.cuh"
 #include "attention/sm90/forward_steps.cuh"
 #include "attention/sm90/operands.cuh"
-#include "attention/sm90/scores.cuh"
 #include "mask/plan.hpp"
 
 namespace tilesieve::attn::sm90 {

@@ -2,8 +2,8 @@
 // modes plug in others with the same members: see attention/eight_bit.
 #pragma once
 
+#include "attention/common/softmax.cuh"
 #include "attention/sm90/forward_params.cuh"
-#include "attention/sm90/softmax.cuh"
 #include "hw/tile.cuh"
 
 namespace tilesieve::attn::sm90 {

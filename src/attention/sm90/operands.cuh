@@ -2,26 +2,18 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
-#include <string>
 #include <utility>
 
+#include "attention/common/work.cuh"
 #include "attention/problem.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"
-#include "tilesieve/error.hpp"
 
 namespace tilesieve::attn::sm90 {
 
-// The rows that one warpgroup multiplies, and that one of its warps holds.
+// The rows that one warpgroup multiplies.
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWarpRows = 16;
-// The elements that one wgmma sums over.
-inline constexpr int kProductDepth = 16;
-
-// The lane's index, for addresses that are not worth a register between their uses.
-TS_DEVICE int late_lane() { return hw::opaque(hw::thread_index()) & (hw::kWarpSize - 1); }
 
 // Rows and channels past the tensor's end load as zeros, which serves odd lengths and head dims.
 // With a `pack_shift`, each row of the box is followed by those of the next heads.
@@ -109,16 +101,6 @@ TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const
   hw::stamp(hw::Stage::kLoad);
   if (after_loads) hw::fence_async_shared();
   hw::load_tile(tiles[stage], map, at, ring.expect(Tile::kBytes, site), site);
-}
-
-// Tickets are 32-bit, and every block draws one past the last.
-inline int checked_item_count(std::int64_t items) {
-  constexpr int kMost = std::numeric_limits<int>::max() / 2;
-  if (items > kMost) {
-    throw Error(Error::Kind::kValue, "batch x heads x tiles makes " + std::to_string(items) +
-                                         " work items; sm90 accepts " + std::to_string(kMost));
-  }
-  return static_cast<int>(items);
 }
 
 }  // namespace tilesieve::attn::sm90

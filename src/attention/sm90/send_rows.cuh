@@ -2,7 +2,7 @@
 // for the stores. No other warp is involved.
 #pragma once
 
-#include "attention/sm90/store_rows.cuh"
+#include "attention/common/store_rows.cuh"
 
 namespace tilesieve::attn::sm90 {
 

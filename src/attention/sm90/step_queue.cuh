@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "attention/common/work.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
@@ -76,11 +77,6 @@ TS_DEVICE Entry pop(const Queue<Entry, kDepth>& queue, hw::RingReader<kDepth>& r
     reader.release(site);
   }
   return entry;
-}
-
-// The next number from a counter that all blocks share, for the whole warp.
-TS_DEVICE int claim_ticket(int* counter) {
-  return hw::shuffle(hw::lane_index() == 0 ? hw::atomic_add(counter, 1) : 0, 0);
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -1,10 +1,10 @@
 // The running softmax of a thread's two rows, which it shares with the other lanes of its quad.
 #pragma once
 
-#include "attention/sm90/scores.cuh"
+#include "attention/common/scores.cuh"
 #include "hw/hw.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 using RowPair = hw::Array<float, 2>;
 
@@ -123,4 +123,4 @@ class RunningSoftmax {
   RowPair sum_{0, 0};                  // of this thread's columns
 };
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

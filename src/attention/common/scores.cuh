@@ -8,7 +8,7 @@
 #include "attention/problem.hpp"
 #include "hw/hw.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kLn2 = std::numbers::ln2_v<float>;
@@ -52,4 +52,4 @@ TS_DEVICE void round_to_fragments(const hw::Accumulator<kColumns>& from,
     to[i / 8][i / 2 % 4] = hw::pack<Element>(from[i], from[i + 1]);
 }
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

@@ -4,12 +4,12 @@
 
 #include <cstdint>
 
-#include "attention/sm90/operands.cuh"
-#include "attention/sm90/scores.cuh"
+#include "attention/common/scores.cuh"
+#include "attention/common/work.cuh"
 #include "hw/hw.cuh"
 #include "mask/plan.hpp"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 // Both of the following read the mask without branches, so that all loads are in flight together.
 
@@ -239,4 +239,4 @@ class KeyBits {
   hw::Array<std::uint32_t, kWords> words_;
 };
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
+#include "attention/common/backward_workspace.cuh"
+#include "attention/common/scores.cuh"
 #include "attention/problem.hpp"
-#include "attention/sm90/backward_workspace.cuh"
-#include "attention/sm90/scores.cuh"
 #include "hw/hw.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 struct RowParams {
   BackwardProblem problem;
@@ -160,4 +160,4 @@ struct SinkGradientKernel {
   }
 };
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

@@ -8,11 +8,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/common/scores.cuh"
 #include "attention/problem.hpp"
-#include "attention/sm90/scores.cuh"
 #include "hw/hw.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 struct Division {
   int pack_shift = 0;  // tile row r is query r >> pack_shift; the bits shifted out pick its head
@@ -170,4 +170,4 @@ struct MergeKernel {
   }
 };
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

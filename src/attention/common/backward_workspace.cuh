@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/common/work.cuh"
 #include "attention/problem.hpp"
-#include "attention/sm90/operands.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 inline constexpr int kBackwardGroups = 2;  // math warpgroups
 
@@ -76,4 +76,4 @@ class BackwardWorkspace {
   int head_dim_ = 0;
 };
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

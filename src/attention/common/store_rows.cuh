@@ -5,13 +5,13 @@
 
 #include <cstdint>
 
-#include "attention/sm90/operands.cuh"
-#include "attention/sm90/scores.cuh"
-#include "attention/sm90/softmax.cuh"
+#include "attention/common/scores.cuh"
+#include "attention/common/softmax.cuh"
+#include "attention/common/work.cuh"
 #include "hw/hw.cuh"
 #include "hw/tile.cuh"
 
-namespace tilesieve::attn::sm90 {
+namespace tilesieve::attn {
 
 inline constexpr int kStagedColumns = 64;
 
@@ -84,4 +84,4 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
   }
 }
 
-}  // namespace tilesieve::attn::sm90
+}  // namespace tilesieve::attn

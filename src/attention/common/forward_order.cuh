@@ -1,0 +1,44 @@
+// The forward pass's work items, and the order in which they start. `Params` are a kernel's.
+#pragma once
+
+#include "attention/common/few_queries.cuh"
+#include "mask/plan.hpp"
+
+namespace tilesieve::attn {
+
+struct RowItem {
+  int batch;
+  int head;  // the first, if heads are packed
+  int rank;  // of the row block, longest first
+  int split;
+};
+
+// Heads run one after another, so that their keys stay in L2. The closing heads run all together,
+// longest items first, so that the blocks finish together.
+template <class Params>
+TS_DEVICE RowItem item_of(const Params& params, int ticket) {
+  const int splits = params.division.splits;
+  const int per_head = params.plan.row_block_count() * splits;
+  const int opening_items = params.items - params.closing_heads * per_head;
+  const bool closing = ticket >= opening_items;
+  const int together = closing ? params.closing_heads : 1;
+  const int within = closing ? ticket - opening_items : ticket % per_head;
+  const int head = ((ticket - within) / per_head + within % together) *
+                   params.division.heads_per_tile(params.size);
+  return {head / params.size.heads, head % params.size.heads, within / together / splits,
+          within / together % splits};
+}
+
+// An item's even share of its rows' key tiles. With none, it takes the tile past the last key:
+// that is all hidden, which gives the rows their zeros.
+template <class Params>
+TS_DEVICE mask::Range key_tiles_of(const Params& params, mask::Range live_span, int split) {
+  const auto edge = [&](int index) {
+    return live_span.begin + live_span.size() * index / params.division.splits;
+  };
+  const mask::Range share{edge(split), edge(split + 1)};
+  const int past_the_end = params.plan.key_tile_count();
+  return share.empty() ? mask::Range{past_the_end, past_the_end + 1} : share;
+}
+
+}  // namespace tilesieve::attn
