@@ -34,9 +34,24 @@ function(tilesieve_add_sources)
   target_sources(tilesieve_objects PRIVATE ${ARGN})
 endfunction()
 
+# Adds sources to `target`. `architecture` is 90a for Hopper alone, or 80 or 89 for that compute
+# capability and all later ones. A target that uses this must use it for every .cu file.
+function(tilesieve_compile_for target architecture)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES TILESIEVE_CHOOSES_ARCHITECTURES ON)
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS
+               "$<$<COMPILE_LANGUAGE:CUDA>:${TILESIEVE_GENCODE_${architecture}}>")
+endfunction()
+
+# Sources that need CUDA. The .cu files are for Hopper alone, unless the arguments hold
+# ARCHITECTURE 80 or 89.
 function(tilesieve_add_cuda_sources)
+  cmake_parse_arguments(sources "" ARCHITECTURE "" ${ARGN})
+  if(NOT sources_ARCHITECTURE)
+    set(sources_ARCHITECTURE 90a)
+  endif()
   if(TILESIEVE_HAS_CUDA)
-    target_sources(tilesieve_objects PRIVATE ${ARGN})
+    tilesieve_compile_for(tilesieve_objects ${sources_ARCHITECTURE} ${sources_UNPARSED_ARGUMENTS})
   endif()
 endfunction()
 
@@ -54,6 +69,7 @@ endfunction()
 
 # Kernels written on the seam are built twice: for the GPU and for the simulator.
 function(tilesieve_add_kernels)
+  cmake_parse_arguments(kernels "" ARCHITECTURE "" ${ARGN})
   tilesieve_add_cuda_sources(${ARGN})
-  tilesieve_simulate(tilesieve_sim_objects ${ARGN})
+  tilesieve_simulate(tilesieve_sim_objects ${kernels_UNPARSED_ARGUMENTS})
 endfunction()

@@ -15,7 +15,7 @@ TILESIEVE_API std::string_view version();
 /// The back ends that run on this machine, fastest first.
 TILESIEVE_API std::vector<Backend> backends();
 
-/// "auto", "sm90", "cpu" or "sim".
+/// "auto", "sm90", "sm80", "cpu" or "sim".
 TILESIEVE_API std::string_view backend_name(Backend backend);
 TILESIEVE_API Backend backend_from_name(std::string_view name);
 

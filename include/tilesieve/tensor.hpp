@@ -61,6 +61,6 @@ struct Workspace {
   std::size_t bytes = 0;
 };
 
-enum class Backend { kAuto, kSm90, kCpu, kSim };
+enum class Backend { kAuto, kSm90, kCpu, kSim, kSm80 };
 
 }  // namespace tilesieve

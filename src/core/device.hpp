@@ -18,8 +18,9 @@ constexpr bool is_gpu(Device device) { return device.kind == Device::Kind::kCuda
 // Cached. Throws if there is no such GPU, and says why.
 const GpuInfo& gpu_info(Device device);
 
-// Whether the library's kernels were compiled for this GPU.
-inline bool has_kernels_for(const GpuInfo& gpu) { return gpu.compute_capability == 90; }
+// Whether the kernels of these back ends were compiled for a GPU. The masks' are like sm80's.
+inline bool runs_sm90(const GpuInfo& gpu) { return gpu.compute_capability == 90; }
+inline bool runs_sm80(const GpuInfo& gpu) { return gpu.compute_capability >= 80; }
 
 // Makes a GPU the thread's current one for a scope. Does nothing for the CPU.
 class DeviceGuard {

@@ -107,7 +107,8 @@ Passes plan_passes(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptio
   const ScaleLayout scale = check(tensors, options);
   const Named x{tensors.x, "x"};
   const Named out{tensors.out, "out"};
-  const Backend backend = choose_backend(options.backend, x.view.device);
+  const Backend backend = choose_backend(options.backend, x.view.device,
+                                         {"", Needs::kNoCard, "FP8 needs a Hopper GPU"});
   if (backend == Backend::kSim) {
     require_simulable(static_cast<double>(element_count(x.view)) / kRegionElements,
                       "x of shape " + shape_text(x.view));

@@ -1,2 +1,2 @@
-tilesieve_add_cuda_sources(ptx/runtime.cu)
+tilesieve_add_cuda_sources(ARCHITECTURE 80 ptx/runtime.cu)
 add_subdirectory(sim)

@@ -8,6 +8,7 @@
 #ifdef TILESIEVE_SIM
 #include "hw/sim/seam.hpp"
 #else
+#include "hw/ptx/async_copy.cuh"
 #include "hw/ptx/barrier.cuh"
 #include "hw/ptx/cluster.cuh"
 #include "hw/ptx/fp8.cuh"
@@ -15,6 +16,7 @@
 #include "hw/ptx/launch.cuh"
 #include "hw/ptx/math.cuh"
 #include "hw/ptx/memory.cuh"
+#include "hw/ptx/mma.cuh"
 #include "hw/ptx/stamps.cuh"
 #include "hw/ptx/thread.cuh"
 #include "hw/ptx/tma.cuh"

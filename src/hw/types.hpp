@@ -13,6 +13,8 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kWarpsPerWarpgroup = kWarpgroupSize / kWarpSize;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
+// What a block may have on every card from compute capability 8.0 on.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 // Where a call stands in a kernel's source, for the simulator's reports. Empty on the GPU.
 struct Site {
@@ -72,7 +74,7 @@ struct LaunchOptions {
 template <class Kernel>
 inline constexpr int kBlocksPerMultiprocessor = 1;
 template <class Kernel>
-  requires requires { Kernel::kBlocksPerMultiprocessor; }
+requires requires { Kernel::kBlocksPerMultiprocessor; }
 inline constexpr int kBlocksPerMultiprocessor<Kernel> = Kernel::kBlocksPerMultiprocessor;
 
 // Which lines L2 gives up first. The values are the hardware's encodings of these policies.

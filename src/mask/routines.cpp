@@ -8,8 +8,9 @@ namespace tilesieve::mask {
 
 const Routines& routines_for(Device device) {
   if (is_gpu(device)) {
-    if (const GpuInfo& gpu = gpu_info(device); !has_kernels_for(gpu)) {
-      fail_value("masks need a Hopper GPU or the CPU, and ", device, " is ", gpu.name);
+    if (const GpuInfo& gpu = gpu_info(device); !runs_sm80(gpu)) {
+      fail_value("masks need the CPU or a GPU of compute capability 8.0 or later, and ", device,
+                 " is ", gpu.name);
     }
     if constexpr (kHasCuda) return kernel_routines();
   }

@@ -78,8 +78,11 @@ TS_DEVICE void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates
 }
 
 // In a kernel that starts early, every access to global memory but a prefetch comes after this.
+// A kernel that is compiled for cards before Hopper must not start early; there this does nothing.
 TS_DEVICE void wait_for_previous_kernel(Site = {}) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Once a thread of every block has called this, a next kernel that starts early may do so.

@@ -64,6 +64,16 @@ TS_DEVICE Array<std::uint32_t, 4> load_matrices(SharedAddress row, Site = {}) {
   return words;
 }
 
+// The same with each matrix transposed: a word holds rows 2(l%4) and 2(l%4)+1 of column l/4.
+TS_DEVICE Array<std::uint32_t, 4> load_transposed_matrices(SharedAddress row, Site = {}) {
+  Array<std::uint32_t, 4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row.offset)
+               : "memory");
+  return words;
+}
+
 // stmatrix.x4, the inverse of load_matrices.
 TS_DEVICE void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Site = {}) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row.offset),
@@ -73,6 +83,11 @@ TS_DEVICE void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& 
 
 // Relaxed: it orders no other access. Returns the earlier value.
 TS_DEVICE int atomic_add(int* counter, int amount, Site = {}) { return atomicAdd(counter, amount); }
+
+// Adds in L2 without waiting, and flushes subnormals to zero. Relaxed too.
+TS_DEVICE void add_global(float* sum, float amount, Site = {}) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(amount) : "memory");
+}
 
 // Publishes this thread's earlier writes to whoever waits for `value`, in any block.
 TS_DEVICE void store_release(int* flag, int value, Site = {}) {

@@ -3,8 +3,8 @@ add_library(
   tilesieve_simulator STATIC
   accessor.cpp banks.cpp block.cpp clock.cpp fault.cpp fiber.cpp machine.cpp mbarrier.cpp
   mutation.cpp report.cpp session.cpp shadow.cpp tensor_core.cpp
-  seam/barrier.cpp seam/cluster.cpp
-  seam/launch.cpp seam/math.cpp seam/memory.cpp seam/thread.cpp seam/tma.cpp
+  seam/async_copy.cpp seam/barrier.cpp seam/cluster.cpp
+  seam/launch.cpp seam/math.cpp seam/memory.cpp seam/mma.cpp seam/thread.cpp seam/tma.cpp
   seam/wgmma.cpp)
 target_include_directories(tilesieve_simulator PUBLIC ${PROJECT_SOURCE_DIR}/include
                                                       ${PROJECT_SOURCE_DIR}/src)

@@ -10,6 +10,8 @@ std::string byte_name(const Shadow& shadow, std::size_t cell, std::uint16_t byte
   return text("byte ", cell + std::countr_zero(bytes), " of ", shadow.name());
 }
 
+bool is_ordinary(Path path) { return path == Path::kThread || path == Path::kAsyncCopy; }
+
 }  // namespace
 
 // The fence may be the writer's, before it signals, or the reader's, after it has waited.
@@ -102,11 +104,9 @@ void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
 // ordinary flag brings, that another block's store has finished. And without one, TMA can overwrite
 // shared memory that an ordinary load has yet to read.
 bool Accessor::needs_fence(const Access& earlier, Space space) const {
-  if (access_.path == Path::kThread) return false;
-  if (earlier.effect == Effect::kRead) {
-    return earlier.path == Path::kThread && space == Space::kShared;
-  }
-  return earlier.path == Path::kThread ||
+  if (is_ordinary(access_.path)) return false;
+  if (earlier.effect == Effect::kRead) return is_ordinary(earlier.path) && space == Space::kShared;
+  return is_ordinary(earlier.path) ||
          (space == Space::kGlobal && earlier.block != thread_.block->index);
 }
 

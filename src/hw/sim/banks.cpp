@@ -63,6 +63,7 @@ BankCost cost_of(const WarpAccess& access) {
 std::string instruction_name(SharedOp op, int width) {
   if (op == SharedOp::kLoadMatrices) return "ldmatrix.x4";
   if (op == SharedOp::kStoreMatrices) return "stmatrix.x4";
+  if (op == SharedOp::kAsyncCopy) return "cp.async.128";
   return text(op == SharedOp::kLoad ? "ld." : "st.", 8 * width);
 }
 

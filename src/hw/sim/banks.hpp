@@ -12,7 +12,7 @@
 
 namespace tilesieve::hw::sim {
 
-enum class SharedOp : std::uint8_t { kLoad, kStore, kLoadMatrices, kStoreMatrices };
+enum class SharedOp : std::uint8_t { kLoad, kStore, kLoadMatrices, kStoreMatrices, kAsyncCopy };
 
 struct WarpAccess {
   SharedOp op;

@@ -112,6 +112,23 @@ struct StoreGroups {
   WaitList waiting;
 };
 
+// One thread's cp.async. A group's epoch is its number, counted from 1.
+struct CopyGroups {
+  static constexpr int kCopyBytes = 16;
+  struct Copy {
+    Epoch group;
+    Site site;
+    std::byte* to;
+    std::array<std::byte, kCopyBytes> bytes;
+  };
+
+  explicit CopyGroups(Agent agent) : agent(agent) {}
+
+  Agent agent;
+  Epoch committed = 0;
+  std::deque<Copy> in_flight;
+};
+
 // Why a thread sleeps, for the report of a deadlock.
 struct Sleep {
   const char* call = nullptr;
@@ -135,6 +152,7 @@ struct Thread {
   int wgmma_fences = 0;
   std::vector<PendingWgmma> wgmmas;  // since the last commit
   std::unique_ptr<StoreGroups> stores;
+  std::unique_ptr<CopyGroups> copies;
 
   [[nodiscard]] int lane() const { return index % kWarpSize; }
 };

@@ -9,7 +9,7 @@
 namespace tilesieve::hw::sim {
 
 // Something whose progress others can learn of, in order: a thread, a warp's wgmma groups, a
-// thread's store groups, or a barrier's phases.
+// thread's store or copy groups, or a barrier's phases.
 struct Agent {
   int block = -1;
   int index = -1;

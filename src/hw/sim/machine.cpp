@@ -25,6 +25,11 @@ void check_nothing_in_flight(const Thread& thread) {
          "exits while this store may still read shared memory\n"
          "  fix:    commit_stores and wait_stores_read<0> before the exit");
   }
+  if (thread.copies && !thread.copies->in_flight.empty()) {
+    fail(Hazard::kUnfinished, thread, thread.copies->in_flight.back().site,
+         "exits while this copy may still write shared memory\n"
+         "  fix:    commit_copies and wait_copies<0> before the exit");
+  }
 }
 
 Fault fault_at(Hazard hazard, const Thread& thread, Site site, const std::string& what) {

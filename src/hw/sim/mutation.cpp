@@ -42,6 +42,10 @@ const char* name_of(Damage damage) {
       return "relax store_release";
     case Damage::kSkipFlagWait:
       return "skip wait_until_equal";
+    case Damage::kSkipCopyCommit:
+      return "skip commit_copies";
+    case Damage::kLeaveCopyPending:
+      return "weaken wait_copies";
   }
   return "";
 }

@@ -28,6 +28,8 @@ enum class Damage : std::uint8_t {
   kWaitOnlyForReads,
   kRelaxRelease,
   kSkipFlagWait,
+  kSkipCopyCommit,
+  kLeaveCopyPending,
 };
 
 const char* name_of(Damage damage);

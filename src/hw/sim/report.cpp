@@ -11,6 +11,8 @@ constexpr std::size_t kSignalsKept = 512;
 std::string action_of(const Access& access) {
   const bool reads = access.effect == Effect::kRead;
   switch (access.path) {
+    case Path::kAsyncCopy:
+      return reads ? "cp.async's read" : "cp.async";
     case Path::kWgmma:
       return "wgmma read";
     case Path::kTmaLoad:
@@ -31,6 +33,7 @@ const char* headline(const Access& first, const Access& second) {
 // The wait by which an asynchronous access's own issuer learns that it has finished.
 std::string own_wait(const Access& access, const std::string& pending) {
   if (access.path == Path::kWgmma) return text("wgmma_wait", pending);
+  if (access.path == Path::kAsyncCopy) return text("wait_copies", pending);
   return text(access.effect == Effect::kRead ? "wait_stores_read" : "wait_stores_done", pending);
 }
 
@@ -155,10 +158,12 @@ void Reporter::advise(const Access& first, const Access& second, const Thread& t
     advice_ = leaving(thread.warp->warpgroup->committed);
   } else if (first.path == Path::kTmaStore && same_block && first.thread == thread.index) {
     advice_ = leaving(static_cast<int>(thread.stores->groups.size()) - 1);
+  } else if (first.path == Path::kAsyncCopy && same_block && first.thread == thread.index) {
+    advice_ = leaving(thread.copies->committed);
   } else if (first.path == Path::kThread && same_warp) {
     advice_ = "sync_warp between the two";
   } else {
-    const bool waited = first.path == Path::kWgmma || first.path == Path::kTmaStore;
+    const bool waited = first.path != Path::kThread && first.path != Path::kTmaLoad;
     advice_ = text("no signal follows the first: ",
                    waited ? text("after its ", own_wait(first, ""), ", ") : "",
                    same_block ? "arrive on a barrier" : "release a flag",

@@ -11,8 +11,8 @@
 
 namespace tilesieve::hw::sim {
 
-// Who moves the bytes: a thread, or one of the units of the asynchronous proxy.
-enum class Path : std::uint8_t { kThread, kWgmma, kTmaLoad, kTmaStore };
+// Who moves the bytes: a thread, its cp.async, or one of the units of the asynchronous proxy.
+enum class Path : std::uint8_t { kThread, kAsyncCopy, kWgmma, kTmaLoad, kTmaStore };
 enum class Effect : std::uint8_t { kRead, kWrite, kAtomic };
 
 // A phase of the mbarrier at a shared address.

@@ -1,5 +1,7 @@
 #include "hw/sim/seam/memory.hpp"
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "hw/sim/accessor.hpp"
@@ -93,6 +95,27 @@ Array<std::uint32_t, 4> load_matrices(SharedAddress row, Site site) {
   return words;
 }
 
+Array<std::uint32_t, 4> load_transposed_matrices(SharedAddress row, Site site) {
+  struct Lane {
+    SharedAddress row;
+    Array<std::uint16_t, 8> halves;
+  } mine{row, {}};
+  Thread& thread = this_thread();
+  meet(thread, thread.warp->meeting, "load_transposed_matrices", site, mine, [&](auto of) {
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      std::array<std::uint16_t, 8> elements{};
+      std::memcpy(elements.data(),
+                  reach_shared(thread.warp->lanes[lane], of(lane).row,
+                               {kMatrixRowBytes, kMatrixRowBytes}, SharedOp::kLoadMatrices, site),
+                  kMatrixRowBytes);
+      for (int column = 0; column < 8; ++column) {
+        of(column * 4 + lane % 8 / 2).halves[lane / 8 * 2 + lane % 2] = elements[column];
+      }
+    }
+  });
+  return std::bit_cast<Array<std::uint32_t, 4>>(mine.halves);
+}
+
 void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Site site) {
   Array<std::uint32_t, 4> copy = words;
   move_matrices(row, copy, SharedOp::kStoreMatrices, site);
@@ -106,6 +129,18 @@ int atomic_add(int* counter, int amount, Site site) {
   *counter = static_cast<int>(static_cast<unsigned>(earlier) + static_cast<unsigned>(amount));
   wake(thread.machine->flag(counter).waiting);
   return earlier;
+}
+
+void add_global(float* sum, float amount, Site site) {
+  Thread& thread = this_thread();
+  const bool any_order = !thread.machine->session().options().ordered_sums;
+  Accessor accessor(thread, any_order ? Effect::kAtomic : Effect::kWrite, site);
+  accessor.set_accumulates();
+  accessor.global(sum, sizeof(float), sizeof(float));
+  const auto flushed = [](float x) {
+    return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : x;
+  };
+  *sum = flushed(flushed(*sum) + flushed(amount));
 }
 
 void store_release(int* flag, int value, Site site) {

@@ -59,9 +59,11 @@ inline void store_global_if(bool wanted, void* address, const Vector<std::uint32
 }
 
 Array<std::uint32_t, 4> load_matrices(SharedAddress row, Site site = {});
+Array<std::uint32_t, 4> load_transposed_matrices(SharedAddress row, Site site = {});
 void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Site site = {});
 
 int atomic_add(int* counter, int amount, Site site = {});
+void add_global(float* sum, float amount, Site site = {});
 void store_release(int* flag, int value, Site site = {});
 bool is_equal(const int* flag, int value, Site site = {});
 void wait_until_equal(const int* flag, int value, Site site = {});
