@@ -1,7 +1,9 @@
 #include "tune/trial.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "gemm/axes.hpp"
@@ -20,17 +22,32 @@ constexpr int kSampledRows = 48;
 constexpr int kSamplesPerRow = 12;
 constexpr float kSpread = 64;  // of the operands: a card draws less power on tamer data
 
+using ValueTable = std::array<double, 256>;
+
+const ValueTable& values_of(DType dtype) {
+  return *with_float8_element(dtype, []<class Format>(Format) {
+    static const ValueTable kValues = [] {
+      ValueTable values;
+      for (int bits = 0; bits < std::ssize(values); ++bits) {
+        values[bits] = to_float(Format{static_cast<std::uint8_t>(bits)});
+      }
+      return values;
+    }();
+    return &kValues;
+  });
+}
+
+// Drawing and rounding a number costs far more than picking one of these.
 auto gaussian_bytes(DType dtype, unsigned seed) {
-  return [dtype, random = std::mt19937(seed),
-          gaussian = std::normal_distribution<float>(0, kSpread)]() mutable {
-    std::uint8_t bits = 0;
-    gemm::cpu::store_element(&bits, dtype, 0, gaussian(random));
-    return bits;
-  };
+  std::minstd_rand random(seed);
+  std::normal_distribution<float> gaussian(0, kSpread);
+  std::array<std::uint8_t, 4096> pool{};
+  for (std::uint8_t& bits : pool) gemm::cpu::store_element(&bits, dtype, 0, gaussian(random));
+  return [pool, random]() mutable { return pool[random() % pool.size()]; };
 }
 
 auto numbers_near_one(unsigned seed) {
-  return [random = std::mt19937(seed)]() mutable {
+  return [random = std::minstd_rand(seed)]() mutable {
     return std::uniform_real_distribution<float>(0.5, 1.5)(random);
   };
 }
@@ -47,8 +64,10 @@ double tolerance_for(const gemm::Problem& problem) {
 template <class T>
 void Trial::Patterned<T>::fill(Bench& bench, const std::function<T()>& draw, std::int64_t count) {
   std::int64_t filled = std::min<std::int64_t>(count, kPatternLength);
-  pattern.resize(filled);
-  std::ranges::generate(pattern, draw);
+  period = filled;
+  pattern.resize(period + kStepDepth);
+  std::generate_n(pattern.begin(), period, draw);
+  for (int i = 0; i < kStepDepth; ++i) pattern[period + i] = pattern[i];
   data = reinterpret_cast<T*>(bench.allocate(count * sizeof(T)));
   bench.copy(data, pattern.data(), filled * sizeof(T));
   for (; filled < count; filled *= 2) {
@@ -111,22 +130,21 @@ void Trial::enqueue(const gemm::Choice& choice, int call) const {
 
 double Trial::number_at(const Numbers& numbers, int batch, int row, int step) const {
   if (numbers.data == nullptr) return numbers.constant;
-  return factors_.at(numbers.data, numbers.index(batch, row, step));
+  return *factors_.at(numbers.data, numbers.index(batch, row, step));
 }
 
 double Trial::product_at(const Operand& weights, int batch, int m, int n) const {
-  const auto value = [&](const Patterned<std::uint8_t>& memory, const gemm::Matrix& matrix, int row,
-                         int k) {
-    const std::uint8_t bits = memory.at(matrix.data, matrix.index(batch, row, k));
-    return static_cast<double>(gemm::cpu::load_element(&bits, matrix.dtype, 0));
-  };
   const Operand& a = problem_.a;
+  const ValueTable& token_values = values_of(a.matrix.dtype);
+  const ValueTable& weight_values = values_of(weights.matrix.dtype);
   double sum = 0;
   for (int step = 0; step < problem_.steps(); ++step) {
-    double part = 0;
-    for (int k = step * kStepDepth; k < std::min(problem_.k, (step + 1) * kStepDepth); ++k) {
-      part += value(tokens_, a.matrix, m, k) * value(weights_, weights.matrix, n, k);
-    }
+    const int first = step * kStepDepth;
+    const std::uint8_t* x = tokens_.at(a.matrix.data, a.matrix.index(batch, m, first));
+    const std::uint8_t* w = weights_.at(weights.matrix.data, weights.matrix.index(batch, n, first));
+    const double part = std::transform_reduce(
+        x, x + std::min(kStepDepth, problem_.k - first), w, 0.0, std::plus(),
+        [&](std::uint8_t i, std::uint8_t j) { return token_values[i] * weight_values[j]; });
     sum += part * number_at(a.factors.step_scale, batch, m, step) *
            number_at(weights.factors.step_scale, batch, n, step);
   }

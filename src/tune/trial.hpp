@@ -28,12 +28,14 @@ class Trial {
   // Device memory that repeats a host pattern, whose prime length no stride divides.
   template <class T>
   struct Patterned {
-    std::vector<T> pattern;
+    std::vector<T> pattern;  // one period, and a step of the next
+    std::int64_t period = 0;
     T* data = nullptr;
 
     void fill(Bench& bench, const std::function<T()>& draw, std::int64_t count);
-    [[nodiscard]] T at(const void* start, std::int64_t index) const {
-      return pattern[(static_cast<const T*>(start) - data + index) % pattern.size()];
+    // The host's copy of a step's worth of elements.
+    [[nodiscard]] const T* at(const void* start, std::int64_t index) const {
+      return &pattern[(static_cast<const T*>(start) - data + index) % period];
     }
   };
 
