@@ -77,8 +77,8 @@ struct QuantizeOptions {
 
 // Each `_workspace` function checks its arguments as the call does, and returns the bytes that the
 // call needs. It reads no tensor's memory, but a tensor's alignment counts: null is aligned. A
-// product needs none unless TMA cannot read an operand: rows must be dense, and start on multiples
-// of 16 bytes.
+// product needs none unless it must copy an operand: rows must be dense, and start on multiples
+// of 16 bytes. On sm80, K must be such a multiple too.
 // Calls only enqueue work on `stream`, are safe from several threads, and may be captured.
 
 /// out = activation(a b^T + bias)

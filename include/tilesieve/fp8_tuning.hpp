@@ -24,6 +24,7 @@ struct TuningCase {
   Activation activation = Activation::kNone;
   Accumulate accumulate = Accumulate::kPrecise;
   bool batch_invariant = false;
+  Backend backend = Backend::kAuto;  ///< sm90 and sm80 have entries of their own
 };
 
 struct TuningResult {

@@ -63,7 +63,8 @@ ffi::Array<ffi::Any> explain(const gemm::Product& product) {
   for (const gemm::Candidate& candidate : engine.candidates(product.problems[0])) {
     names.push_back(engine.name_of(candidate.choice));
   }
-  return {engine.name_of(choice), static_cast<int>(source), names};
+  return {engine.name_of(choice), static_cast<int>(source), names,
+          static_cast<std::int64_t>(product.workspace_bytes())};
 }
 
 void run_variant(const gemm::Product& product, std::string_view name, Workspace workspace) {
@@ -126,11 +127,12 @@ ffi::Array<ffi::Any> tune_case(std::int64_t m, std::int64_t n, std::int64_t k, s
                                DLDevice device, DLDataType a, DLDataType b, DLDataType out,
                                const ffi::String& scaling, bool bias, bool gated,
                                const ffi::String& activation, bool fast, bool batch_invariant,
-                               bool again) {
+                               const ffi::String& backend, bool again) {
   const fp8::TuningResult result =
       fp8::tune({m, n, k, batch, device_of(device, "device"), dtype_of(a, "a"), dtype_of(b, "b"),
                  dtype_of(out, "out"), member_named<fp8::Scaling>(scaling), bias, gated,
-                 member_named<fp8::Activation>(activation), accumulate_of(fast), batch_invariant},
+                 member_named<fp8::Activation>(activation), accumulate_of(fast), batch_invariant,
+                 backend_from_name(text_of(backend))},
                 again);
   return {result.m,
           result.variant,

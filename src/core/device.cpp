@@ -69,6 +69,18 @@ const GpuInfo& gpu_info(Device device) {
   return gpus[device.index];
 }
 
+#ifdef TILESIEVE_HAS_CUDA
+double memory_bytes_per_second(Device device) {
+  int kilohertz = 0;
+  int bits = 0;
+  if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device.index) != cudaSuccess ||
+      cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, device.index) != cudaSuccess) {
+    cudaGetLastError();
+  }
+  return 2e3 * kilohertz * bits / 8;  // two transfers a cycle
+}
+#endif
+
 DeviceGuard::DeviceGuard(Device device) {
   if (!is_gpu(device)) return;
   gpu_info(device);

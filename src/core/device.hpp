@@ -18,6 +18,10 @@ constexpr bool is_gpu(Device device) { return device.kind == Device::Kind::kCuda
 // Cached. Throws if there is no such GPU, and says why.
 const GpuInfo& gpu_info(Device device);
 
+// The published rate, from the clock and the bus; 0 if the driver does not tell. In a build with
+// CUDA.
+double memory_bytes_per_second(Device device);
+
 // Whether the kernels of these back ends were compiled for a GPU. The masks' are like sm80's.
 inline bool runs_sm90(const GpuInfo& gpu) { return gpu.compute_capability == 90; }
 inline bool runs_sm80(const GpuInfo& gpu) { return gpu.compute_capability >= 80; }

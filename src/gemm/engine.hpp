@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "gemm/common/variant.hpp"
 #include "gemm/problem.hpp"
-#include "gemm/sm90/variant.hpp"
 
 namespace tilesieve::gemm {
 
 // One way to run a product.
 struct Choice {
   int variant = 0;  // in the engine's table
-  sm90::Schedule schedule;
+  Schedule schedule;
 };
 
 struct Candidate {

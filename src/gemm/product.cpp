@@ -147,8 +147,7 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
     fail_value("accumulate ", static_cast<int>(options.accumulate),
                " is not a member of Accumulate");
   }
-  const Backend backend = choose_backend(options.backend, a.view.device,
-                                         {"", Needs::kNoCard, "FP8 needs a Hopper GPU"});
+  const Backend backend = choose_backend(options.backend, a.view.device, kFp8Needs);
   Product product{&engine_for(backend, a.view.device), backend, a.view.device};
   if (element_count(out.view) == 0) return product;
 

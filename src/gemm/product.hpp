@@ -6,10 +6,14 @@
 #include <string_view>
 #include <vector>
 
+#include "core/backend.hpp"
 #include "gemm/engine.hpp"
 #include "tilesieve/fp8.hpp"
 
 namespace tilesieve::gemm {
+
+inline constexpr Needs kFp8Needs{.sm80_from = 89,
+                                 .sm80_rule = "FP8 needs a GPU of compute capability 8.9 or later"};
 
 struct Product {
   const Engine* engine;
@@ -31,7 +35,7 @@ Product check_product(const fp8::MatmulTensors& tensors, const fp8::MatmulOption
 Product check_product(const fp8::GatedMatmulTensors& tensors, const fp8::MatmulOptions& options,
                       Purpose purpose = Purpose::kRun);
 
-// Throws unless `workspace` holds `bytes` that are aligned for TMA.
+// Throws unless `workspace` holds `bytes` that are aligned for copies of operands.
 void require_workspace(Workspace workspace, std::size_t bytes);
 
 // "none", "relu", "gelu", "gelu_tanh" or "silu".

@@ -1,5 +1,6 @@
 // Checks the arguments of `quantize`, and cuts the work into passes for a back end.
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -69,7 +70,9 @@ void choose_regions(Quantization& pass, Scaling scaling) {
   pass.region_columns = whole_rows ? std::max(pass.k, 1) : kStepDepth;
   pass.region_rows = scaling == Scaling::kBlock ? kStepDepth : 1;
   if (scaling == Scaling::kTensor) {
-    pass.region_rows = std::clamp(kRegionElements / pass.region_columns, 1, pass.rows);
+    // A kernel gives each row a power of two of threads.
+    const auto width = static_cast<int>(std::bit_ceil<unsigned>(pass.region_columns));
+    pass.region_rows = std::clamp(kRegionElements / width, 1, pass.rows);
   }
 }
 
@@ -107,8 +110,7 @@ Passes plan_passes(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptio
   const ScaleLayout scale = check(tensors, options);
   const Named x{tensors.x, "x"};
   const Named out{tensors.out, "out"};
-  const Backend backend = choose_backend(options.backend, x.view.device,
-                                         {"", Needs::kNoCard, "FP8 needs a Hopper GPU"});
+  const Backend backend = choose_backend(options.backend, x.view.device, kFp8Needs);
   if (backend == Backend::kSim) {
     require_simulable(static_cast<double>(element_count(x.view)) / kRegionElements,
                       "x of shape " + shape_text(x.view));

@@ -64,6 +64,9 @@ class RingWriter : public RingCursor<kDepth> {
     return this->stage();
   }
 
+  // Leaves the next stage to another writer.
+  TS_DEVICE void skip() { this->advance(); }
+
   // Hands over a stage that this thread wrote.
   TS_DEVICE void publish(Site site = {}) {
     arrive(this->filled(), site);

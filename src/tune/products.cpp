@@ -25,6 +25,9 @@ gemm::Product check_case(const fp8::TuningCase& c) {
   if (gemm::name_of(c.scaling) == "group") {
     fail_value("scaling must be 'tensor', 'row' or 'block', as the weights' is; got 'group'");
   }
+  if (c.backend == Backend::kSim) {
+    fail_value("backend 'sim' cannot be tuned: its times say nothing about speed");
+  }
   static constexpr float kNowhere = 0;  // a null bias would count as none
   const auto tensor = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
     return TensorView::contiguous(&kNowhere, dtype, c.device, shape);
@@ -41,8 +44,10 @@ gemm::Product check_case(const fp8::TuningCase& c) {
     scale = tensor(DType::kFloat32, {blocks(c.n), blocks(c.k)});
   std::optional<TensorView> bias;
   if (c.bias) bias = tensor(DType::kFloat32, {c.n});
-  const fp8::MatmulOptions options{
-      .activation = c.activation, .accumulate = c.accumulate, .batch_invariant = c.batch_invariant};
+  const fp8::MatmulOptions options{.activation = c.activation,
+                                   .accumulate = c.accumulate,
+                                   .batch_invariant = c.batch_invariant,
+                                   .backend = c.backend};
   if (c.gated) {
     return gemm::check_product(
         fp8::GatedMatmulTensors{a, b, b, out, 1.0F, scale, scale, bias, bias}, options,

@@ -15,10 +15,10 @@ namespace tilesieve::tune {
 namespace {
 
 // Candidates predicted to be this much slower than the favourite are not timed.
-constexpr double kPruningFactor = 1.4;
+constexpr double kPruningFactor = 1.25;
 constexpr int kMinCandidates = 4;
-constexpr int kMaxCandidates = 48;
-constexpr double kFirstRoundMicroseconds = 60'000;  // the list ends early for slow products
+constexpr int kMaxCandidates = 24;
+constexpr double kFirstRoundMicroseconds = 40'000;  // the list ends early for slow products
 constexpr double kMeasurementMicroseconds = 400;    // enough calls are timed together to fill this
 constexpr int kMaxCalls = 64;
 constexpr int kFinalists = 4;

@@ -14,7 +14,7 @@ add_subdirectory(attention)
 add_subdirectory(core)
 add_subdirectory(sim)
 
-tilesieve_add_test(fp8_tests fp8_test.cpp)
+tilesieve_add_test(fp8_tests fp8_kernels_test.cpp fp8_test.cpp)
 add_dependencies(fp8_tests tilesieve_sim)
 
 add_test(NAME Package.BuildsTheExample

@@ -19,7 +19,7 @@ ACTIVATIONS = {
 
 
 def device_for(backend):
-    return "cuda" if backend == "sm90" else "cpu"
+    return "cuda" if backend in ("sm90", "sm80") else "cpu"
 
 
 def amid_nans(values, backend):

@@ -132,7 +132,7 @@ def test_gated(backend, activation, scalings, m):
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_variant_and_the_same_bits_without_split_k(backend, summation, gated):
     """The simulator runs each kernel on one schedule, and each schedule on one kernel."""
-    m, n, k = (517, 1112, 2448) if backend == "sm90" else (37, 136, 272)
+    m, n, k = (517, 1112, 2448) if backend in ("sm90", "sm80") else (37, 136, 272)
     a, b, scale_a, scale_b = operands(m, n, k, backend, SUMMATIONS[summation])
     call = Call(a, b, None, scale_a, scale_b, fast=summation == "fast", backend=backend)
     expected = product(a, b, scale_a, scale_b)
@@ -181,6 +181,13 @@ VIEWS = {
 def test_strides(backend, view):
     a, b, scale_a, scale_b = operands(208, 208, 208, backend)
     check((VIEWS[view](a), VIEWS[view](b), scale_a[:128:2], scale_b[:64]), backend)
+
+
+def test_a_row_that_ends_inside_a_chunk_ignores_the_rest_of_it(backend):
+    a, b, scale_a, scale_b = operands(5, 24, 144, backend)
+    for matrix in (a, b):
+        matrix.view(torch.uint8)[:, 133:] = 0xFF
+    check((a[:, :133], b[:, :133], scale_a, scale_b), backend)
 
 
 def test_512_by_512_views_of_larger_matrices(fast_backend):
@@ -292,8 +299,9 @@ def test_gate_and_up_must_match():
 @pytest.mark.gpu
 @pytest.mark.parametrize("scalings", [("row", "row"), ("group", "block")], ids="-".join)
 @pytest.mark.parametrize("sizes", [(16, 2112, 16384), (2100, 4096, 4096)], ids=str)
-def test_long_precise_sums(scalings, sizes):
-    check(operands(*sizes, "sm90", scalings), "sm90")
+@pytest.mark.parametrize("kernels", ["sm90", "sm80"])
+def test_long_precise_sums(kernels, scalings, sizes):
+    check(operands(*sizes, kernels, scalings), kernels)
 
 
 @pytest.mark.gpu
@@ -336,7 +344,8 @@ def test_a_chain_of_overlapping_launches_sees_each_result(m):
 
 
 @pytest.mark.gpu
-def test_an_output_past_2_to_the_31_elements():
-    a, b, scale_a, scale_b = operands(2**16 + 8, 2**15, 32, "sm90")
-    y = ts.fp8.matmul(a, b, scale_a, scale_b)
+@pytest.mark.parametrize("kernels", ["sm90", "sm80"])
+def test_an_output_past_2_to_the_31_elements(kernels):
+    a, b, scale_a, scale_b = operands(2**16 + 8, 2**15, 32, kernels)
+    y = ts.fp8.matmul(a, b, scale_a, scale_b, backend=kernels)
     assert_near(y[-16:], product(a[-16:], b, scale_a[-16:], scale_b), 3e-3)

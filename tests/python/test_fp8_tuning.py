@@ -230,3 +230,32 @@ def test_nothing_is_tuned_during_a_capture(cache):
     graph.replay()
     assert_near(y, product(*arguments))
     assert not cache.exists()
+
+
+def test_the_simulator_cannot_be_tuned():
+    with pytest.raises(ValueError, match="'sim' cannot be tuned"):
+        tune(backend="sim")
+
+
+def test_each_set_of_kernels_reads_only_its_own_entries(cache, monkeypatch):
+    tune()
+    arguments = operands(16)
+    for device, kernels, variant in (
+        ("simulator, 8 SMs", "sm90", "narrow64x64_stages6_split2_prefetch"),
+        ("simulator, 8 SMs, sm80", "sm80", "mma64x64_stages6_band16"),
+    ):
+        own = cache.with_name(f"{kernels}.json")
+        own.write_bytes(cache.read_bytes())
+        edit_entries(own, device=device, variant=variant)
+        monkeypatch.setenv("TILESIEVE_CACHE", str(own))
+        for simulated in ("sm90", "sm80"):
+            monkeypatch.setenv("TILESIEVE_SIM_KERNELS", simulated)
+            chosen = explain(*arguments, backend="sim").variant
+            assert (chosen == variant) == (simulated == kernels)
+
+
+@pytest.mark.gpu
+def test_sm80_is_tuned_apart_from_sm90(cache):
+    assert ts.fp8.tune(64, 512, 512, backend="sm80").variant.startswith("mma")
+    assert not ts.fp8.tune(64, 512, 512, backend="sm90").was_cached
+    assert len(entries(cache)) == 2

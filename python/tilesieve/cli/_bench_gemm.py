@@ -13,7 +13,7 @@ import typer
 
 from tilesieve._lab import machine
 from tilesieve._lab.files import write_atomically
-from tilesieve._lab.gemm.bench import Row, measure, sizes_of
+from tilesieve._lab.gemm.bench import Row, measure, seconds_to_tune, sizes_of
 from tilesieve._lab.tables import format_csv
 from tilesieve.cli._output import (
     CHECK_FAILED,
@@ -26,35 +26,48 @@ from tilesieve.cli._output import (
     warn,
 )
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FEW_TOKENS = 64
+_TUNED_MODEL, _TUNED_MAX_M = "llama3-8b", 8192
 
 
 def run(
     suites: Sequence[str], backend: str, rounds: int | None, output: Path, as_json: bool
 ) -> None:
     if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use --backend sm90 or cpu")
+        raise ValueError("the simulator's times say nothing about speed; use another --backend")
     device = "cuda" if machine.is_on_gpu(backend) else "cpu"
     name = torch.cuda.get_device_name() if device == "cuda" else machine.cpu_name()
-    platform = {"device": name, "torch": torch.__version__, "format": _FORMAT_VERSION}
+    platform = {
+        "device": name,
+        "backend": backend,
+        "torch": torch.__version__,
+        "format": _FORMAT_VERSION,
+    }
     columns = [*(field.name for field in fields(Row)), *platform]
     cells = [(suite, sizes) for suite in suites for sizes in sizes_of(suite, device)]
     rows: list[Row] = []
     with progress(len(cells)) as start:
         for suite, sizes in cells:
             start(f"{suite} {sizes}")
-            rows += measure(suite, sizes, device, rounds or 5)
+            rows += measure(suite, sizes, device, backend, rounds or 5)
             write_atomically(output, format_csv(columns, [asdict(r) | platform for r in rows]))
             torch.cuda.empty_cache()
 
+    costs = _costs(rows)
+    if "gemm" in suites and device == "cuda":
+        note(f"Tuning {_TUNED_MODEL}")
+        costs["tuning_seconds"] = seconds_to_tune(_TUNED_MODEL, _TUNED_MAX_M, device, backend)
+
     if as_json:
-        print_json({**platform, "rows": [asdict(row) for row in rows], "summary": _summary(rows)})
+        table = [asdict(row) for row in rows]
+        print_json({**platform, "rows": table, "summary": _summary(rows), **costs})
     else:
         say(name, "bold")
         for suite in suites:
             _print_times([row for row in rows if row.suite == suite])
         _print_summary(_summary(rows))
+        _print_costs(costs)
     note(f"The rows are in {output}")
     wrong = [row for row in rows if row.status == "wrong"]
     for row in wrong:
@@ -82,6 +95,36 @@ def _summary(rows: Sequence[Row]) -> list[dict[str, Any]]:
             }
         )
     return summary
+
+
+def _costs(rows: Sequence[Row]) -> dict[str, float]:
+    """Of not tuning, as a ratio of times, and in memory."""
+    times: dict[tuple[Any, ...], dict[str, float]] = {}
+    for row in rows:
+        if row.variant and row.microseconds is not None:
+            case = (row.suite, row.m, row.n, row.k, row.scaling, row.accumulate)
+            times.setdefault(case, {})[row.method] = row.microseconds
+    ratios = [t["tilesieve untuned"] / t["tilesieve"] for t in times.values() if len(t) == 2]
+    if not ratios:
+        return {}
+    return {
+        "untuned_over_tuned": statistics.geometric_mean(ratios),
+        "worst_untuned_over_tuned": max(ratios),
+        "largest_workspace_bytes": max(row.workspace_bytes or 0 for row in rows),
+    }
+
+
+def _print_costs(costs: dict[str, float]) -> None:
+    if "untuned_over_tuned" in costs:
+        say(
+            f"\nUntuned products take {costs['untuned_over_tuned']:.2f}x the time of tuned ones, "
+            f"and {costs['worst_untuned_over_tuned']:.2f}x at most"
+        )
+        say(f"Their largest workspace is {costs['largest_workspace_bytes']} bytes")
+    if "tuning_seconds" in costs:
+        say(
+            f"Tuning {_TUNED_MODEL} for M up to {_TUNED_MAX_M} took {costs['tuning_seconds']:.1f} s"
+        )
 
 
 def _print_times(rows: Sequence[Row]) -> None:

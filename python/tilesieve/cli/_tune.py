@@ -32,7 +32,7 @@ from tilesieve.cli._output import (
     warn,
 )
 from tilesieve.fp8 import _options as fp8_options
-from tilesieve.fp8._tuning import bucket
+from tilesieve.fp8._tuning import bucket, buckets_up_to
 
 _DEFAULT_MAX_M = {"cuda": 8192, "cpu": 16}
 
@@ -70,7 +70,9 @@ def command(
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="For calls with that option.")
     ] = False,
-    backend: Annotated[str, typer.Option(help="sm90 or cpu; auto is the fastest here.")] = "auto",
+    backend: Annotated[
+        str, typer.Option(help="sm90, sm80 or cpu; auto is the fastest here.")
+    ] = "auto",
     again: Annotated[bool, typer.Option("--again", help="Measure cached shapes too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the shapes.")] = False,
     as_json: JsonFlag = False,
@@ -92,7 +94,7 @@ def command(
     if not listed and (gated or activation):
         raise ValueError("--gated and --activation go with --shapes or --shape")
     if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use --backend sm90 or cpu")
+        raise ValueError("the simulator's times say nothing about speed; use another --backend")
     device = parse_device("cuda" if machine.is_on_gpu(machine.require_backend(backend)) else "cpu")
     fp8_options.one_of(activation, "--activation", fp8_options.ACTIVATIONS)
     settings = {
@@ -113,7 +115,11 @@ def command(
         + [_row(s, gated or s.gate is not None, activation, bias) for s in listed]
     )
     started = time.monotonic()
-    failures = 0 if dry_run else _tune_all(rows, {**settings, "device": device, "again": again})
+    failures = (
+        0
+        if dry_run
+        else _tune_all(rows, {**settings, "device": device, "again": again, "backend": backend})
+    )
     if as_json:
         print_json({"cache": str(fp8.cache_path()), "device": device, **settings, "shapes": rows})
     else:
@@ -136,10 +142,7 @@ def _token_counts(named: Sequence[str], limit: int | None, device_type: str) -> 
         raise ValueError("give --m or --max-m, not both")
     if named:
         return [whole_number(word, "--m", 1, MAX_LENGTH) for word in named]
-    counts = [bucket(1)]
-    while counts[-1] < bucket(limit or _DEFAULT_MAX_M[device_type]):
-        counts.append(bucket(counts[-1] + 1))
-    return counts
+    return buckets_up_to(limit or _DEFAULT_MAX_M[device_type])
 
 
 def _row(shape: Shape, gated: bool, activation: str | None, bias: bool) -> Row:

@@ -19,6 +19,7 @@ class Explanation(NamedTuple):
     variant: str
     source: str
     candidates: list[str]  # all that can run the call, the likeliest first
+    workspace_bytes: int
 
 
 class Call(NamedTuple):
@@ -51,9 +52,11 @@ class Call(NamedTuple):
 
     def explain(self, out: Any) -> Explanation:
         """What `run_into` would choose, and why."""
-        variant, source, candidates = library().fp8_multiply(*self, out, _EXPLAIN, None)
+        variant, source, candidates, workspace = library().fp8_multiply(*self, out, _EXPLAIN, None)
         options.raise_warnings(stacklevel=2)
-        return Explanation(str(variant), _SOURCES[source], [str(name) for name in candidates])
+        return Explanation(
+            str(variant), _SOURCES[source], [str(name) for name in candidates], workspace
+        )
 
 
 def _multiply(call: Call, out_dtype: Any) -> Any:
@@ -109,7 +112,7 @@ def matmul(
         accumulate: "precise" adds into fp32 after every 128 of K; "fast" leaves the sum in the
             tensor cores.
         batch_invariant: A row's bits depend neither on M nor on the tuning cache.
-        backend: "sm90", "cpu" or "sim"; "auto" is the fastest for the arrays' device.
+        backend: "sm90", "sm80", "cpu" or "sim"; "auto" is the fastest for the arrays' device.
     """
     call = Call(
         adopt(a, "a"),

@@ -51,7 +51,7 @@ def quantize(
         dtype: "e4m3" or "e5m2", or the framework's dtype.
         scale: Scales to use, of that shape or one value. Otherwise each is the largest finite
             magnitude that it covers over the format's largest value, or 1 for zeros.
-        backend: "sm90", "cpu" or "sim"; "auto" is the fastest for the array's device.
+        backend: "sm90", "sm80", "cpu" or "sim"; "auto" is the fastest for the array's device.
     """
     values = adopt(x, "x")
     options.require_matrices(values, "x")

@@ -60,16 +60,18 @@ def tune(
     batch_invariant: bool = False,
     device: object = None,
     again: bool = False,
+    backend: str = "auto",
 ) -> TuningResult:
     """Tune one product on operands of the tuner's own, and save the result in the cache.
 
     `scaling` is the weights': "tensor", "row" or "block". `device` is by default the current GPU,
     or else the CPU. An entry that the cache already has is returned as it is, unless `again`.
+    Each back end has entries of its own.
     """
     import tvm_ffi
 
     if device is None:
-        device = "cuda" if "sm90" in backends() else "cpu"
+        device = "cuda" if "sm80" in backends() and backend not in ("cpu", "sim") else "cpu"
     dtypes = (
         options.dtype_name(a_dtype, "a_dtype", options.FP8_DTYPES),
         options.dtype_name(b_dtype, "b_dtype", options.FP8_DTYPES),
@@ -89,6 +91,7 @@ def tune(
             options.one_of(activation, "activation", options.ACTIVATIONS),
             options.is_fast(accumulate),
             flag(batch_invariant, "batch_invariant"),
+            options.backend_name(backend),
             flag(again, "again"),
         )
     finally:
@@ -99,6 +102,14 @@ def tune(
 def bucket(m: int) -> int:
     """The M whose entry serves `m` rows."""
     return int(library().fp8_bucket(m))
+
+
+def buckets_up_to(m: int) -> list[int]:
+    """Those whose entries serve 1 to `m` rows."""
+    buckets = [bucket(1)]
+    while buckets[-1] < bucket(m):
+        buckets.append(bucket(buckets[-1] + 1))
+    return buckets
 
 
 def cache_path() -> Path:

@@ -2,44 +2,27 @@
 // the shared memory through which its loading warps feed its math warps.
 #pragma once
 
-#include <cstdint>
-#include <numeric>
-
-#include "gemm/problem.hpp"
-#include "gemm/sm90/activation.cuh"
-#include "gemm/sm90/variant.hpp"
+#include "gemm/common/operands.cuh"
+#include "gemm/common/params.cuh"
+#include "gemm/common/tile_factors.cuh"
+#include "gemm/sm90/variants.hpp"
 #include "hw/cluster_ring.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
-#include "hw/tile.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
-struct Params {
-  hw::TensorMap tokens;
-  hw::TensorMap channels[2];  // b and up
-  hw::TensorMap out_panels;   // only if `stores_panels`
-  Problem problem;
-  Schedule schedule;
-  SmoothGate smooth_gate;
-  int steps;
-  int prefetch_steps;  // of each block's first tile
-  int tiles_m;         // counted in clusters
-  int tiles_n;
-  int token_box;       // the rows that one copy brings
-  int channel_box;     // likewise
-  bool stores_panels;  // the output has 16 bits and TMA can write it
-  bool stores_quads;   // four neighbours in the output can be stored as one
-};
+struct Params : ProductParams {
+  using ProductParams::ProductParams;
 
-// A block's share of one tile.
-struct Work {
-  int batch;
-  int token;    // the first row of the output
-  int channel;  // its first column
-  int first_step;
-  int steps;
+  hw::TensorMap tokens{};
+  hw::TensorMap channels[2]{};  // b and up
+  hw::TensorMap out_panels{};   // only if `stores_panels`
+  int prefetch_steps = 0;       // of each block's first tile
+  int token_box = 0;            // the rows that one copy brings
+  int channel_box = 0;          // likewise
+  bool stores_panels = false;   // the output has 16 bits and TMA can write it
 };
 
 // A block's place in its cluster of tiles. Ranks run along M first.
@@ -76,52 +59,29 @@ struct Config {
   static constexpr int kColumns = kWide ? kChannels : kTokens;
   static_assert(kRows % 64 == 0);
 
-  // The math warps come first, then one warp for the operands and three for their factors.
+  // The math warps come first, then a warpgroup that loads operands and their factors.
   static constexpr int kMathWarps = kRows / 16;
   static constexpr int kMathThreads = kMathWarps * hw::kWarpSize;
-  static constexpr int kFactorWarps = hw::kWarpsPerWarpgroup - 1;
+  static constexpr int kOperandWarps = operand_warps_of(kVariant);
+  static constexpr int kFactorWarps = hw::kWarpsPerWarpgroup - kOperandWarps;
   static constexpr int kFactorThreads = kFactorWarps * hw::kWarpSize;
   static constexpr int kThreads = kMathThreads + hw::kWarpgroupSize;
 
-  // Wherever a tile starts, gated or not, a strip of this many channels has one block scale.
-  static constexpr int kStripChannels = std::gcd(kChannels / 2, kStepDepth);
+  static TS_DEVICE int turn_of(int operand_warp) {
+    return kOperandWarps > 1 ? operand_warp - kMathWarps : 0;
+  }
+
+  static constexpr int kStripChannels = strip_channels_of(kVariant);
   static constexpr int kStrips = kChannels / kStripChannels;
   // Step scales travel in batches that use a whole 32-byte sector of each row.
   static constexpr int kBatchSteps = 8;
 };
 
+// A tile's factors, on their way from the factor warps to the epilogue.
 template <class Config>
-struct Operands {
-  hw::Tile<std::uint8_t, Config::kTokens, kStepDepth> tokens;
-  hw::Tile<std::uint8_t, Config::kChannels, kStepDepth> channels;
-};
-
-// Floats in shared memory.
-template <int kCount>
-class alignas(16) Floats {
- public:
-  [[nodiscard]] TS_DEVICE hw::SharedAddress at(int index) const {
-    return hw::address_of(storage_) + index * static_cast<int>(sizeof(float));
-  }
-
-  template <int kWidth>
-  [[nodiscard]] TS_DEVICE hw::Vector<float, kWidth> load(int index, hw::Site site = {}) const {
-    return hw::load_shared<hw::Vector<float, kWidth>>(at(index), site);
-  }
-
- private:
-  hw::Shared<hw::Array<float, kCount>> storage_;
-};
-
-// What the epilogue of one tile needs.
-template <class Config>
-struct TileFactors {
+struct HandedFactors : TileFactors<Config::kTokens, Config::kChannels> {
   hw::Ring<1> ring;
-  hw::Shared<Work> work;
-  Floats<Config::kTokens> token_scales;
-  Floats<Config::kChannels> channel_scales;
-  Floats<Config::kChannels> biases;
-  Floats<1> inverse_out_scale;
+  alignas(16) hw::Shared<Work> work;
 };
 
 // What each step of a scaled sum needs.
@@ -149,7 +109,7 @@ struct StepScales<Config, false> {
 template <class Config>
 struct Supplies {
   hw::Ring<Config::kStages> operand_ring;
-  TileFactors<Config> factors;
+  HandedFactors<Config> factors;
   StepScales<Config> step_scales;
 
   // A stage of operands is free once the math warps of all `sharing_blocks` that it is sent to have

@@ -1,110 +1,112 @@
-// Two times compete: that of the busiest SM, and that of memory. The constants come from the
-// hardware's published rates, not from a fit to these kernels.
-#include "gemm/sm90/cost_model.hpp"
+// Blocks run in waves, each at the pace of its slowest resource. The constants that are not the
+// hardware's own were fitted to timings of all candidates: see docs/fp8-kernels.md.
+#include "gemm/common/cost_model.hpp"
 
 #include <algorithm>
 #include <cmath>
 
+#include "gemm/sm90/variants.hpp"
+
 namespace tilesieve::gemm::sm90 {
 namespace {
 
-constexpr double kCyclesPerMicrosecond = 1600;        // at the power limit
-constexpr double kMemoryBytesPerMicrosecond = 3.6e6;  // between an H100's and an H200's
-constexpr double kMemoryLatencyMicroseconds = 1.2;    // under load
-constexpr double kL2Bytes = 24e6;                     // that a product can count on
+constexpr double kCyclesPerMicrosecond = 1680;  // at the power limit
+constexpr double kCopyMicroseconds = 1.19;  // from asking for a stage to its release, under load
+constexpr double kGapMicroseconds = 1.46;   // between two kernels
+constexpr double kHiddenGapMicroseconds = 0.9;  // if the next finds room beside this one
 
 // Of one SM, in a cycle.
 constexpr double kMultiplyAdds = 4096;
 constexpr double kSharedBytes = 128;
-constexpr double kFetchedBytes = 44;   // from L2, when all SMs ask
-constexpr double kReceivedBytes = 64;  // with what other blocks multicast
-constexpr double kRemoteBytes = 24;    // from another block's shared memory
+constexpr double kWriteWeight = 0.4;  // of a byte that TMA writes, against one that wgmma reads
+constexpr double kFetchedBytes = 62;  // from L2, when all SMs ask
 
-// A warpgroup's own path through a step, if it must wait for each step's sum.
-constexpr double kStepLatencyCycles = 140;
+// Cycles on a block's own path through a step.
+constexpr double kIssueCycles = 157;       // of one loading thread
+constexpr double kMulticastCycles = 30;    // waiting for the other blocks
+constexpr double kDrainCycles = 119;       // for each sum that is waited for
+constexpr double kAddCycles = 0.4;         // for each column that is added into fp32
+constexpr double kScaleCycles = 40;        // for block scales,
+constexpr double kStripCycles = 8;         // each strip of them in a wide tile,
+constexpr double kTokenScaleCycles = 0.3;  // and each token of a narrow one
 
-struct Grid {
-  double blocks;
-  double multiprocessors;  // that can take part
-  double turns;            // blocks or tiles on the busiest of those
+// Cycles around the main loop.
+constexpr double kWideEpilogueCycles = 627;
+constexpr double kWideChannelCycles = 14.3;
+constexpr double kNarrowStartCycles = 3375;  // of a block that takes another's place
+constexpr double kNarrowEpilogueCycles = 809;
+constexpr double kSplitCycles = 286;
+constexpr double kStagedBytes = 13;  // of sums, in a cycle
+
+// SMs come in groups of uneven size, whose odd ones large clusters leave over.
+constexpr double kReachOfLargeClusters = 120.0 / 132;
+
+struct StepCycles {
+  double shared;  // of the SM, which its blocks take in turns
+  double own;     // of each block's serial path, which overlaps with the others'
 };
 
-Grid grid_of(const Problem& problem, const Variant& variant, const Schedule& schedule,
-             int multiprocessors) {
-  const double blocks = static_cast<double>(problem.batch) * schedule.cluster_blocks() *
-                        ceil_div(problem.m, variant.tokens * schedule.cluster_m) *
-                        ceil_div(problem.n, variant.width(problem.gated) * schedule.cluster_n);
-  // Large clusters leave over the odd SMs of each group, unless they can double up.
-  const bool strands_some = schedule.cluster_blocks() > 2 * variant.blocks_per_sm;
-  const double usable = strands_some ? 0.91 * multiprocessors : multiprocessors;
-  return {blocks, usable, std::ceil(blocks / usable)};
-}
-
-// What one step of one block costs its SM, which `resident` blocks share.
-double step_cycles(const Variant& variant, const Schedule& schedule, double resident) {
+StepCycles step_cycles(const Variant& variant, const Schedule& schedule) {
   const bool wide = variant.layout == Layout::kWide;
   const bool adds_in_fp32 = variant.summation != Summation::kFast;
   const double warpgroups = (wide ? variant.tokens : variant.channels) / 64.0;
   const double columns = wide ? variant.channels : variant.tokens;
   const double passes = adds_in_fp32 && columns > kWidestSinglePass ? 2 : 1;
-  const double received = (variant.tokens + variant.channels) * kStepDepth;
-  const double fetched = (static_cast<double>(variant.tokens) / schedule.cluster_n +
-                          static_cast<double>(variant.channels) / schedule.cluster_m) *
-                         kStepDepth;
   const double products = 64 * columns * kStepDepth / kMultiplyAdds;  // of one warpgroup
-  const double operand_reads = warpgroups * (64 * passes + columns) * kStepDepth;
-  const double own_path = adds_in_fp32 ? products + columns / 2 + kStepLatencyCycles * passes : 0;
-  const double slowest =
-      std::max({warpgroups * products, (operand_reads + received / 2) / kSharedBytes,
-                own_path / resident, received / kReceivedBytes, fetched / kFetchedBytes});
-  // Traffic costs power, and so clock speed, even where it is not the limit.
-  return slowest + (operand_reads / kSharedBytes + fetched / kFetchedBytes) / 25;
+  const double read = warpgroups * (64 * passes + columns) * kStepDepth;
+  const double written = (variant.tokens + variant.channels) * kStepDepth;
+
+  double own = adds_in_fp32 ? products + kAddCycles * columns + kDrainCycles * passes : 0;
+  if (variant.summation == Summation::kScaled) {
+    own += kScaleCycles + (wide ? kStripCycles * columns / strip_channels_of(variant)
+                                : kTokenScaleCycles * columns);
+  }
+  own = std::max(own, kIssueCycles / operand_warps_of(variant));
+  if (schedule.cluster_m * schedule.cluster_n > 1) own += kMulticastCycles;
+  return {std::max(warpgroups * products, (read + kWriteWeight * written) / kSharedBytes), own};
 }
 
 double epilogue_cycles(const Problem& problem, const Variant& variant, const Schedule& schedule) {
-  if (variant.layout == Layout::kWide) return 400 + 5 * variant.channels;
+  if (variant.layout == Layout::kWide)
+    return kWideEpilogueCycles + kWideChannelCycles * variant.channels;
+  // More blocks share the work of storing, but no less has to be staged.
   const double sum_bytes = 4.0 * std::min(problem.m, variant.tokens) * variant.channels;
-  return 200 + 60 * schedule.splits +
-         sum_bytes / (schedule.splits > 1 ? kRemoteBytes : 1.5 * kRemoteBytes);
-}
-
-double memory_microseconds(const Problem& problem, const Variant& variant, const Schedule& schedule,
-                           const Grid& grid) {
-  const double k = std::max(problem.k, 1);
-  const double weights = k * problem.n * (problem.gated ? 2 : 1);
-  double bytes = weights + (k + 2.0 * problem.n) * problem.m;
-  if (variant.layout == Layout::kWide) {
-    // Each band reads the weights again, and its tokens too if L2 cannot keep them.
-    const int band_rows = std::min(problem.m, schedule.band * schedule.cluster_m * variant.tokens);
-    if (weights > kL2Bytes) bytes += weights * (ceil_div(problem.m, band_rows) - 1);
-    if (k * band_rows > kL2Bytes) bytes += k * band_rows * (grid.turns - 1);
-  }
-  const double in_flight = std::min(grid.blocks, grid.multiprocessors * variant.blocks_per_sm) *
-                           variant.stages * variant.channels * kStepDepth;
-  return problem.batch * bytes /
-         std::min(kMemoryBytesPerMicrosecond, in_flight / kMemoryLatencyMicroseconds);
-}
-
-// What the next kernel can overlap: all of its start if it finds room beside this one.
-double gap_microseconds(const Variant& variant, const Schedule& schedule, const Grid& grid) {
-  const bool leaves_room = variant.blocks_per_sm > 1 && grid.turns != variant.blocks_per_sm;
-  return (leaves_room ? 1.5 : 2.5) + (schedule.prefetches ? 0 : 0.5);
+  return kNarrowEpilogueCycles + kSplitCycles * schedule.splits +
+         sum_bytes / kStagedBytes / std::sqrt(schedule.splits);
 }
 
 }  // namespace
 
 double predict_microseconds(const Problem& problem, const Variant& variant,
-                            const Schedule& schedule, int multiprocessors) {
-  const Grid grid = grid_of(problem, variant, schedule, multiprocessors);
-  const double resident = std::min<double>(grid.turns, variant.blocks_per_sm);
-  const double block_cycles =
-      ceil_div(problem.steps(), schedule.splits) * step_cycles(variant, schedule, resident) +
-      epilogue_cycles(problem, variant, schedule) / resident;
-  const double busiest = grid.turns * block_cycles / kCyclesPerMicrosecond;
-  const double memory = memory_microseconds(problem, variant, schedule, grid);
-  // A soft maximum: two times that are alike do not overlap perfectly.
-  return gap_microseconds(variant, schedule, grid) +
-         std::pow(std::pow(busiest, 4) + std::pow(memory, 4), 0.25);
+                            const Schedule& schedule, const Card& card) {
+  const double blocks = block_count(problem, variant, schedule);
+  const double usable = std::round(card.multiprocessors *
+                                   (schedule.cluster_blocks() > 2 ? kReachOfLargeClusters : 1));
+  const double slots = usable * variant.blocks_per_sm;
+  const double full_waves = std::ceil(blocks / slots) - 1;
+  const double last_wave = blocks - full_waves * slots;
+
+  const int steps = ceil_div(problem.steps(), schedule.splits);
+  const StepCycles step = step_cycles(variant, schedule);
+  const double fetched = (static_cast<double>(variant.tokens) / schedule.cluster_n +
+                          static_cast<double>(variant.channels) / schedule.cluster_m) *
+                         kStepDepth;
+  const double memory = memory_microseconds(problem, variant, schedule, card, blocks / slots);
+  const auto main_loops = [&](double wave) {
+    const double on_sm = std::max(std::ceil(wave / usable) * step.shared, step.own);
+    const double from_l2 = wave / card.multiprocessors * fetched / kFetchedBytes;
+    return soft_maximum({steps * on_sm / kCyclesPerMicrosecond,
+                         steps * from_l2 / kCyclesPerMicrosecond,
+                         steps * kCopyMicroseconds / variant.stages, memory * wave / blocks});
+  };
+
+  const double epilogue = epilogue_cycles(problem, variant, schedule);
+  const double change = (epilogue + (variant.layout == Layout::kWide ? 0 : kNarrowStartCycles)) /
+                        variant.blocks_per_sm;
+  const bool leaves_room = std::ceil(last_wave / usable) < variant.blocks_per_sm;
+  return full_waves * (main_loops(slots) + change / kCyclesPerMicrosecond) + main_loops(last_wave) +
+         epilogue / kCyclesPerMicrosecond + kGapMicroseconds -
+         (leaves_room ? kHiddenGapMicroseconds : 0);
 }
 
 }  // namespace tilesieve::gemm::sm90

@@ -1,9 +1,6 @@
 // Turns a problem and a schedule into a launch of one variant.
 #pragma once
 
-#include <cstddef>
-#include <utility>
-
 #include "gemm/sm90/kernels.hpp"
 #include "gemm/sm90/narrow_kernel.cuh"
 #include "gemm/sm90/variants.hpp"
@@ -30,30 +27,19 @@ inline bool tma_can_store(const Problem& problem) {
          out.row_stride > 0 && out.batch_stride >= 0;
 }
 
-// About what memory delivers in the two microseconds between one kernel's loads and the next one's.
 inline int prefetch_steps_for(const Problem& problem, const Schedule& schedule) {
-  constexpr double kBytes = 8e6;
   const double per_step = static_cast<double>(problem.batch) * problem.n * kStepDepth *
                           (problem.gated ? 2 : 1) * schedule.splits;
-  return schedule.prefetches ? static_cast<int>(min_of(kBytes / per_step + 0.5, 32.0)) : 0;
+  return static_cast<int>(min_of(schedule.prefetch_megabytes * 1e6 / per_step + 0.5, 32.0));
 }
 
 inline Params make_params(const Problem& problem, const Variant& variant,
                           const Schedule& schedule) {
-  const int width = variant.width(problem.gated);
-  Params params{
-      .problem = problem,
-      .schedule = schedule,
-      .smooth_gate = SmoothGate(problem.activation),
-      .steps = problem.steps(),
-      .prefetch_steps = prefetch_steps_for(problem, schedule),
-      .tiles_m = ceil_div(problem.m, variant.tokens * schedule.cluster_m),
-      .tiles_n = ceil_div(problem.n, width * schedule.cluster_n),
-      .token_box = variant.tokens / schedule.cluster_n,
-      .channel_box = min_of(width, variant.channels / schedule.cluster_m),
-      .stores_panels = variant.layout == Layout::kWide && tma_can_store(problem),
-      .stores_quads = problem.out.rows_are_aligned(4 * size_of(problem.out.dtype)),
-  };
+  Params params(problem, variant, schedule);
+  params.prefetch_steps = prefetch_steps_for(problem, schedule);
+  params.token_box = variant.tokens / schedule.cluster_n;
+  params.channel_box = min_of(params.width, variant.channels / schedule.cluster_m);
+  params.stores_panels = variant.layout == Layout::kWide && tma_can_store(problem);
   const auto map_weights = [&](const Operand& weights) {
     return map_of(weights.matrix, problem.batch, problem.n, problem.k, params.channel_box);
   };
@@ -70,7 +56,7 @@ inline Params make_params(const Problem& problem, const Variant& variant,
 template <Variant kVariant>
 void launch_variant(const Problem& problem, const Schedule& schedule, Stream stream) {
   const Params params = make_params(problem, kVariant, schedule);
-  const int tiles = params.tiles_m * params.tiles_n * problem.batch;
+  const int tiles = params.clusters();
   const hw::LaunchOptions options{.cluster_blocks = schedule.cluster_blocks(),
                                   .starts_early = true};
   if constexpr (kVariant.layout == Layout::kWide) {
@@ -84,15 +70,10 @@ void launch_variant(const Problem& problem, const Schedule& schedule, Stream str
 
 template <Summation kSummation>
 void launch_product(const Problem& problem, int variant, const Schedule& schedule, Stream stream) {
-  const auto launch_if_chosen = [&]<std::size_t kIndex>() {
-    if constexpr (kVariants[kIndex].summation == kSummation) {
-      if (variant == static_cast<int>(kIndex))
-        launch_variant<kVariants[kIndex]>(problem, schedule, stream);
-    }
-  };
-  [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
-    (launch_if_chosen.template operator()<kIndex>(), ...);
-  }(std::make_index_sequence<kVariants.size()>());
+  with_variant<kVariants>(variant, [&]<Variant kVariant>() {
+    if constexpr (kVariant.summation == kSummation)
+      launch_variant<kVariant>(problem, schedule, stream);
+  });
 }
 
 }  // namespace tilesieve::gemm::sm90

@@ -1,4 +1,4 @@
-// The role of the one thread that keeps the ring of operands full.
+// The role of the one or two threads that keep the ring of operands full.
 #pragma once
 
 #include <cstdint>
@@ -12,14 +12,16 @@ template <class Config>
 class OperandLoader {
  public:
   TS_DEVICE OperandLoader(const Params& params, Operands<Config>* stages,
-                          Supplies<Config>& supplies, const Place& place)
+                          Supplies<Config>& supplies, const Place& place, int turn)
       : params_(params),
         stages_(stages),
         ring_(supplies.operand_ring),
         token_row_(place.n * params.token_box),
         channel_row_(place.m * params.channel_box),
         same_tokens_(place.same_tokens),
-        same_channels_(place.same_channels) {
+        same_channels_(place.same_channels),
+        turn_(turn) {
+    if (kLoaders > 1 && turn > 0) ring_.skip();
     hw::prefetch_tensor_map(params.tokens);
     hw::prefetch_tensor_map(params.channels[0]);
     if (params.problem.gated) hw::prefetch_tensor_map(params.channels[1]);
@@ -29,7 +31,7 @@ class OperandLoader {
   TS_DEVICE void prefetch_channels(const Work& work) const {
     const int steps = min_of(work.steps, params_.prefetch_steps);
     TS_NO_UNROLL
-    for (int step = work.first_step; step < work.first_step + steps; ++step) {
+    for (int step = work.first_step + turn_; step < work.first_step + steps; step += kLoaders) {
       for_each_channel_box(work, step, [](int /*row*/, const auto& map, hw::Coordinates<3> at) {
         hw::tma_prefetch(map, at);
       });
@@ -40,8 +42,10 @@ class OperandLoader {
     const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
     // Weights that only one row of tiles reads need not stay in L2.
     const auto eviction = params_.tiles_m == 1 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
+    const int end = work.first_step + work.steps;
+    int step = work.first_step + turn_;
     TS_NO_UNROLL
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
+    for (; step < end; step += kLoaders) {
       hw::stamp(hw::Stage::kWaitForReaders);
       Operands<Config>& stage = stages_[ring_.acquire()];
       hw::stamp(hw::Stage::kLoad);
@@ -52,20 +56,25 @@ class OperandLoader {
       copy(stage.tokens, token_row_, params_.tokens,
            {step * kStepDepth, work.token + token_row_, token_batch}, filled, same_tokens_,
            hw::Eviction::kNormal);
+      if (kLoaders > 1) ring_.skip();
     }
+    if (kLoaders > 1) turn_ = step - end;
   }
 
   // Waits for the last releases, which other blocks send to this one's barriers.
   TS_DEVICE void drain() {
     TS_NO_UNROLL
-    for (int stage = 0; stage < Config::kStages; ++stage) {
+    for (int stage = turn_; stage < Config::kStages; stage += kLoaders) {
       ring_.acquire();
       // Survives "skip arrive": no reader is left, and only the step to the next stage matters.
       ring_.publish();
+      if (kLoaders > 1) ring_.skip();
     }
   }
 
  private:
+  static constexpr int kLoaders = Config::kOperandWarps;
+
   // Calls visit(row in the tile, map, coordinates) for this block's part of a step's channels.
   template <class Visit>
   TS_DEVICE void for_each_channel_box(const Work& work, int step, Visit visit) const {
@@ -100,6 +109,7 @@ class OperandLoader {
   int channel_row_;
   std::uint16_t same_tokens_;
   std::uint16_t same_channels_;
+  int turn_;  // the steps that the other loader has before this one's next
 };
 
 }  // namespace tilesieve::gemm::sm90

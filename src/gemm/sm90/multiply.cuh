@@ -1,7 +1,7 @@
 // The main loops: a math warpgroup sums its 64 rows of a tile over the steps of its work.
 #pragma once
 
-#include <cstdint>
+#include <type_traits>
 
 #include "gemm/sm90/block.cuh"
 
@@ -20,18 +20,17 @@ class Multiplier {
         scale_ring_(supplies.step_scales.ring),
         warp_(warp) {}
 
-  // `steps` is at least 1. Formats are part of the instruction, so each pair has its own loop.
+  // `steps` is at least 1.
   TS_DEVICE void multiply(Sums& sums, const Problem& problem, int steps) {
-    if constexpr (Config::kVariant.for_e5m2) {
-      const bool a_is_e5m2 = problem.a.matrix.dtype == DType::kFloat8E5M2;
-      const bool b_is_e5m2 = problem.b.matrix.dtype == DType::kFloat8E5M2;
-      const bool rows_are_e5m2 = Config::kWide ? a_is_e5m2 : b_is_e5m2;
-      if (a_is_e5m2 && b_is_e5m2) return sum<Float8E5M2, Float8E5M2>(sums, steps);
-      if (rows_are_e5m2) return sum<Float8E5M2, Float8E4M3>(sums, steps);
-      return sum<Float8E4M3, Float8E5M2>(sums, steps);
-    } else {
-      sum<Float8E4M3, Float8E4M3>(sums, steps);
-    }
+    with_formats<Config::kVariant>(problem, [&]<class A, class B>(A, B) {
+      using RowFormat = std::conditional_t<Config::kWide, A, B>;
+      using ColumnFormat = std::conditional_t<Config::kWide, B, A>;
+      if constexpr (Config::kVariant.summation == Summation::kFast) {
+        this->template sum_in_tensor_cores<RowFormat, ColumnFormat>(sums, steps);
+      } else {
+        this->template sum_in_fp32<RowFormat, ColumnFormat>(sums, steps);
+      }
+    });
   }
 
  private:
@@ -40,14 +39,16 @@ class Multiplier {
   static constexpr int kPassColumns = Config::kColumns / kPasses;
   using Partial = hw::Accumulator<kPassColumns>;
 
-  template <class RowFormat, class ColumnFormat>
-  TS_DEVICE void sum(Sums& sums, int steps) {
-    if constexpr (Config::kVariant.summation == Summation::kFast) {
-      sum_in_tensor_cores<RowFormat, ColumnFormat>(sums, steps);
-    } else {
-      sum_in_fp32<RowFormat, ColumnFormat>(sums, steps);
-    }
-  }
+  // A thread's scales for one step: of its two rows if wide, of its columns if narrow.
+  struct Scales {
+    hw::Array<float, Config::kWide ? 2 : Config::kTokens / 4> tokens;
+    hw::Array<float, Config::kWide ? Config::kStrips : 1> strips;
+  };
+
+  struct ScaleAddresses {
+    hw::SharedAddress tokens;
+    hw::SharedAddress strips;
+  };
 
   TS_DEVICE int take_operands(hw::Site site = {}) {
     hw::stamp(hw::Stage::kWaitForOperands);
@@ -79,22 +80,40 @@ class Multiplier {
     TS_UNROLL
     for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
     Partial partial;
-    TS_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      const int stage = take_operands();
-      Scales scales;
-      TS_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        hw::pin(partial);
-        start_step<RowFormat, ColumnFormat>(partial, stage, pass, false);
-        if (pass == 0) scales = take_scales(step, steps);
-        hw::wgmma_wait<0>();
-        hw::pin(partial);
-        if (pass == kPasses - 1) operand_ring_.release(stage);
-        hw::stamp(hw::Stage::kAdd);
-        add(sums, partial, pass, scales);
-        hw::pin(sums);
+    if constexpr (Config::kScaled) {
+      // All bookkeeping is outside the inner loop: there it would keep the tensor cores waiting.
+      TS_NO_UNROLL
+      for (int left = steps; left > 0; left -= Config::kBatchSteps) {
+        hw::stamp(hw::Stage::kWaitForOperands);
+        ScaleAddresses next = first_scales(scale_ring_.wait_filled());
+        TS_NO_UNROLL
+        for (int slots = min_of(left, Config::kBatchSteps); slots > 0; --slots) {
+          add_step<RowFormat, ColumnFormat>(sums, partial, [&] { return take_scales(next); });
+        }
+        scale_ring_.release_as_warp();
       }
+    } else {
+      TS_NO_UNROLL
+      for (int step = 0; step < steps; ++step)
+        add_step<RowFormat, ColumnFormat>(sums, partial, [] { return Scales{}; });
+    }
+  }
+
+  template <class RowFormat, class ColumnFormat, class LoadScales>
+  TS_DEVICE void add_step(Sums& sums, Partial& partial, LoadScales load_scales) {
+    const int stage = take_operands();
+    Scales scales;
+    TS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      hw::pin(partial);
+      start_step<RowFormat, ColumnFormat>(partial, stage, pass, false);
+      if (pass == 0) scales = load_scales();  // while the tensor cores work
+      hw::wgmma_wait<0>();
+      hw::pin(partial);
+      if (pass == kPasses - 1) operand_ring_.release(stage);
+      hw::stamp(hw::Stage::kAdd);
+      add(sums, partial, pass, scales);
+      hw::pin(sums);
     }
   }
 
@@ -117,41 +136,40 @@ class Multiplier {
     hw::wgmma_commit();
   }
 
-  // A thread's scales for one step: of its two rows if wide, of its columns if narrow.
-  struct Scales {
-    hw::Array<float, Config::kWide ? 2 : Config::kTokens / 4> tokens;
-    hw::Array<float, Config::kWide ? Config::kStrips : 1> strips;
-  };
+  [[nodiscard]] TS_DEVICE ScaleAddresses first_scales(int stage) const {
+    const int lane = hw::lane_index();
+    const int token = Config::kWide ? warp_ * 16 + lane / 4 : lane % 4 * 2;
+    const int strip = Config::kWide ? 0 : warp_ * 16 / Config::kStripChannels;
+    return {step_scales_.tokens[stage][0].at(token),
+            step_scales_.strips[stage].at(step_scales_.strip_index(strip, 0))};
+  }
 
-  TS_DEVICE Scales take_scales(int step, int steps) {
-    Scales scales{};
-    if constexpr (Config::kScaled) {
-      const int slot = step % Config::kBatchSteps;
-      if (slot == 0) scale_ring_.wait_filled();
-      const auto& tokens = step_scales_.tokens[scale_ring_.stage()][slot];
-      const auto& strips = step_scales_.strips[scale_ring_.stage()];
-      const int lane = hw::lane_index();
-      if constexpr (Config::kWide) {
-        const int row = warp_ * 16 + lane / 4;
-        scales.tokens = {tokens.template load<1>(row)[0], tokens.template load<1>(row + 8)[0]};
-        TS_UNROLL
-        for (int strip = 0; strip < Config::kStrips; strip += 2) {
-          const auto pair = strips.template load<2>(step_scales_.strip_index(strip, slot));
-          scales.strips[strip] = pair[0];
-          scales.strips[strip + 1] = pair[1];
-        }
-      } else {
-        scales.strips[0] = strips.template load<1>(
-            step_scales_.strip_index(warp_ * 16 / Config::kStripChannels, slot))[0];
-        TS_UNROLL
-        for (int group = 0; group < Config::kTokens / 8; ++group) {
-          const auto pair = tokens.template load<2>(group * 8 + lane % 4 * 2);
-          scales.tokens[2 * group] = pair[0];
-          scales.tokens[2 * group + 1] = pair[1];
-        }
+  // Moves `next` on to the following step.
+  TS_DEVICE Scales take_scales(ScaleAddresses& next) const {
+    using Pair = hw::Vector<float, 2>;
+    constexpr int kFloat = sizeof(float);
+    Scales scales;
+    if constexpr (Config::kWide) {
+      scales.tokens = {hw::load_shared<float>(next.tokens),
+                       hw::load_shared<float>(next.tokens + 8 * kFloat)};
+      TS_UNROLL
+      for (int strip = 0; strip < Config::kStrips; strip += 2) {
+        const auto pair =
+            hw::load_shared<Pair>(next.strips + step_scales_.strip_index(strip, 0) * kFloat);
+        scales.strips[strip] = pair[0];
+        scales.strips[strip + 1] = pair[1];
       }
-      if (slot == Config::kBatchSteps - 1 || step == steps - 1) scale_ring_.release_as_warp();
+    } else {
+      scales.strips[0] = hw::load_shared<float>(next.strips);
+      TS_UNROLL
+      for (int group = 0; group < Config::kTokens / 8; ++group) {
+        const auto pair = hw::load_shared<Pair>(next.tokens + 8 * group * kFloat);
+        scales.tokens[2 * group] = pair[0];
+        scales.tokens[2 * group + 1] = pair[1];
+      }
     }
+    next = {next.tokens + sizeof(step_scales_.tokens[0][0]),
+            next.strips + step_scales_.strip_index(0, 1) * kFloat};
     return scales;
   }
 

@@ -2,13 +2,28 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 
-#include "gemm/sm90/variant.hpp"
+#include "gemm/common/variant.hpp"
 
 namespace tilesieve::gemm::sm90 {
 
 // Raise it when a change makes old tuning results a poor guide.
 inline constexpr int kKernelVersion = 1;
+
+// Registers cannot hold a wider tile's sums twice, so adding into fp32 then takes two passes a
+// step.
+inline constexpr int kWidestSinglePass = 208;
+
+// A thread takes about 400 cycles to issue a step's copies, so for small tiles two take turns.
+constexpr int operand_warps_of(const Variant& variant) {
+  return variant.tokens + variant.channels < 256 ? 2 : 1;
+}
+
+// Wherever a tile starts, gated or not, a strip of this many channels has one block scale.
+constexpr int strip_channels_of(const Variant& variant) {
+  return std::gcd(variant.channels / 2, kStepDepth);
+}
 
 inline constexpr auto kVariants = [] {
   using enum Layout;
@@ -16,7 +31,7 @@ inline constexpr auto kVariants = [] {
   // layout, summation, tokens, channels, stages, blocks on an SM, e5m2
   return std::to_array<Variant>({
       {kWide, kFast, 128, 256, 4},
-      {kWide, kFast, 128, 208, 4},
+      {kWide, kFast, 128, 224, 4},
       {kWide, kFast, 128, 192, 5},
       {kWide, kFast, 128, 176, 5},
       {kWide, kFast, 128, 144, 5},
@@ -24,7 +39,9 @@ inline constexpr auto kVariants = [] {
       {kWide, kFast, 128, 96, 7},
       {kWide, kFast, 128, 64, 8},
       {kNarrow, kFast, 16, 64, 10, 2},
+      {kNarrow, kFast, 16, 64, 6, 3},
       {kNarrow, kFast, 32, 64, 8, 2},
+      {kNarrow, kFast, 32, 128, 5, 2},
       {kNarrow, kFast, 64, 64, 6, 2},
       {kNarrow, kFast, 64, 128, 8},
       {kNarrow, kFast, 128, 128, 6},
@@ -32,7 +49,7 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kFast, 32, 64, 8, 2, true},
 
       {kWide, kPrecise, 128, 256, 4},
-      {kWide, kPrecise, 128, 208, 4},
+      {kWide, kPrecise, 128, 224, 4},
       {kWide, kPrecise, 128, 192, 5},
       {kWide, kPrecise, 128, 176, 5},
       {kWide, kPrecise, 128, 144, 5},
@@ -40,7 +57,9 @@ inline constexpr auto kVariants = [] {
       {kWide, kPrecise, 128, 96, 7},
       {kWide, kPrecise, 128, 64, 8},
       {kNarrow, kPrecise, 16, 64, 10, 2},
+      {kNarrow, kPrecise, 16, 64, 6, 3},
       {kNarrow, kPrecise, 32, 64, 8, 2},
+      {kNarrow, kPrecise, 32, 128, 5, 2},
       {kNarrow, kPrecise, 64, 64, 6, 2},
       {kNarrow, kPrecise, 64, 128, 8},
       {kNarrow, kPrecise, 128, 128, 6},
@@ -54,6 +73,7 @@ inline constexpr auto kVariants = [] {
       {kWide, kScaled, 128, 96, 7},
       {kWide, kScaled, 128, 64, 8},
       {kNarrow, kScaled, 16, 64, 10, 2},
+      {kNarrow, kScaled, 16, 64, 6, 3},
       {kNarrow, kScaled, 32, 64, 8, 2},
       {kNarrow, kScaled, 64, 64, 6, 2},
       {kNarrow, kScaled, 64, 128, 8},

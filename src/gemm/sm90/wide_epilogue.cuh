@@ -4,7 +4,8 @@
 
 #include <cstdint>
 
-#include "gemm/sm90/store_quad.cuh"
+#include "gemm/common/store_quads.cuh"
+#include "gemm/sm90/block.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -16,7 +17,7 @@ class WideEpilogue {
  public:
   using Sums = hw::Accumulator<Config::kChannels>;
 
-  TS_DEVICE WideEpilogue(const Params& params, TileFactors<Config>& factors, StagedPanel* buffers,
+  TS_DEVICE WideEpilogue(const Params& params, HandedFactors<Config>& factors, StagedPanel* buffers,
                          int warp)
       : params_(params), factors_(factors), ring_(factors.ring), buffers_(buffers), warp_(warp) {}
 
@@ -171,15 +172,15 @@ class WideEpilogue {
       TS_NO_UNROLL
       for (int row = lane / 16; row < 8; row += 2) {
         const int column = lane % 16 * 4;
-        store_quad(params_, batch, token + 8 * half + row, channel + column,
-                   hw::load_shared<Quad>(at(row, column)), inverse_out_scale);
+        store_quads<1>(params_, batch, {token + 8 * half + row, 1, params_.problem.m},
+                       channel + column, hw::load_shared<Quad>(at(row, column)), inverse_out_scale);
       }
       hw::sync_warp();
     }
   }
 
   const Params& params_;
-  const TileFactors<Config>& factors_;
+  const HandedFactors<Config>& factors_;
   hw::RingReader<1> ring_;
   StagedPanel* buffers_;
   int warp_;

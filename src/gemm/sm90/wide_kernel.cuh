@@ -13,8 +13,7 @@
 
 namespace tilesieve::gemm::sm90 {
 
-// A block's tiles. The clusters that run at one time cover a compact patch of the output, so that
-// they find each other's operands in L2.
+// A block's tiles.
 template <class Config>
 class TileWalk {
  public:
@@ -23,37 +22,21 @@ class TileWalk {
         index_(hw::block_index() / params.schedule.cluster_blocks()),
         stride_(hw::block_count() / params.schedule.cluster_blocks()) {}
 
-  [[nodiscard]] TS_DEVICE bool done() const {
-    return index_ >= tiles_per_batch() * params_.problem.batch;
-  }
+  [[nodiscard]] TS_DEVICE bool done() const { return index_ >= params_.clusters(); }
 
   TS_DEVICE void advance() { index_ += stride_; }
 
   [[nodiscard]] TS_DEVICE Work work(const Place& place) const {
     const Schedule& schedule = params_.schedule;
-    const unsigned batch = index_ / tiles_per_batch();
-    const unsigned in_batch = index_ % tiles_per_batch();
-    const unsigned band_tiles = schedule.band * params_.tiles_n;
-    const unsigned band = in_batch / band_tiles;
-    const unsigned in_band = in_batch % band_tiles;
-    const unsigned height = min_of<unsigned>(schedule.band, params_.tiles_m - band * schedule.band);
-    const unsigned m = band * schedule.band + in_band % height;
-    // Every other band runs backwards, to start on the weights that are still in L2.
-    const unsigned n = band % 2 == 0 ? in_band / height : params_.tiles_n - 1 - in_band / height;
-    const unsigned width = params_.problem.gated ? Config::kChannels / 2 : Config::kChannels;
-    return {static_cast<int>(batch),
-            static_cast<int>((m * schedule.cluster_m + place.m) * Config::kTokens),
-            static_cast<int>((n * schedule.cluster_n + place.n) * width), 0, params_.steps};
+    const TileIndex tile = params_.tile_in_bands(index_);
+    return {tile.batch, (tile.m * schedule.cluster_m + place.m) * Config::kTokens,
+            (tile.n * schedule.cluster_n + place.n) * params_.width, 0, params_.steps};
   }
 
  private:
-  [[nodiscard]] TS_DEVICE unsigned tiles_per_batch() const {
-    return params_.tiles_m * params_.tiles_n;
-  }
-
   const Params& params_;
-  unsigned index_;
-  unsigned stride_;
+  int index_;
+  int stride_;
 };
 
 template <Variant kVariant>
@@ -95,18 +78,18 @@ struct WideKernel {
       compute(params, shared, warp, sharers);
     } else {
       if constexpr (kMovesRegisters) hw::shrink_registers<40>();
-      if (warp > Config::kMathWarps) {
+      if (warp >= Config::kMathWarps + Config::kOperandWarps) {
         load_factors(params, shared, place);
       } else if (hw::elect_one()) {
-        load_operands(params, shared, place);
+        load_operands(params, shared, place, Config::turn_of(warp));
       }
     }
   }
 
   static TS_DEVICE void load_operands(const Params& params, SharedMemory& shared,
-                                      const Place& place) {
+                                      const Place& place, int turn) {
     hw::name_role("operand loader");
-    OperandLoader<Config> loader(params, shared.stages, shared.supplies, place);
+    OperandLoader<Config> loader(params, shared.stages, shared.supplies, place, turn);
     TileWalk<Config> tiles(params);
     Work work = tiles.work(place);
     if (work.token < params.schedule.cluster_m * Config::kTokens) loader.prefetch_channels(work);

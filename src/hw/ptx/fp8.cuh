@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "hw/ptx/mma.cuh"
 #include "hw/ptx/wgmma.cuh"
 #include "hw/types.hpp"
 
@@ -16,6 +17,10 @@ inline constexpr const char* kFormatSuffix = std::is_same_v<Format, Float8E4M3> 
 template <class FormatA, class FormatB>
 inline constexpr Text kFp8ShapeAndTypes =
     Text{} + "k32.f32" + kFormatSuffix<FormatA> + kFormatSuffix<FormatB>;
+
+template <class FormatA, class FormatB>
+inline constexpr Text kFp8MmaShapeAndTypes =
+    Text{} + "k32.row.col.f32" + kFormatSuffix<FormatA> + kFormatSuffix<FormatB>;
 
 }  // namespace detail
 
@@ -35,6 +40,15 @@ TS_DEVICE void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>&
   using namespace detail;
   Wgmma<kColumns>::template issue<Spelled<kFp8ShapeAndTypes<FormatA, FormatB>>, Spelled<Text{}>>(
       d.registers, a.registers, b.descriptor, accumulate);
+}
+
+// Like `mma`, with A[16, 32] B[32, 16] in bytes: where that has two elements, this has four. It
+// needs compute capability 8.9, where the sum keeps fewer bits than fp32.
+template <class FormatA, class FormatB, int kColumns>
+TS_DEVICE void mma_fp8(Accumulator<kColumns>& d, int first_column, const Array<std::uint32_t, 4>& a,
+                       const Array<std::uint32_t, 4>& b, Site = {}) {
+  using namespace detail;
+  issue_mma<Spelled<kFp8MmaShapeAndTypes<FormatA, FormatB>>>(d.registers + first_column / 2, a, b);
 }
 
 // Rounds two numbers to nearest even and saturates; NaN stays NaN. `low` takes the lower address.

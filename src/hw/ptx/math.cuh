@@ -68,6 +68,20 @@ TS_DEVICE Array<float, 2> unpack(std::uint32_t pair) {
   }
 }
 
+// For each half of two pairs, the larger magnitude, with either sign. Passes over a NaN. It needs
+// compute capability 8.6.
+template <class Element>
+TS_DEVICE std::uint32_t larger_magnitudes(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {
+    static_assert(std::is_same_v<Element, Float16>);
+    asm("max.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
 TS_DEVICE int count_bits(std::uint32_t bits) { return __popc(bits); }
 
 // Byte i of the result is the byte of (high:low) that nibble i of `selector` names, from 0 to 7.

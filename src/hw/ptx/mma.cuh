@@ -11,8 +11,23 @@ namespace tilesieve::hw {
 namespace detail {
 
 template <class Element>
-inline constexpr Text kMmaTypes = Text{} +
-                                  (std::is_same_v<Element, BFloat16> ? ".bf16.bf16" : ".f16.f16");
+inline constexpr Text kMmaShapeAndTypes =
+    Text{} + "k16.row.col.f32" + (std::is_same_v<Element, BFloat16> ? ".bf16.bf16" : ".f16.f16");
+
+// Two instructions, for eight columns each.
+template <class ShapeAndTypes, class A>
+TS_DEVICE void issue_mma(float* d, const A& a, const Array<std::uint32_t, 4>& b) {
+  TS_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    float* const sums = d + 4 * half;
+    asm volatile(
+        "mma.sync.aligned.m16n8%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+        " {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]),
+          "C"(ShapeAndTypes::kValue));
+  }
+}
 
 }  // namespace detail
 
@@ -22,16 +37,8 @@ inline constexpr Text kMmaTypes = Text{} +
 template <int kColumns, class Element>
 TS_DEVICE void mma(Accumulator<kColumns>& d, int first_column, const Fragment<Element>& a,
                    const Array<std::uint32_t, 4>& b, Site = {}) {
-  TS_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    float* const sums = d.registers + first_column / 2 + 4 * half;
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-        " {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]),
-          "C"(detail::Spelled<detail::kMmaTypes<Element>>::kValue));
-  }
+  using namespace detail;
+  issue_mma<Spelled<kMmaShapeAndTypes<Element>>>(d.registers + first_column / 2, a, b);
 }
 
 }  // namespace tilesieve::hw

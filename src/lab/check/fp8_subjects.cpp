@@ -1,11 +1,13 @@
 // The FP8 products and the quantiser, for `check` and `banks`.
 #include <algorithm>
 #include <array>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/float8.hpp"
-#include "gemm/sm90/kernels.hpp"
+#include "gemm/common/kernels.hpp"
+#include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
 #include "lab/check/subject.hpp"
 
@@ -13,9 +15,6 @@ namespace tilesieve::lab {
 namespace {
 
 using namespace gemm;
-using sm90::Layout;
-using sm90::Schedule;
-using sm90::Variant;
 
 Matrix operand(Tensors& tensors, const std::string& name, DType dtype, int rows, int k) {
   const std::size_t count = static_cast<std::size_t>(rows) * k;
@@ -43,8 +42,8 @@ struct ProductCase {
   bool gated = false;
 };
 
-void launch_product(Tensors& tensors, int index, const ProductCase& shape) {
-  const Variant& variant = sm90::kVariants[index];
+void launch_product(Tensors& tensors, const Kernels& kernels, int index, const Variant& variant,
+                    const ProductCase& shape) {
   const int k = shape.steps * kStepDepth - 16;
   const bool scaled = variant.summation == Summation::kScaled;
   const auto weights = [&](const std::string& name) {
@@ -64,7 +63,7 @@ void launch_product(Tensors& tensors, int index, const ProductCase& shape) {
   if (problem.gated) problem.up = weights("up");
   const std::size_t out_bytes = static_cast<std::size_t>(shape.m) * shape.n * size_of(shape.out);
   problem.out = {tensors.output("out", out_bytes), shape.out, 0, shape.n};
-  sm90::kernels().multiply(problem, index, shape.schedule, nullptr);
+  kernels.multiply(problem, index, shape.schedule, nullptr);
 }
 
 // Each ring wraps around in some case: of operands, of step scales, and of a tile's factors.
@@ -72,6 +71,11 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
   const int tokens = variant.tokens;
   const int channels = variant.channels;
   const int long_k = std::max(2 * variant.stages + 1, 17);
+  if (variant.layout == Layout::kMma) {
+    return {{"several tiles", tokens + 1, channels + 8, 1, {.band = 2}},
+            {"gated, ragged, FP8", tokens - 3, channels - 5, 2, {}, DType::kFloat8E4M3, true},
+            {"long", tokens, channels, variant.stages + 2, {}}};
+  }
   if (variant.layout == Layout::kNarrow) {
     return {{"split in three", tokens - 3, channels - 8, 4, {.splits = 3}},
             {"gated, ragged, FP8",
@@ -95,27 +99,28 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
            true}};
 }
 
-std::vector<Subject> product_subjects() {
+std::vector<Subject> product_subjects(const std::string& kernel, const Kernels& kernels,
+                                      std::span<const Variant> variants) {
   std::vector<Subject> all;
-  for (int index = 0; index < std::ssize(sm90::kVariants); ++index) {
-    const Variant& variant = sm90::kVariants[index];
+  for (int index = 0; index < std::ssize(variants); ++index) {
+    const Variant& variant = variants[index];
     const auto synchronises_alike = [&](const Variant& other) {
       return other.layout == variant.layout && other.summation == variant.summation;
     };
-    constexpr std::array kPrefixes{"fp8/fast/", "fp8/precise/", "fp8/scaled/"};
-    Subject subject{kPrefixes[static_cast<int>(variant.summation)] + variant.name()};
-    subject.distinct =
-        std::none_of(sm90::kVariants.begin(), sm90::kVariants.begin() + index, synchronises_alike);
+    constexpr std::array kPrefixes{"/fast/", "/precise/", "/scaled/"};
+    Subject subject{kernel + kPrefixes[static_cast<int>(variant.summation)] + variant.name()};
+    subject.distinct = std::none_of(variants.begin(), variants.begin() + index, synchronises_alike);
     for (const ProductCase& shape : cases_for(variant)) {
-      subject.cases.push_back(
-          {shape.name, [=](Tensors& tensors) { launch_product(tensors, index, shape); }});
+      subject.cases.push_back({shape.name, [=](Tensors& tensors) {
+                                 launch_product(tensors, kernels, index, variant, shape);
+                               }});
     }
     all.push_back(subject);
   }
   return all;
 }
 
-CheckCase quantize_case(const char* name, DType dtype, Quantization work) {
+CheckCase quantize_case(const Kernels& kernels, const char* name, DType dtype, Quantization work) {
   return {name, [=](Tensors& tensors) mutable {
             const std::size_t count = static_cast<std::size_t>(work.rows) * work.k;
             const int across = work.regions_across();
@@ -126,26 +131,36 @@ CheckCase quantize_case(const char* name, DType dtype, Quantization work) {
                 .row_stride = across,
                 .step_stride = 1};
             work.limit = kLargestFloat8<Float8E4M3>;
-            sm90::kernels().quantize(work, nullptr);
+            kernels.quantize(work, nullptr);
           }};
 }
 
-std::vector<Subject> quantize_subjects() {
+std::vector<Subject> quantize_subjects(const std::string& kernel, const Kernels& kernels) {
   std::vector<Subject> all;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     all.push_back(
-        {"quantize/" + std::string(name_of(dtype)),
-         {quantize_case("ragged blocks", dtype,
+        {kernel + "/" + std::string(name_of(dtype)),
+         {quantize_case(kernels, "ragged blocks", dtype,
                         {.rows = 130, .k = 133, .region_rows = 128, .region_columns = 128}),
-          quantize_case("groups", dtype, {.rows = 70, .k = 392, .region_columns = 128}),
-          quantize_case("long rows", dtype, {.rows = 2, .k = 17000, .region_columns = 17000})},
+          quantize_case(kernels, "groups", dtype, {.rows = 70, .k = 392, .region_columns = 128}),
+          quantize_case(kernels, "rows", dtype, {.rows = 5, .k = 1800, .region_columns = 1800}),
+          quantize_case(kernels, "long rows", dtype,
+                        {.rows = 2, .k = 17000, .region_columns = 17000})},
          all.empty()});
   }
   return all;
 }
 
-const RegisterSubjects kProducts(product_subjects);
-const RegisterSubjects kQuantizers(quantize_subjects);
+const RegisterSubjects kProducts([] {
+  return product_subjects("fp8", sm90::kernels(), sm90::kVariants);
+});
+const RegisterSubjects kQuantizers([] { return quantize_subjects("quantize", sm90::kernels()); });
+const RegisterSubjects kSm80Products([] {
+  return product_subjects("sm80_fp8", sm80::kernels(), sm80::kVariants);
+});
+const RegisterSubjects kSm80Quantizers([] {
+  return quantize_subjects("sm80_quantize", sm80::kernels());
+});
 
 }  // namespace
 }  // namespace tilesieve::lab

@@ -1,8 +1,9 @@
 set(sources main.cu arithmetic.cu clusters.cu fp8.cu copies.cu integers.cu pipelines.cu products.cu warps.cu)
 set(sm80_sources sm80.cu)
+set(sm89_sources ada.cu)
 
 add_executable(conformance_sim)
-tilesieve_simulate(conformance_sim ${sources} ${sm80_sources})
+tilesieve_simulate(conformance_sim ${sources} ${sm80_sources} ${sm89_sources})
 target_link_libraries(conformance_sim PRIVATE tilesieve_simulator)
 add_test(NAME conformance.simulator COMMAND conformance_sim)
 
@@ -10,6 +11,7 @@ if(TILESIEVE_HAS_CUDA)
   add_executable(conformance_gpu)
   tilesieve_compile_for(conformance_gpu 90a ${sources})
   tilesieve_compile_for(conformance_gpu 80 ${sm80_sources} ${PROJECT_SOURCE_DIR}/src/hw/ptx/runtime.cu)
+  tilesieve_compile_for(conformance_gpu 89 ${sm89_sources})
   target_include_directories(conformance_gpu PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                      ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(conformance_gpu PRIVATE TILESIEVE_WATCHDOG)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,8 +19,10 @@ from torch import Tensor
 
 from tilesieve import fp8
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
+from tilesieve._lab.gemm.models import Model, built_in
 from tilesieve.fp8._products import Call
 from tilesieve.fp8._quantize import BLOCK, scale_shape
+from tilesieve.fp8._tuning import buckets_up_to
 
 Sizes = tuple[int, int, int]
 
@@ -53,6 +56,7 @@ class Row:
     speed: float | None = None  # the baseline's time over this one
     error: float | None = None
     status: str = "ok"
+    workspace_bytes: int | None = None
 
 
 @dataclass
@@ -141,10 +145,13 @@ def _ours(
     for method, forced in (("tilesieve", None), ("tilesieve untuned", explanation.candidates[0])):
         result = row(method)
         result.variant = forced or explanation.variant
+        result.workspace_bytes = explanation.workspace_bytes
         yield Contender(result, partial(run, forced), error_of)
 
 
-def _gemm(sizes: Sizes, data: _Operands, scaling: str, accumulate: str) -> Iterator[Contender]:
+def _gemm(
+    sizes: Sizes, data: _Operands, scaling: str, accumulate: str, backend: str
+) -> Iterator[Contender]:
     def row(method: str) -> Row:
         return Row("gemm", *sizes, method, scaling, accumulate)
 
@@ -155,7 +162,9 @@ def _gemm(sizes: Sizes, data: _Operands, scaling: str, accumulate: str) -> Itera
     scale_a, scale_b = data.scales(scaling)
     yield Contender(row("torch"), data.torch_product(scaling, fast), error_of)
     yield from _ours(
-        row, lambda i: Call(data.a, data.b[i], None, scale_a, scale_b, fast=fast), error_of
+        row,
+        lambda i: Call(data.a, data.b[i], None, scale_a, scale_b, fast=fast, backend=backend),
+        error_of,
     )
 
 
@@ -169,7 +178,7 @@ def _compiled_swiglu() -> Callable[[Tensor], Tensor]:
     return torch.compile(_swiglu, dynamic=False)
 
 
-def _gated(sizes: Sizes, data: _Operands, accumulate: str) -> Iterator[Contender]:
+def _gated(sizes: Sizes, data: _Operands, accumulate: str, backend: str) -> Iterator[Contender]:
     def row(method: str) -> Row:
         return Row("gated", *sizes, method, "tensor", accumulate)
 
@@ -178,7 +187,17 @@ def _gated(sizes: Sizes, data: _Operands, accumulate: str) -> Iterator[Contender
 
     def call(copy: int) -> Call:
         gate, up = data.b[copy].chunk(2)
-        return Call(data.a, gate, up, scale_a, scale_b, scale_b, activation="silu", fast=fast)
+        return Call(
+            data.a,
+            gate,
+            up,
+            scale_a,
+            scale_b,
+            scale_b,
+            activation="silu",
+            fast=fast,
+            backend=backend,
+        )
 
     fast = accumulate == "fast"
     scale_a, scale_b = data.scales("tensor")
@@ -188,7 +207,7 @@ def _gated(sizes: Sizes, data: _Operands, accumulate: str) -> Iterator[Contender
     yield from _ours(row, call, error_of)
 
 
-def _quantize(sizes: Sizes, inputs: Sequence[Tensor]) -> Iterator[Contender]:
+def _quantize(sizes: Sizes, inputs: Sequence[Tensor], backend: str) -> Iterator[Contender]:
     """The baseline is a copy that moves as many bytes: two read and one written an element."""
 
     def error_of(result: tuple[Tensor, Tensor]) -> float:
@@ -196,7 +215,7 @@ def _quantize(sizes: Sizes, inputs: Sequence[Tensor]) -> Iterator[Contender]:
         return _relative_error(values.float() * _spread(scale, values.shape), inputs[0].double())
 
     def quantize(scaling: str, scale: Tensor | None, copy: int) -> tuple[Any, Any]:
-        return fp8.quantize(inputs[copy], scaling, scale=scale)
+        return fp8.quantize(inputs[copy], scaling, scale=scale, backend=backend)
 
     rows = sizes[0] * 3 // 4
     target = torch.empty_like(inputs[0][:rows])
@@ -211,26 +230,29 @@ def _quantize(sizes: Sizes, inputs: Sequence[Tensor]) -> Iterator[Contender]:
         yield Contender(Row("quantize", *sizes, "tilesieve", label, ""), run, error_of)
 
 
-def _contenders(suite: str, sizes: Sizes, device: str) -> tuple[list[Contender], int]:
+def _contenders(suite: str, sizes: Sizes, device: str, backend: str) -> tuple[list[Contender], int]:
     m, n, k = sizes
     if suite == "quantize":
         copies = math.ceil(ROTATED_BYTES / (2 * m * k)) if device == "cuda" else 1
         inputs = [torch.randn(m, k, device=device, dtype=torch.bfloat16) for _ in range(copies)]
-        return list(_quantize(sizes, inputs)), copies
+        return list(_quantize(sizes, inputs, backend)), copies
     if suite == "gated":
         data = _Operands((m, 2 * n, k), device)
-        return [c for mode in ("precise", "fast") for c in _gated(sizes, data, mode)], data.copies
+        return [
+            c for mode in ("precise", "fast") for c in _gated(sizes, data, mode, backend)
+        ], data.copies
     data = _Operands(sizes, device)
     modes = [(s, a) for a in ("precise", "fast") for s in ("tensor", "row")] + [
         ("block", "precise")
     ]
-    return [c for mode in modes for c in _gemm(sizes, data, *mode)], data.copies
+    return [c for mode in modes for c in _gemm(sizes, data, *mode, backend)], data.copies
 
 
-def measure(suite: str, sizes: Sizes, device: str, rounds: int) -> list[Row]:
+def measure(suite: str, sizes: Sizes, device: str, backend: str, rounds: int) -> list[Row]:
     """One cell. The baseline is PyTorch with per-tensor scales, in the same accumulation mode."""
     torch.manual_seed(0)
-    contenders, copies = _contenders(suite, sizes, device)
+    contenders, copies = _contenders(suite, sizes, device, backend)
+    timed: dict[tuple[str, ...], list[Row]] = {}
     turns = []
     for contender in contenders:
         row = contender.row
@@ -244,7 +266,11 @@ def measure(suite: str, sizes: Sizes, device: str, rounds: int) -> list[Row]:
         if not row.error <= _TOLERANCE[suite]:
             row.status = "wrong"
             continue
-        turns.append((row, stopwatch(contender.run, copies, device)))
+        # Where tuning kept the default, both rows are one kernel, and it is timed once.
+        kernel = (row.variant or row.method, row.scaling, row.accumulate)
+        if kernel not in timed:
+            turns.append((timed.setdefault(kernel, []), stopwatch(contender.run, copies, device)))
+        timed[kernel].append(row)
 
     times: list[list[float]] = [[] for _ in turns]
     for number in range(rounds):
@@ -252,10 +278,22 @@ def measure(suite: str, sizes: Sizes, device: str, rounds: int) -> list[Row]:
         for index in range(number * 3, number * 3 + len(turns)):
             times[index % len(turns)].append(turns[index % len(turns)][1]())
     baselines = {}
-    for (row, _), its_times in zip(turns, times, strict=True):
-        row.microseconds = statistics.median(its_times)
-        if (row.method, row.scaling) == ("torch", "tensor"):
-            baselines[row.accumulate] = row.microseconds
-        if row.accumulate in baselines:
-            row.speed = baselines[row.accumulate] / row.microseconds
+    for (rows, _), its_times in zip(turns, times, strict=True):
+        for row in rows:
+            row.microseconds = statistics.median(its_times)
+            if (row.method, row.scaling) == ("torch", "tensor"):
+                baselines[row.accumulate] = row.microseconds
+            if row.accumulate in baselines:
+                row.speed = baselines[row.accumulate] / row.microseconds
     return [contender.row for contender in contenders]
+
+
+def seconds_to_tune(model: str, max_m: int, device: str, backend: str) -> float:
+    """All its layers at every M, whatever the cache holds."""
+    layers = Model(built_in(model), model, 1).layers()
+    started = time.perf_counter()
+    for n, k, gate, bias in dict.fromkeys((s.n, s.k, s.gate, s.bias) for s in layers):
+        settings: dict[str, Any] = {"gated": gate is not None, "activation": gate, "bias": bias}
+        for m in buckets_up_to(max_m):
+            fp8.tune(m, n, k, **settings, device=device, backend=backend, again=True)
+    return time.perf_counter() - started

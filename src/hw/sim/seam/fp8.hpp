@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/float8.hpp"
+#include "hw/sim/seam/mma.hpp"
 #include "hw/sim/seam/wgmma.hpp"
 
 namespace tilesieve::hw {
@@ -31,6 +32,13 @@ void wgmma_fp8(Accumulator<kColumns>& d, const Fragment<std::uint8_t>& a,
   a.guard.lend(site);
   sim::issue_wgmma(d.registers, kColumns, {&sim::format_of<FormatA>(), Major::kK, 0, a.registers},
                    {&sim::format_of<FormatB>(), Major::kK, b.descriptor}, accumulate, site);
+}
+
+template <class FormatA, class FormatB, int kColumns>
+void mma_fp8(Accumulator<kColumns>& d, int first_column, const Array<std::uint32_t, 4>& a,
+             const Array<std::uint32_t, 4>& b, Site site = {}) {
+  sim::execute_mma(&d[{first_column / 2, site}], {sim::format_of<FormatA>(), a.values},
+                   {sim::format_of<FormatB>(), b.values}, site);
 }
 
 template <class Format>

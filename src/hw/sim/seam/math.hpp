@@ -27,6 +27,14 @@ Array<float, 2> unpack(std::uint32_t pair) {
           to_float(Element{static_cast<std::uint16_t>(pair >> 16)})};
 }
 
+template <class Element>
+std::uint32_t larger_magnitudes(std::uint32_t a, std::uint32_t b) {
+  constexpr std::uint32_t kSigns = 0x80008000;
+  const auto x = unpack<Element>(a & ~kSigns);
+  const auto y = unpack<Element>(b & ~kSigns);
+  return pack<Element>(max(x[0], y[0]), max(x[1], y[1])) | ((a ^ b) & kSigns);
+}
+
 inline int count_bits(std::uint32_t bits) { return std::popcount(bits); }
 
 std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t selector);

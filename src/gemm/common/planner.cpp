@@ -1,16 +1,14 @@
-#include "gemm/sm90/planner.hpp"
+#include "gemm/common/planner.hpp"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "gemm/sm90/cost_model.hpp"
-#include "gemm/sm90/variants.hpp"
-
-namespace tilesieve::gemm::sm90 {
+namespace tilesieve::gemm {
 namespace {
 
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
+constexpr int kLongPrefetch = 8;             // megabytes
 constexpr std::array kBandTiles{16, 8, 32};  // along M; the likeliest first
 
 bool can_run(const Variant& variant, const Problem& problem) {
@@ -27,12 +25,16 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
     const int most = problem.batch_invariant ? 1 : std::max(problem.steps(), 1);
     for (const int splits : kSplits) {
       if (splits > most) break;
-      schedules.push_back({.splits = splits});
-      schedules.push_back({.splits = splits, .prefetches = false});
+      schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch});
+      schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch / 2});
     }
     return schedules;
   }
   for (const int band : kBandTiles) {
+    if (variant.layout == Layout::kMma) {
+      schedules.push_back({.band = band});
+      continue;
+    }
     for (const auto& [m, n] : {std::pair{2, 1}, {1, 2}, {1, 1}, {2, 2}}) {
       schedules.push_back({.cluster_m = m, .cluster_n = n, .band = band / m});
     }
@@ -44,19 +46,20 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
 bool repeats_another(const Problem& problem, const Variant& variant, const Schedule& schedule) {
   const int tiles = ceil_div(problem.m, variant.tokens);
   const int band = schedule.band * schedule.cluster_m;
-  return variant.layout == Layout::kWide && band != kBandTiles[0] &&
+  return variant.layout != Layout::kNarrow && band != kBandTiles[0] &&
          tiles <= std::min(band, kBandTiles[0]);
 }
 
 }  // namespace
 
-std::vector<Candidate> rank_candidates(const Problem& problem, int multiprocessors) {
+std::vector<Candidate> rank_candidates(const Family& family, const Problem& problem,
+                                       const Card& card) {
   std::vector<Candidate> candidates;
-  for (int index = 0; index < std::ssize(kVariants); ++index) {
-    const Variant& variant = kVariants[index];
+  for (int index = 0; index < std::ssize(family.variants); ++index) {
+    const Variant& variant = family.variants[index];
     if (!can_run(variant, problem)) continue;
     for (const Schedule& schedule : schedules_for(variant, problem)) {
-      double microseconds = predict_microseconds(problem, variant, schedule, multiprocessors);
+      double microseconds = family.predict_microseconds(problem, variant, schedule, card);
       // It stays in the list, since another M's entry may name it, but is not worth timing.
       if (repeats_another(problem, variant, schedule)) microseconds *= 2;
       candidates.push_back({{index, schedule}, microseconds});
@@ -66,16 +69,15 @@ std::vector<Candidate> rank_candidates(const Problem& problem, int multiprocesso
   return candidates;
 }
 
-std::string name_of(const Choice& choice) {
+std::string name_of(const Variant& variant, const Schedule& schedule) {
   using std::to_string;
-  const Variant& variant = kVariants[choice.variant];
-  const Schedule& schedule = choice.schedule;
+  if (variant.layout == Layout::kMma) return variant.name() + "_band" + to_string(schedule.band);
   if (variant.layout == Layout::kNarrow) {
     return variant.name() + "_split" + to_string(schedule.splits) +
-           (schedule.prefetches ? "_prefetch" : "");
+           (schedule.prefetch_megabytes == kLongPrefetch ? "_prefetch" : "_halfprefetch");
   }
   return variant.name() + "_cluster" + to_string(schedule.cluster_m) + "x" +
          to_string(schedule.cluster_n) + "_band" + to_string(schedule.band);
 }
 
-}  // namespace tilesieve::gemm::sm90
+}  // namespace tilesieve::gemm

@@ -7,12 +7,10 @@
 #include "gemm/problem.hpp"
 #include "hw/hw.cuh"
 
-namespace tilesieve::gemm::sm90 {
+namespace tilesieve::gemm {
 
 class SmoothGate {
  public:
-  SmoothGate() = default;
-
   explicit SmoothGate(Activation activation) {
     using Polynomial = hw::Array<double, kTerms>;
     constexpr Polynomial kSilu{1};
@@ -31,10 +29,15 @@ class SmoothGate {
     float p = terms_[kTerms - 1];
     TS_UNROLL
     for (int i = kTerms - 2; i >= 0; --i) p = hw::fma(p, square, terms_[i]);
-    return x * hw::reciprocal(1 + hw::exp2(x * p));
+    return gate(x, p);
   }
 
+  // The same bits for SiLU, whose p is a constant.
+  [[nodiscard]] TS_DEVICE float silu(float x) const { return gate(x, terms_[0]); }
+
  private:
+  static TS_DEVICE float gate(float x, float p) { return x * hw::reciprocal(1 + hw::exp2(x * p)); }
+
   static constexpr int kTerms = 7;
   hw::Array<float, kTerms> terms_{};
 };
@@ -46,10 +49,13 @@ TS_DEVICE void activate(hw::Array<float, kCount, kAlignment>& values, Activation
   if (activation == Activation::kRelu) {
     TS_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = values[i] < 0 ? 0 : values[i];  // keeps a NaN
+  } else if (activation == Activation::kSilu) {
+    TS_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = smooth_gate.silu(values[i]);
   } else {
     TS_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = smooth_gate(values[i]);
   }
 }
 
-}  // namespace tilesieve::gemm::sm90
+}  // namespace tilesieve::gemm

@@ -1,21 +1,21 @@
-// What is chosen about an sm90 product: a variant at compile time, a schedule at run time.
+// What is chosen about a product on a GPU: a variant at compile time, a schedule at run time.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "gemm/problem.hpp"
 
-namespace tilesieve::gemm::sm90 {
+namespace tilesieve::gemm {
 
 enum class Layout : std::uint8_t {
   kWide,    // tokens on wgmma's 64-row side; persistent blocks that share their loads
   kNarrow,  // channels on that side; one tile a cluster, whose blocks split K
+  kMma,     // sm80's: one tile a block
 };
-
-// Registers cannot hold a wider tile's sums twice, so adding into fp32 then takes two passes a
-// step.
-inline constexpr int kWidestSinglePass = 208;
 
 struct Variant {
   Layout layout;
@@ -31,12 +31,13 @@ struct Variant {
 
   // The wide kernel stores 64 channels at a time.
   [[nodiscard]] constexpr bool can_gate() const {
-    return layout == Layout::kNarrow || channels >= 128;
+    return layout != Layout::kWide || channels >= 128;
   }
 
   // Such as "wide128x256_stages4". It tells apart the variants of one summation.
   [[nodiscard]] std::string name() const {
-    return (layout == Layout::kWide ? "wide" : "narrow") + std::to_string(tokens) + "x" +
+    constexpr std::array kLayouts{"wide", "narrow", "mma"};
+    return kLayouts[static_cast<int>(layout)] + std::to_string(tokens) + "x" +
            std::to_string(channels) + "_stages" + std::to_string(stages) +
            (for_e5m2 ? "_e5m2" : "");
   }
@@ -46,14 +47,24 @@ struct Schedule {
   // Wide: a cluster covers this many tiles along M and along N.
   int cluster_m = 1;
   int cluster_n = 1;
-  // Wide: tiles are taken in bands this many clusters tall, each band column by column.
+  // Wide and mma: tiles are taken in bands this many clusters tall, each band column by column.
   int band = 1;
   // Narrow: the blocks that share a tile's sum.
   int splits = 1;
-  // Whether to ask L2 for the first weights while the previous kernel ends.
-  bool prefetches = true;
+  // Wide and narrow: how much of the weights to ask L2 for while the previous kernel ends. More
+  // than memory delivers in that time only delays the loads.
+  int prefetch_megabytes = 4;
 
   [[nodiscard]] TS_HOST_DEVICE int cluster_blocks() const { return cluster_m * cluster_n * splits; }
 };
 
-}  // namespace tilesieve::gemm::sm90
+// Calls visit.operator()<kTable[index]>().
+template <const auto& kTable, class Visit>
+void with_variant(int index, Visit visit) {
+  [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+    ((index == static_cast<int>(kIndex) ? visit.template operator()<kTable[kIndex]>() : void()),
+     ...);
+  }(std::make_index_sequence<kTable.size()>());
+}
+
+}  // namespace tilesieve::gemm

@@ -1,0 +1,146 @@
+// The sm90, sm80 and sim back ends: one planner in front of any build of the kernels.
+#include "gemm/engine.hpp"
+
+#include <utility>
+
+#include "core/backend.hpp"
+#include "core/device.hpp"
+#include "core/sim_library.hpp"
+#include "gemm/common/kernels.hpp"
+#include "gemm/common/planner.hpp"
+#include "gemm/sm80/variants.hpp"
+#include "gemm/sm90/variants.hpp"
+
+namespace tilesieve::gemm {
+namespace {
+
+// A slice of a Hopper card, so that small products meet the usual choices.
+constexpr Card kSimulatedCard{
+    .multiprocessors = 8, .memory_bytes_per_microsecond = 3.35e6, .l2_bytes = 50e6};
+
+struct Architecture {
+  Family family;
+  int kernel_version;
+  const char* suffix;       // of a device's name in the cache: a Hopper card runs both
+  bool reads_whole_chunks;  // even past the end of a row
+};
+
+constexpr Architecture kSm90{
+    {sm90::kVariants, sm90::predict_microseconds}, sm90::kKernelVersion, "", false};
+constexpr Architecture kSm80{
+    {sm80::kVariants, sm80::predict_microseconds}, sm80::kKernelVersion, ", sm80", true};
+
+// Points `problem` at copies of the operands that a kernel cannot read, and lists those to be made.
+class Repacking {
+ public:
+  Repacking(const Architecture& architecture, Problem& problem, void* workspace)
+      : workspace_(static_cast<std::byte*>(workspace)),
+        pads_rows_(problem.k == 0 ||
+                   (architecture.reads_whole_chunks && problem.k % kChunkBytes != 0)) {
+    consider(problem.a.matrix, problem, problem.m);
+    consider(problem.b.matrix, problem, problem.n);
+    if (problem.gated) consider(problem.up.matrix, problem, problem.n);
+    problem.k = max_of(problem.k, 1);  // an empty sum is one of zeros
+  }
+
+  [[nodiscard]] const std::vector<RowCopy>& copies() const { return copies_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  void consider(Matrix& matrix, const Problem& problem, int rows) {
+    const std::int64_t pitch = round_up(max_of(problem.k, 1), kChunkBytes);
+    if (rows == 1) matrix.row_stride = pitch;
+    if (!pads_rows_ && matrix.rows_are_aligned(kChunkBytes) && matrix.row_stride > 0 &&
+        matrix.batch_stride >= 0) {
+      return;
+    }
+    const int batch = matrix.batch_stride == 0 ? 1 : problem.batch;
+    const Matrix copy{workspace_ != nullptr ? workspace_ + bytes_ : nullptr, matrix.dtype,
+                      batch == 1 ? 0 : pitch * rows, pitch};
+    copies_.push_back({std::exchange(matrix, copy), copy, batch, rows, problem.k});
+    bytes_ += pitch * rows * batch;
+  }
+
+  std::byte* workspace_;
+  bool pads_rows_;
+  std::vector<RowCopy> copies_;
+  std::size_t bytes_ = 0;
+};
+
+class KernelEngine final : public Engine {
+ public:
+  KernelEngine(const Architecture& architecture, const Kernels& kernels, std::string name,
+               Card card)
+      : architecture_(architecture), kernels_(kernels), name_(std::move(name)), card_(card) {}
+
+  [[nodiscard]] std::string device_name() const override {
+    return name_ + ", " + std::to_string(card_.multiprocessors) + " SMs" + architecture_.suffix;
+  }
+
+  [[nodiscard]] int kernel_version() const override { return architecture_.kernel_version; }
+
+  [[nodiscard]] std::vector<Candidate> candidates(const Problem& problem) const override {
+    return rank_candidates(architecture_.family, problem, card_);
+  }
+
+  [[nodiscard]] std::string name_of(const Choice& choice) const override {
+    return gemm::name_of(architecture_.family.variants[choice.variant], choice.schedule);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Problem& problem) const override {
+    Problem readable = problem;
+    return Repacking(architecture_, readable, nullptr).bytes();
+  }
+
+  void multiply(const Problem& problem, const Choice& choice, void* workspace,
+                Stream stream) const override {
+    Problem readable = problem;
+    const Repacking repacking(architecture_, readable, workspace);
+    for (const RowCopy& copy : repacking.copies()) kernels_.copy_rows(copy, stream);
+    kernels_.multiply(readable, choice.variant, choice.schedule, stream);
+  }
+
+  void quantize(const Quantization& quantization, Stream stream) const override {
+    kernels_.quantize(quantization, stream);
+  }
+
+ private:
+  const Architecture& architecture_;
+  const Kernels& kernels_;
+  std::string name_;
+  Card card_;
+};
+
+const Engine& sim_engine() {
+  const auto engine = [](const Architecture& architecture, const char* symbol) {
+    using Export = decltype(&tilesieve_sim_fp8_sm90);
+    return KernelEngine(architecture, *reinterpret_cast<Export>(sim_symbol(symbol))(), "simulator",
+                        kSimulatedCard);
+  };
+  static const KernelEngine kForSm90 = engine(kSm90, "tilesieve_sim_fp8_sm90");
+  static const KernelEngine kForSm80 = engine(kSm80, "tilesieve_sim_fp8_sm80");
+  return simulated_backend() == Backend::kSm80 ? kForSm80 : kForSm90;
+}
+
+}  // namespace
+
+const Engine& engine_for(Backend backend, [[maybe_unused]] Device device) {
+  if constexpr (kHasCuda) {
+    if (is_gpu(device)) {
+      static const std::vector<KernelEngine> kEngines = [] {
+        std::vector<KernelEngine> engines;
+        for (const GpuInfo& gpu : gpus()) {
+          const Card card{gpu.multiprocessors, memory_bytes_per_second(gpu.device) / 1e6,
+                          static_cast<double>(gpu.l2_bytes)};
+          engines.emplace_back(kSm90, sm90::kernels(), gpu.name, card);
+          engines.emplace_back(kSm80, sm80::kernels(), gpu.name, card);
+        }
+        return engines;
+      }();
+      return kEngines[2 * device.index + (backend == Backend::kSm80 ? 1 : 0)];
+    }
+  }
+  return backend == Backend::kSim ? sim_engine() : cpu_engine();
+}
+
+}  // namespace tilesieve::gemm
