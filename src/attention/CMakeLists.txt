@@ -5,4 +5,5 @@ tilesieve_add_kernels(ARCHITECTURE 80 transfer_gpu.cu)
 
 add_subdirectory(cpu)
 add_subdirectory(eight_bit)
+add_subdirectory(sm80)
 add_subdirectory(sm90)

@@ -210,8 +210,7 @@ Call check_call(const Arguments& arguments) {
   }
   call.backend = choose_backend(
       options.backend, q.device,
-      {q.dtype == DType::kFloat32 ? "it takes bfloat16 or float16, and q is float32" : "",
-       Needs::kNoCard, "attention needs a Hopper GPU"});
+      {q.dtype == DType::kFloat32 ? "it takes bfloat16 or float16, and q is float32" : ""});
   if (call.backend == Backend::kSim) {
     const Extents& size = call.size;
     require_simulable(

@@ -88,5 +88,6 @@ const Engine& cpu_engine();
 
 // Defined in the main library when it is built with CUDA, and again in the simulator's library.
 const Engine& sm90_engine();
+const Engine& sm80_engine();
 
 }  // namespace tilesieve::attn

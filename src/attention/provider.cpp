@@ -1,5 +1,6 @@
 #include "attention/provider.hpp"
 
+#include "core/backend.hpp"
 #include "core/device.hpp"
 #include "core/sim_library.hpp"
 
@@ -7,12 +8,12 @@ namespace tilesieve::attn {
 
 const Provider& provider_of(Backend backend) {
   if constexpr (kHasCuda) {
-    if (backend == Backend::kSm90) return kernel_provider();
+    if (backend == Backend::kSm90 || backend == Backend::kSm80) return kernel_provider(backend);
   }
   if (backend == Backend::kSim) {
-    static const Provider* const simulated =
-        reinterpret_cast<decltype(&tilesieve_sim_provider)>(sim_symbol("tilesieve_sim_provider"))();
-    return *simulated;
+    static const auto simulated =
+        reinterpret_cast<decltype(&tilesieve_sim_provider)>(sim_symbol("tilesieve_sim_provider"));
+    return *simulated(simulated_backend());
   }
   static const Provider cpu{cpu_engine(), mask::routines_for(Device::cpu()), transfer_on_cpu};
   return cpu;

@@ -17,12 +17,15 @@ struct Provider {
 const Provider& provider_of(Backend backend);
 
 // The kernels of the library that this is compiled into: the GPU's, or the simulator's.
-inline const Provider& kernel_provider() {
-  static const Provider provider{sm90_engine(), mask::kernel_routines(), transfer_on_gpu};
-  return provider;
+// `backend` is kSm90 or kSm80.
+inline const Provider& kernel_provider(Backend backend) {
+  static const Provider sm90{sm90_engine(), mask::kernel_routines(), transfer_on_gpu};
+  static const Provider sm80{sm80_engine(), mask::kernel_routines(), transfer_on_gpu};
+  return backend == Backend::kSm90 ? sm90 : sm80;
 }
 
 }  // namespace tilesieve::attn
 
 // The simulator's way in.
-extern "C" TILESIEVE_API const tilesieve::attn::Provider* tilesieve_sim_provider();
+extern "C" TILESIEVE_API const tilesieve::attn::Provider* tilesieve_sim_provider(
+    tilesieve::Backend backend);

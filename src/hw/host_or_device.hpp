@@ -42,6 +42,14 @@ TS_HOST_DEVICE T opaque(T value) {
   return value;
 }
 
+template <class T>
+TS_HOST_DEVICE T* opaque(T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(pointer));
+#endif
+  return pointer;
+}
+
 // The position of the lowest bit that is set. `bits` is not 0.
 TS_HOST_DEVICE int lowest_bit(std::uint32_t bits) {
 #ifdef __CUDA_ARCH__

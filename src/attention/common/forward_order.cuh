@@ -1,10 +1,52 @@
 // The forward pass's work items, and the order in which they start. `Params` are a kernel's.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
 #include "attention/common/few_queries.cuh"
+#include "attention/common/work.cuh"
 #include "mask/plan.hpp"
 
 namespace tilesieve::attn {
+
+// How a call is cut into items, and where those put their results.
+struct ForwardWork {
+  Division division;
+  PartialResults partial;
+  Operand out;
+  Operand lse;  // with no data, if it is not wanted
+  const float* sinks;
+  int items;
+  int closing_heads;  // see item_of
+
+  static ForwardWork of(const ForwardProblem& problem, const mask::Plan& plan, void* workspace) {
+    // Enough items for the short ones to even out the long ones.
+    constexpr int kClosingItems = 1024;
+    const Extents& size = problem.size;
+    const auto division = problem.precision == Precision::kNative
+                              ? Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
+                              : Division{};
+    const auto partial =
+        PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
+    const bool merges = division.needs_merge();
+    const std::int64_t heads =
+        std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
+    const int items_per_head = plan.row_block_count() * division.splits;
+    return {
+        .division = division,
+        .partial = partial,
+        .out = merges ? partial.out : problem.out,
+        .lse = merges ? partial.lse
+                      : Operand{problem.lse, std::int64_t{size.heads} * size.q_len, 1, size.q_len},
+        .sinks = merges ? nullptr : problem.sinks,
+        .items = checked_item_count(heads * items_per_head),
+        .closing_heads = static_cast<int>(
+            std::min<std::int64_t>(heads, ceil_div(kClosingItems, items_per_head))),
+    };
+  }
+};
 
 struct RowItem {
   int batch;

@@ -23,16 +23,28 @@ struct RowsTarget {
   int columns;  // a multiple of 8
 };
 
+// How fragments reach shared memory. Cards before Hopper have no stmatrix.
+enum class Staged : std::uint8_t { kByMatrices, kByWords };
+
 // Writes a warp's 16 x 16 fragment at (first_row, first_column) of a tile.
-template <class Tile>
+template <Staged kHow = Staged::kByMatrices, class Tile>
 TS_DEVICE void store_fragment(Tile& tile, int first_row, int first_column,
                               const hw::Array<std::uint32_t, 4>& words, int lane,
                               hw::Site site = {}) {
-  hw::store_matrices(tile.at(first_row + lane % 16, first_column + lane / 16 * 8), words, site);
+  if constexpr (kHow == Staged::kByMatrices) {
+    hw::store_matrices(tile.at(first_row + lane % 16, first_column + lane / 16 * 8), words, site);
+  } else {
+    TS_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const hw::SharedAddress chunk = tile.at(lane / 4, first_column + word / 2 * 8);
+      hw::store_shared(chunk + (first_row + word % 2 * 8) * Tile::kRowBytes + lane % 4 * 4,
+                       words[word], site);
+    }
+  }
 }
 
 // Scales and rounds the 64 columns from `first`, into the 16 rows of `staging` from `row`.
-template <class Element, int kColumns, class Staging>
+template <class Element, Staged kHow = Staged::kByMatrices, int kColumns, class Staging>
 TS_DEVICE void stage_panel(const hw::Accumulator<kColumns>& values, const RowPair& factors,
                            int first, Staging& staging, int lane, int row = 0) {
   TS_UNROLL
@@ -44,12 +56,12 @@ TS_DEVICE void stage_panel(const hw::Accumulator<kColumns>& values, const RowPai
       const float factor = factors[row_of_element(i)];
       words[word] = hw::pack<Element>(values[i] * factor, values[i + 1] * factor);
     }
-    store_fragment(staging, row, column, words, lane);
+    store_fragment<kHow>(staging, row, column, words, lane);
   }
 }
 
 // `staging` is the warp's own, with 16 rows for each panel that is under way at once.
-template <class Element, int kColumns, class Staging>
+template <class Element, Staged kHow = Staged::kByMatrices, int kColumns, class Staging>
 TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair& factors,
                           Staging& staging, const RowsTarget<Element>& target) {
   static_assert(kColumns % kStagedColumns == 0 && Staging::kColumns == kStagedColumns);
@@ -64,8 +76,8 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
     const int panels = min_of(kAtOnce, kColumns - first) / kStagedColumns;
     TS_UNROLL
     for (int panel = 0; panel < panels; ++panel) {
-      stage_panel<Element>(values, factors, first + panel * kStagedColumns, staging, lane,
-                           panel * kWarpRows);
+      stage_panel<Element, kHow>(values, factors, first + panel * kStagedColumns, staging, lane,
+                                 panel * kWarpRows);
     }
     hw::sync_warp();
     hw::Array<Chunk, Staging::kRows / 4> chunks;

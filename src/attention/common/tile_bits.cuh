@@ -114,22 +114,25 @@ class TileBits {
     }
   }
 
- private:
   // From a bit for each query to a bit for each row of a tile with packed heads.
-  static TS_DEVICE void repeat_for_heads(Words& words, int first_row, int pack_shift, int q_len) {
+  template <int kCount>
+  static TS_DEVICE void repeat_for_heads(hw::Array<std::uint32_t, kCount>& words, int first_row,
+                                         int pack_shift, int q_len) {
     const int first = first_row >> pack_shift;
     const int end = min_of(((first_row + kSide - 1) >> pack_shift) + 1, q_len);
-    Words repeated{};
+    hw::Array<std::uint32_t, kCount> repeated{};
     TS_NO_UNROLL
     for (int query = first; query < end; ++query) {
       const std::uint32_t rows = hw::ones_from(max_of((query << pack_shift) - first_row, 0)) &
                                  ~hw::ones_from(((query + 1) << pack_shift) - first_row);
       TS_UNROLL
-      for (int k = 0; k < 8; ++k) repeated[k] |= (words[k] >> (query - first) & 1) != 0 ? rows : 0;
+      for (int k = 0; k < kCount; ++k)
+        repeated[k] |= (words[k] >> (query - first) & 1) != 0 ? rows : 0;
     }
     words = repeated;
   }
 
+ private:
   // Transposes each of the four 8 x 8 bit matrices that one byte of every word makes.
   static TS_DEVICE void transpose_bytes(Words& words) {
     TS_UNROLL

@@ -1,10 +1,12 @@
 // The units in which every attention kernel divides its work.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <string>
 
+#include "attention/problem.hpp"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "tilesieve/error.hpp"
@@ -18,6 +20,18 @@ inline constexpr int kProductDepth = 16;
 
 // The lane's index, for addresses that are not worth a register between their uses.
 TS_DEVICE int late_lane() { return hw::opaque(hw::thread_index()) & (hw::kWarpSize - 1); }
+
+// Calls visit.template operator()<shape>() for the shape that serves `size`.
+template <const auto& kShapes, std::size_t kIndex = 0, class Visit>
+auto with_shape(const Extents& size, Visit visit) {
+  constexpr auto kShape = kShapes[kIndex];
+  if constexpr (kIndex + 1 < kShapes.size()) {
+    if (size.head_dim > kShape.head_dim || size.value_dim > kShape.value_dim) {
+      return with_shape<kShapes, kIndex + 1>(size, visit);
+    }
+  }
+  return visit.template operator()<kShape>();
+}
 
 // Tickets are 32-bit, and every block draws one past the last.
 inline int checked_item_count(std::int64_t items) {

@@ -48,34 +48,25 @@ struct ForwardKernel {
 template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream, const eight_bit::Quantised& quantised = {}) {
-  // Enough items for the short ones to even out the long ones.
-  constexpr int kClosingItems = 1024;
   const Extents& size = problem.size;
-  const auto division = problem.precision == Precision::kNative
-                            ? Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
-                            : Division{};
-  const auto partial =
-      PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
+  const ForwardWork work = ForwardWork::of(problem, plan, workspace);
+  const Division division = work.division;
   const bool merges = division.needs_merge();
-  const std::int64_t heads = std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
-  const int items_per_head = plan.row_block_count() * division.splits;
   const ForwardParams params{
       .maps = {map_q<typename F::QueryTile>(problem, division.pack_shift),
                F::ScoreProduct::map_keys(problem, quantised),
                F::OutputProduct::map_values(problem, quantised)},
-      .out_map = map_operand<SentPanel<typename F::Element>>(
-          merges ? partial.out : problem.out, size.batch * division.splits,
-          size.q_len << division.pack_shift, size.heads, size.value_dim),
+      .out_map = map_operand<SentPanel<typename F::Element>>(work.out, size.batch * division.splits,
+                                                             size.q_len << division.pack_shift,
+                                                             size.heads, size.value_dim),
       .plan = plan,
       .size = size,
       .scale = ScoreScale::of(problem),
       .division = division,
-      .lse = merges ? partial.lse
-                    : Operand{problem.lse, std::int64_t{size.heads} * size.q_len, 1, size.q_len},
-      .sinks = merges ? nullptr : problem.sinks,
-      .items = checked_item_count(heads * items_per_head),
-      .closing_heads =
-          static_cast<int>(std::min<std::int64_t>(heads, ceil_div(kClosingItems, items_per_head))),
+      .lse = work.lse,
+      .sinks = work.sinks,
+      .items = work.items,
+      .closing_heads = work.closing_heads,
       .tickets = static_cast<int*>(workspace),
       .quantised = quantised,
   };
@@ -85,8 +76,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   if (blocks < params.items) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream);
   if (merges) {
-    hw::launch<Merge>(ceil_div(merged_rows, Merge::kWarps), {problem, division, partial}, stream,
-                      {.starts_early = true});
+    hw::launch<Merge>(ceil_div(merged_rows, Merge::kWarps), {problem, division, work.partial},
+                      stream, {.starts_early = true});
   }
 }
 

@@ -59,18 +59,6 @@ inline constexpr std::array kBackwardShapes{
                   .support_registers = 24},
 };
 
-// Calls visit.template operator()<shape>() for the shape that serves `size`.
-template <const auto& kShapes, std::size_t kIndex = 0, class Visit>
-auto with_shape(const Extents& size, Visit visit) {
-  constexpr auto kShape = kShapes[kIndex];
-  if constexpr (kIndex + 1 < kShapes.size()) {
-    if (size.head_dim > kShape.head_dim || size.value_dim > kShape.value_dim) {
-      return with_shape<kShapes, kIndex + 1>(size, visit);
-    }
-  }
-  return visit.template operator()<kShape>();
-}
-
 // Each has a translation unit of its own, so that they compile in parallel.
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream);

@@ -56,6 +56,7 @@ struct Variant {
   int head_dim;
   int value_dim;
   Precision precision = Precision::kNative;
+  const attn::Engine& (*engine)() = attn::sm90_engine;
 };
 
 mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
@@ -103,7 +104,7 @@ mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
 class Call {
  public:
   Call(Tensors& tensors, const Variant& variant, const Workload& workload)
-      : tensors_(tensors), workload_(workload) {
+      : engine_(variant.engine()), tensors_(tensors), workload_(workload) {
     const int trimmed = workload.ragged ? 8 : 0;
     call_.dtype = variant.dtype;
     call_.size = {1,
@@ -187,7 +188,7 @@ class Call {
     return static_cast<float*>(tensors_.output(name, count * sizeof(float)));
   }
 
-  const attn::Engine& engine_ = attn::sm90_engine();
+  const attn::Engine& engine_;
   Tensors& tensors_;
   const Workload& workload_;
   attn::ForwardProblem call_;
@@ -226,6 +227,9 @@ const RegisterSubjects kAttention([] {
          {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
       all.push_back(attention_subject("forward", &Call::forward, {dtype, head_dim, value_dim}));
       all.push_back(attention_subject("backward", &Call::backward, {dtype, head_dim, value_dim}));
+      const Variant sm80{dtype, head_dim, value_dim, Precision::kNative, attn::sm80_engine};
+      all.push_back(attention_subject("sm80_forward", &Call::forward, sm80));
+      all.push_back(attention_subject("sm80_backward", &Call::backward, sm80));
     }
   }
   for (const auto& [kernel, precision] :

@@ -57,7 +57,8 @@ TEST_P(EightBit, HasNoBackwardPass) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, EightBit,
-                         testing::Combine(testing::ValuesIn(kAllBackends),
+                         testing::Combine(testing::Values(Backend::kCpu, Backend::kSim,
+                                                          Backend::kSm90),
                                           testing::Values(Precision::kInt8, Precision::kInt8Fp8)),
                          [](const auto& each) {
                            return std::string(backend_name(std::get<0>(each.param))) + "_" +

@@ -193,7 +193,7 @@ TEST_P(GpuPlanner, AgreesWithTheCpus) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, GpuPlanner, testing::Values(Backend::kSim, Backend::kSm90),
+INSTANTIATE_TEST_SUITE_P(, GpuPlanner, testing::Values(Backend::kSim, Backend::kSm80),
                          [](const auto& test) { return std::string(backend_name(test.param)); });
 
 }  // namespace

@@ -125,12 +125,12 @@ double largest_error(const std::vector<float>& actual, const std::vector<double>
 }
 
 Device device_for(Backend backend) {
-  return backend == Backend::kSm90 ? Device::cuda() : Device::cpu();
+  return backend == Backend::kSm90 || backend == Backend::kSm80 ? Device::cuda() : Device::cpu();
 }
 
 void skip_without(Backend backend) {
-  if (backend == Backend::kSm90 && std::ranges::count(backends(), backend) == 0) {
-    GTEST_SKIP() << "sm90 needs a Hopper GPU and a build with nvcc";
+  if (device_for(backend) != Device::cpu() && std::ranges::count(backends(), backend) == 0) {
+    GTEST_SKIP() << backend_name(backend) << " needs a GPU that runs it, and a build with nvcc";
   }
 }
 

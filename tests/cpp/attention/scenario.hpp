@@ -83,11 +83,12 @@ class Call {
 // Infinite if a value is NaN. Equal infinities are no error.
 double largest_error(const std::vector<float>& actual, const std::vector<double>& expected);
 
-inline constexpr Backend kAllBackends[] = {Backend::kCpu, Backend::kSim, Backend::kSm90};
+inline constexpr Backend kAllBackends[] = {Backend::kCpu, Backend::kSim, Backend::kSm90,
+                                           Backend::kSm80};
 
 Device device_for(Backend backend);
 
-// Call it in SetUp: it skips sm90 where there is no Hopper GPU. The other back ends always run.
+// Call it in SetUp: it skips a back end whose GPU is missing. The others always run.
 void skip_without(Backend backend);
 
 }  // namespace tilesieve::test

@@ -1,0 +1,1 @@
+tilesieve_add_kernels(ARCHITECTURE 80 backward.cu engine.cu forward.cu)

@@ -1,0 +1,354 @@
+// The backward kernel: a block for each work item. It works on transposed tiles, 16 keys to a warp,
+// so that the weights and their gradients feed the products for dV and dK straight from registers.
+// docs/sm80.md explains it.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/common/backward_rows.cuh"
+#include "attention/common/store_rows.cuh"
+#include "attention/common/tile_bits.cuh"
+#include "attention/sm80/backward_steps.cuh"
+#include "attention/sm80/query_gradients.cuh"
+#include "attention/sm80/tiles.cuh"
+
+namespace tilesieve::attn::sm80 {
+
+struct BackwardShape {
+  int head_dim;
+  int value_dim;
+  int rows = 64;   // of a tile
+  int keys = 128;  // with fewer than 16 a warp, two warps share their keys and halve the channels
+  int rows_at_once = 32;  // whose scores are in registers
+  int piece_rows = 32;    // a warp's piece of dQ
+  int piece_columns = 32;
+  int warps = 8;
+  int blocks = 1;  // that an SM's registers hold
+
+  // Padded to whole tiles. With a null `memory`, good only for bytes().
+  [[nodiscard]] BackwardWorkspace workspace(Extents size, void* memory) const {
+    size.q_len = round_up(size.q_len, rows);
+    size.head_dim = head_dim;
+    return {size, rows, memory};
+  }
+};
+
+template <class Element, BackwardShape kShape>
+class BackwardKernel {
+  static constexpr int kRows = kShape.rows;
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kRowsAtOnce = kShape.rows_at_once;
+  static constexpr int kKeyWarps = kKeys / kWarpRows;
+  static constexpr int kChannelParts = kShape.warps / kKeyWarps;
+  static constexpr int kKeyChannels = kShape.head_dim / kChannelParts;
+  static constexpr int kValueChannels = kShape.value_dim / kChannelParts;
+  static constexpr int kPiecesAcross = kShape.head_dim / kShape.piece_columns;
+  static constexpr int kPieces = kPiecesAcross * kRows / kShape.piece_rows;
+  static_assert(kPieces % kShape.warps == 0 && kRows % kRowsAtOnce == 0);
+  using Quad = hw::Vector<float, 4>;
+
+ public:
+  using Params = BackwardParams;
+  static constexpr int kThreads = kShape.warps * hw::kWarpSize;
+  static constexpr int kBlocksPerMultiprocessor = kShape.blocks;
+  static constexpr const char* kName = "sm80_attention_backward";
+
+  // The values are in registers, and dO has one stage: there is no room for more.
+  struct SharedMemory {
+    hw::Tile<Element, kKeys, kShape.head_dim> keys;
+    union {
+      hw::Tile<Element, kRows, kShape.head_dim> queries[2];
+      hw::Tile<Element, kWarpRows, kStagedColumns> staging[kShape.warps];
+    };
+    hw::Tile<Element, kRows, kShape.value_dim> d_outs;
+    hw::Tile<Element, kKeys, round_up(kRows, 64)> d_scores;  // transposed
+    hw::Shared<Quad> statistics[2][2][kRows / 4];            // [stage][lse, delta]
+    StepList steps;
+    hw::Shared<int> ticket;
+  };
+  static_assert(sizeof(SharedMemory) <= hw::kPortableSharedBytes);
+
+  static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
+    hw::name_role("math");
+    // Not the block's index: nothing promises that blocks start in that order.
+    const hw::SharedAddress ticket = hw::address_of(shared.ticket);
+    if (hw::thread_index() == 0)
+      hw::store_shared(ticket, hw::atomic_add(params.workspace.tickets(), 1));
+    const int together = heads_in_flight(params);
+    hw::sync_block();
+    BackwardKernel(params, shared, key_item_of(params, together, hw::load_shared<int>(ticket)))
+        .differentiate();
+  }
+
+ private:
+  using Copy = Copier<Element, kThreads>;
+  using Bits = KeyBits<kRows>;
+  using Scores = Sums<1, kRowsAtOnce>;
+
+  // Two threads and a warp. Each stalls for round trips to L2, so they have different schedulers.
+  static constexpr int kTurnTaker = 0;
+  static constexpr int kTurnPasser = hw::kWarpSize;
+  static constexpr int kStepFinder = 2;
+
+  TS_DEVICE BackwardKernel(const Params& params, SharedMemory& shared, const KeyItem& item)
+      : params_(params), shared_(shared), item_(item) {}
+
+  static TS_DEVICE int warp() {
+    return static_cast<int>(own_index() / hw::kWarpSize % kShape.warps);
+  }
+  static TS_DEVICE int warp_key() { return warp() % kKeyWarps * kWarpRows; }
+  static TS_DEVICE int channel_part() { return kChannelParts == 1 ? 0 : warp() / kKeyWarps; }
+  [[nodiscard]] TS_DEVICE int first_key() const { return item_.key_tile * kKeys + warp_key(); }
+
+  TS_DEVICE void differentiate() {
+    Copy::copy_tile(shared_.keys, Copy::origin(params_.k, item_.batch, item_.kv_head),
+                    params_.k.row_stride, item_.key_tile * kKeys, params_.size.kv_len,
+                    params_.size.head_dim);
+    hold_values();
+    StepFinder finder;
+    if (warp() == kStepFinder) {
+      finder.start(params_, item_);
+      finder.list_up_to(1, params_, item_, shared_.steps);
+    }
+    hw::sync_block();
+    const BackwardStep first = shared_.steps.at(0);
+    copy_queries(first, 0);
+    copy_d_outs(first);
+    Bits hidden = find_hidden(first, fetch_hidden(first));
+
+    for (int index = 0;; ++index) {
+      // The step's rows are here, and all warps have handed over the last step's dQ.
+      hw::commit_copies();
+      hw::wait_copies<0>();
+      hw::sync_block();
+      if (index > 0 && hw::thread_index() == kTurnPasser) pass_turn(shared_.steps.at(index - 1));
+      const BackwardStep step = shared_.steps.at(index);
+      if (!step.exists()) break;
+      copy_queries(shared_.steps.at(index + 1), (index + 1) & 1);
+      if (warp() == kStepFinder) finder.list_up_to(index + 2, params_, item_, shared_.steps);
+
+      bool awaits_turn = step.follows() && hw::thread_index() == kTurnTaker;
+      TS_UNROLL
+      for (int top = 0; top < kRows; top += kRowsAtOnce) {
+        // An early look, so that the other warps seldom wait for the one below.
+        if (top + kRowsAtOnce == kRows && awaits_turn)
+          awaits_turn = !has_turn(shared_.steps.at(index));
+        add_key_gradients(step.partial(), hidden, index & 1, top);
+      }
+      if (awaits_turn) await_turn(shared_.steps.at(index));
+
+      // dS is complete, dO is free, and it is this block's turn.
+      hw::sync_block();
+      const BackwardStep next = shared_.steps.at(index + 1);
+      copy_d_outs(next);
+      const auto hidden_source = fetch_hidden(next);
+      share_query_gradients(shared_.steps.at(index));
+      hidden = find_hidden(next, hidden_source);
+    }
+    store(d_values_[0], 1, params_.d_v, params_.size.value_dim);
+    store(d_keys_[0], params_.gradient_scale, params_.d_k, params_.size.head_dim);
+  }
+
+  [[nodiscard]] TS_DEVICE int* turn_of(const BackwardStep& step) const {
+    return params_.workspace.turn(item_.batch, step.head, step.row_block, 0);
+  }
+
+  [[nodiscard]] TS_DEVICE bool has_turn(const BackwardStep& step) const {
+    return hw::is_equal(turn_of(step), step.turn());
+  }
+
+  TS_DEVICE void await_turn(const BackwardStep& step) const {
+    hw::wait_until_equal(turn_of(step), step.turn());
+  }
+
+  TS_DEVICE void pass_turn(const BackwardStep& step) const {
+    if (!step.closes()) hw::store_release(turn_of(step), item_.key_tile + 1);
+  }
+
+  // Any values will do for keys past the end, which are hidden, and for channels where dO is zero.
+  TS_DEVICE void hold_values() {
+    const int lane = hw::lane_index();
+    TS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = min_of(first_key() + lane / 4 + 8 * half, params_.size.kv_len - 1);
+      const Element* const first =
+          hw::opaque(params_.v.row<Element>(item_.batch, key, item_.kv_head) + lane % 4 * 2);
+      TS_UNROLL
+      for (int column = 0; column < kShape.value_dim; column += 8) {
+        values_[column / 16][column % 16 / 4 + half] =
+            hw::load_constant(reinterpret_cast<const std::uint32_t*>(
+                first + min_of(column, params_.size.value_dim - 8)));
+      }
+    }
+  }
+
+  TS_DEVICE void copy_queries(const BackwardStep& step, int stage) {
+    if (!step.exists()) return;
+    Copy::copy_tile(shared_.queries[stage], Copy::origin(params_.q, item_.batch, step.head),
+                    params_.q.row_stride, step.row_block * kRows, params_.size.q_len,
+                    params_.size.head_dim);
+    const int quad = hw::thread_index();
+    if (quad < 2 * kRows / 4) {
+      hw::copy_async(
+          hw::address_of(shared_.statistics[stage]) + quad * kQuadBytes,
+          params_.workspace.statistics(item_.batch, step.head, step.row_block) + 4 * quad);
+    }
+  }
+
+  TS_DEVICE void copy_d_outs(const BackwardStep& step) {
+    if (!step.exists()) return;
+    Copy::copy_tile(shared_.d_outs, Copy::origin(params_.d_out, item_.batch, step.head),
+                    params_.d_out.row_stride, step.row_block * kRows, params_.size.q_len,
+                    params_.size.value_dim);
+  }
+
+  [[nodiscard]] TS_DEVICE typename Bits::Source fetch_hidden(const BackwardStep& step) const {
+    if (!step.partial()) return {};
+    return Bits::fetch(params_.plan, step.mask_slice, step.row_block * kRows, first_key());
+  }
+
+  [[nodiscard]] TS_DEVICE Bits find_hidden(const BackwardStep& step,
+                                           const typename Bits::Source& source) const {
+    if (!step.partial()) return {};
+    return Bits::make(params_.plan, source, step.row_block * kRows, first_key());
+  }
+
+  // Minus each row's lse or delta, for each element of the scores from row `top`.
+  [[nodiscard]] TS_DEVICE Scores negated_statistic(int stage, int which, int top,
+                                                   hw::Site site = {}) const {
+    const hw::SharedAddress quads = hw::address_of(shared_.statistics[stage][which][top / 4]) +
+                                    hw::lane_index() % 4 * kQuadBytes;
+    Scores spread;
+    TS_UNROLL
+    for (int slab = 0; slab < kRowsAtOnce / kWarpRows; ++slab) {
+      const auto quad = hw::load_shared<Quad>(quads + slab * 4 * kQuadBytes, site);
+      TS_UNROLL
+      for (int i = 0; i < 8; ++i) spread[0][8 * slab + i] = -quad[i / 4 * 2 + i % 2];
+    }
+    return spread;
+  }
+
+  // For kRowsAtOnce rows: makes the weights P and the scores' gradient dS = P (V dO^T - delta),
+  // adds P dO to dV and dS Q to dK, and leaves dS in shared memory.
+  TS_DEVICE void add_key_gradients(bool partial, const Bits& hidden, int stage, int top) {
+    const auto& queries = shared_.queries[stage];
+    Scores scores{};
+    multiply_add<kShape.head_dim>(
+        scores, [&](int /*slab*/, int k) { return load_left(shared_.keys, warp_key(), k); },
+        [&](int k, int row) { return load_right_transposed(queries, top + row, k); });
+    Scores d_weights = negated_statistic(stage, 1, top);
+    multiply_add<kShape.value_dim>(
+        d_weights, [&](int /*slab*/, int k) { return values_[k / kProductDepth]; },
+        [&](int k, int row) { return load_right_transposed(shared_.d_outs, top + row, k); });
+    const Scores lses = negated_statistic(stage, 0, top);
+
+    auto& p = scores[0];
+    auto& d_s = d_weights[0];
+    if (params_.scale.capped) {
+      params_.scale.cap(p);
+      TS_UNROLL
+      for (int i = 0; i < p.kSize; ++i) d_s[i] *= hw::fma(-p[i], p[i], 1);
+    }
+    TS_UNROLL
+    for (int i = 0; i < p.kSize; ++i) {
+      p[i] = hw::exp2(hw::fma(p[i], params_.scale.to_exponent, lses[0][i]));
+      d_s[i] *= p[i];
+    }
+    // Last of all, since a hidden key may hold values so large that either is infinite.
+    if (partial) {
+      hidden.for_each([&](int of_tile) {
+        const int i = of_tile - top / 2;
+        if (i >= 0 && i < p.kSize) p[i] = d_s[i] = 0;
+      });
+    }
+    Fragments<Element, kRowsAtOnce> weights;
+    Fragments<Element, kRowsAtOnce> d_scores;
+    round_to_fragments(p, weights);
+    round_to_fragments(d_s, d_scores);
+
+    multiply_add<kRowsAtOnce>(
+        d_values_, [&](int /*slab*/, int row) { return weights[row / kProductDepth]; },
+        [&](int row, int column) {
+          return load_right(shared_.d_outs, top + row, channel_part() * kValueChannels + column);
+        });
+    multiply_add<kRowsAtOnce>(
+        d_keys_, [&](int /*slab*/, int row) { return d_scores[row / kProductDepth]; },
+        [&](int row, int column) {
+          return load_right(queries, top + row, channel_part() * kKeyChannels + column);
+        });
+    if (channel_part() != 0) return;
+    TS_UNROLL
+    for (int row = 0; row < kRowsAtOnce; row += kProductDepth) {
+      const auto& words = d_scores[row / kProductDepth];
+      store_fragment<Staged::kByWords>(shared_.d_scores, warp_key(), top + row,
+                                       {words[0], words[1], words[2], words[3]}, hw::lane_index());
+    }
+  }
+
+  // dQ = dS K
+  TS_DEVICE void share_query_gradients(const BackwardStep& step) {
+    TS_NO_UNROLL
+    for (int round = 0; round < kPieces / kShape.warps; ++round) {
+      const int piece = round * kShape.warps + warp();
+      const int top = piece / kPiecesAcross * kShape.piece_rows;
+      const int left = piece % kPiecesAcross * kShape.piece_columns;
+      Sums<kShape.piece_rows / kWarpRows, kShape.piece_columns> share{};
+      multiply_add<kKeys>(
+          share,
+          [&](int slab, int key) {
+            return load_left_transposed(shared_.d_scores, key, top + slab * kWarpRows);
+          },
+          [&](int key, int column) { return load_right(shared_.keys, key, left + column); });
+      hand_over_share<Element, kShape.head_dim>(params_, item_.batch, step,
+                                                step.row_block * kRows + top, left, share);
+    }
+  }
+
+  template <int kColumns>
+  TS_DEVICE void store(const hw::Accumulator<kColumns>& values, float factor, const Operand& to,
+                       int channels) {
+    const int first = channel_part() * kColumns;
+    store_rows<Element, Staged::kByWords>(
+        values, {factor, factor}, shared_.staging[warp()],
+        {to.row<Element>(item_.batch, first_key(), item_.kv_head) + first, to.row_stride,
+         params_.size.kv_len - first_key(), channels - first});
+  }
+
+  static constexpr int kQuadBytes = sizeof(Quad);
+
+  const Params& params_;
+  SharedMemory& shared_;
+  KeyItem item_;
+  Fragments<Element, kShape.value_dim> values_;  // [keys, value dim]
+  Sums<1, kKeyChannels> d_keys_{};
+  Sums<1, kValueChannels> d_values_{};
+};
+
+template <class Element, BackwardShape kShape>
+void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, void* memory,
+                     Stream stream) {
+  const ForwardProblem& forward = problem.forward;
+  const Extents& size = forward.size;
+  const RowParams rows{problem, plan, kShape.workspace(size, memory)};
+  const BackwardParams params{.q = forward.q,
+                              .k = forward.k,
+                              .v = forward.v,
+                              .d_out = problem.d_out,
+                              .d_q = problem.d_q,
+                              .d_k = problem.d_k,
+                              .d_v = problem.d_v,
+                              .plan = plan,
+                              .size = size,
+                              .scale = ScoreScale::of(forward),
+                              .gradient_scale = forward.scale,
+                              .workspace = rows.workspace};
+  const int items =
+      checked_item_count(std::int64_t{size.batch} * size.kv_heads * plan.key_tile_count());
+  using Prepare = PrepareRowsKernel<Element>;
+  hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
+                      stream);
+  hw::launch<BackwardKernel<Element, kShape>>(items, params, stream);
+  if (problem.d_sinks != nullptr) hw::launch<SinkGradientKernel>(size.heads, rows, stream);
+}
+
+}  // namespace tilesieve::attn::sm80

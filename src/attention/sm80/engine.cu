@@ -1,0 +1,57 @@
+#include <cstddef>
+
+#include "attention/problem.hpp"
+#include "attention/sm80/variants.cuh"
+
+namespace tilesieve::attn {
+namespace sm80 {
+namespace {
+
+class AmpereEngine final : public Engine {
+ public:
+  [[nodiscard]] Requirements requirements() const override {
+    return {.alignment = 16, .positive_forward_scale = true};
+  }
+
+  [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
+    return with_shape<kForwardShapes>(problem.size, []<ForwardShape kShape> {
+      return mask::TileShape{kShape.rows(), kShape.keys};
+    });
+  }
+
+  [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {
+    return with_shape<kBackwardShapes>(problem.forward.size, []<BackwardShape kShape> {
+      return mask::TileShape{kShape.rows, kShape.keys};
+    });
+  }
+
+  [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
+    return forward_workspace_bytes(problem.size, forward_tile(problem));
+  }
+
+  [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
+    const Extents& size = problem.forward.size;
+    return with_shape<kBackwardShapes>(
+        size, [&]<BackwardShape kShape> { return kShape.workspace(size, nullptr).bytes(); });
+  }
+
+  void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+               Stream stream) const override {
+    run_forward(problem, plan, workspace, stream);
+  }
+
+  void backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
+                Stream stream) const override {
+    run_backward(problem, plan, workspace, stream);
+  }
+};
+
+}  // namespace
+}  // namespace sm80
+
+const Engine& sm80_engine() {
+  static const sm80::AmpereEngine engine;
+  return engine;
+}
+
+}  // namespace tilesieve::attn

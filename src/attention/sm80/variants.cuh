@@ -1,0 +1,38 @@
+// The kernels that are compiled: these shapes, in bf16 and fp16. Other head dims run on the first
+// shape that holds them.
+#pragma once
+
+#include <array>
+
+#include "attention/problem.hpp"
+#include "attention/sm80/backward.cuh"
+#include "attention/sm80/forward.cuh"
+
+namespace tilesieve::attn::sm80 {
+
+inline constexpr std::array kForwardShapes{
+    ForwardShape{.head_dim = 64, .value_dim = 64},
+    ForwardShape{.head_dim = 128, .value_dim = 128},
+    ForwardShape{.head_dim = 192, .value_dim = 128},
+    ForwardShape{.head_dim = 256, .value_dim = 256, .slabs = 1},
+};
+
+inline constexpr std::array kBackwardShapes{
+    BackwardShape{.head_dim = 64, .value_dim = 64, .rows_at_once = 64, .piece_rows = 16},
+    BackwardShape{.head_dim = 128, .value_dim = 128},
+    BackwardShape{.head_dim = 192,
+                  .value_dim = 128,
+                  .rows = 32,
+                  .rows_at_once = 16,
+                  .piece_rows = 16,
+                  .piece_columns = 48},
+    BackwardShape{.head_dim = 256, .value_dim = 256, .rows = 32, .keys = 64, .rows_at_once = 16},
+};
+
+// Each has a translation unit of its own, so that they compile in parallel.
+void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                 Stream stream);
+void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
+                  Stream stream);
+
+}  // namespace tilesieve::attn::sm80

@@ -1,0 +1,60 @@
+// TileBits without spare warps: a math warp makes the bits of its own row of patches. A lane turns
+// one key of each patch into a word, and shuffles deal the words out.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/common/tile_bits.cuh"
+
+namespace tilesieve::attn::sm80 {
+
+template <int kKeys>
+class WarpBits {
+ public:
+  using Layout = TileBits<32, kKeys>;
+
+  // Nothing here waits for a load.
+  TS_DEVICE void fetch(const mask::Plan& plan, int slice, int first_key) {
+    runs_ = load_hidden_rows<kPatches>(plan, slice, keys_from(first_key));
+  }
+
+  // For the 32 rows from `first_row`.
+  [[nodiscard]] TS_DEVICE typename Layout::Held make(const mask::Plan& plan, int slice,
+                                                     int first_row, int first_key,
+                                                     int pack_shift) const {
+    const auto key_at = keys_from(first_key);
+    hw::Array<std::uint32_t, kPatches> words;
+    if (plan.has_cells()) {
+      words = load_cell_bits<kPatches>(plan, slice, first_row >> pack_shift, key_at);
+    } else {
+      TS_UNROLL
+      for (int patch = 0; patch < kPatches; ++patch) {
+        words[patch] = plan.hidden_bits(runs_[patch], key_at(patch), first_row >> pack_shift);
+      }
+    }
+    if (pack_shift > 0) Layout::repeat_for_heads(words, first_row, pack_shift, plan.q_len);
+
+    const int lane = late_lane();
+    typename Layout::Held held{};
+    TS_UNROLL
+    for (int patch = 0; patch < kPatches; ++patch) {
+      TS_UNROLL
+      for (int k = 0; k < 8; ++k) {
+        const std::uint32_t word = hw::shuffle(words[patch], k / 2 * 8 + lane % 4 * 2 + k % 2);
+        held[patch] += (word >> lane / 4 & 0x01010101U) << k;
+      }
+    }
+    return held;
+  }
+
+ private:
+  static constexpr int kPatches = Layout::kPatchesAcross;
+
+  static TS_DEVICE auto keys_from(int first_key) {
+    return [key = first_key + late_lane()](int patch) { return key + patch * Layout::kSide; };
+  }
+
+  hw::Array<mask::HiddenRows, kPatches> runs_{};
+};
+
+}  // namespace tilesieve::attn::sm80
