@@ -22,7 +22,7 @@ def main() -> int:
     if "LOCAL_RANK" not in os.environ:
         sys.exit(__doc__)
     enough_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    on_gpus = enough_gpus and "sm90" in ts.backends()
+    on_gpus = enough_gpus and "sm80" in ts.backends()
     if on_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpus else "gloo")

@@ -47,8 +47,8 @@ def parse_options() -> argparse.Namespace:
     for name in ("length", "median", "steps"):
         if getattr(options, name) < 1:
             parser.error(f"--{name} is {getattr(options, name)}; it must be at least 1")
-    if options.device == "cuda" and "sm90" not in ts.backends():
-        parser.error("there is no Hopper GPU here; try --device cpu --model toy --length 512")
+    if options.device == "cuda" and "sm80" not in ts.backends():
+        parser.error("there is no suitable GPU here; try --device cpu --model toy --length 512")
     if options.peers is None:  # FlexAttention has no backward pass on the CPU
         options.peers = IMPLEMENTATIONS[1:] if options.device == "cuda" else ["sdpa"]
     return options

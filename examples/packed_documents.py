@@ -5,7 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
 
-on_gpu = "sm90" in ts.backends()
+on_gpu = "sm80" in ts.backends()
 device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
 
 lengths = [300, 41, 683]

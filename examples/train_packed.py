@@ -118,9 +118,9 @@ def main() -> int:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps is {options.steps}; it must be at least 1")
-    has_gpu = "sm90" in ts.backends()
+    has_gpu = "sm80" in ts.backends()
     if options.device == "cuda" and not has_gpu:
-        parser.error("--device is cuda, but there is no Hopper GPU here")
+        parser.error("--device is cuda, but there is no suitable GPU here")
     device = options.device or ("cuda" if has_gpu else "cpu")
 
     # tilesieve is reproducible as it is. These make the rest of the model so.

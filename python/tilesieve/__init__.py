@@ -1,4 +1,4 @@
-"""Masked flash attention and FP8 matrix products for Hopper GPUs."""
+"""Masked flash attention and FP8 matrix products for NVIDIA GPUs."""
 
 from tilesieve import fp8
 from tilesieve._attention import attention, attention_varlen, flashmask_attention

@@ -41,14 +41,24 @@ def cache(tmp_path_factory, monkeypatch):
     return path
 
 
-@pytest.fixture(params=["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])
-def backend(request):
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
+
+
+@pytest.fixture(params=["cpu", "sim", "sim80", *GPU_BACKENDS])
+def backend(request, monkeypatch):
+    """sim80 is the simulator on the source of sm80."""
+    monkeypatch.setenv("TILESIEVE_SIM_KERNELS", "sm80" if request.param == "sim80" else "sm90")
+    return "sim" if request.param == "sim80" else request.param
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+def fast_backend(request):
+    """For cases too large to simulate."""
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("sm90", marks=pytest.mark.gpu)])
-def fast_backend(request):
-    """For cases too large to simulate."""
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
     return request.param
 
 

@@ -15,7 +15,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def device_of(backend):
-    return "cuda" if backend == "sm90" else "cpu"
+    return "cuda" if backend in ("sm90", "sm80") else "cpu"
 
 
 def among_nans(values):

@@ -22,7 +22,7 @@ TUNED_DIMS = [64, 128, (192, 128), 256]
 @pytest.mark.parametrize("dims", TUNED_DIMS, ids=str)
 @pytest.mark.parametrize("softcap", [None, 2.5])
 def test_every_kernel_variant(backend, dims, dtype, softcap):
-    length = 700 if backend == "sm90" else 270
+    length = 700 if device_of(backend) == "cuda" else 270
     mask, rule = mask_cases.documents(1, length, device_of(backend), mean=200)
     tensors = inputs(backend, q_len=length, heads=2, kv_heads=1, dims=dims, dtype=dtype)
     check(backend, *tensors, mask, rule, softcap=softcap)
@@ -40,9 +40,9 @@ def test_fp32_on_the_cpu():
 
 @pytest.mark.parametrize("name", mask_cases.MASKS)
 def test_every_mask(backend, name):
-    length = 1100 if backend == "sm90" else 300
+    length = 1100 if device_of(backend) == "cuda" else 300
     mask, rule = mask_cases.MASKS[name](2, length, device_of(backend))
-    heads, dims = (4, 128) if backend == "sm90" else (1, 64)
+    heads, dims = (4, 128) if device_of(backend) == "cuda" else (1, 64)
     check(backend, *inputs(backend, 2, length, heads=heads, dims=dims), mask, rule)
 
 

@@ -33,15 +33,14 @@ def stall(milliseconds):
     torch.cuda._sleep(int(milliseconds * 2e6))
 
 
-@gpu
 @pytest.mark.parametrize(
     ("name", "dims", "repeats"),
     [("documents", 128, 1000), ("eviction", 64, 100), ("blockwise", 256, 100)],
 )
-def test_one_result_beside_a_busy_stream(name, dims, repeats):
+def test_one_result_beside_a_busy_stream(gpu_backend, name, dims, repeats):
     mask, _ = mask_cases.MASKS[name](2, 1500, "cuda")
-    tensors = inputs("sm90", 2, 1500, heads=8, kv_heads=2, dims=dims)
-    first = both_passes(*tensors, mask)
+    tensors = inputs(gpu_backend, 2, 1500, heads=8, kv_heads=2, dims=dims)
+    first = both_passes(*tensors, mask, gpu_backend)
     busy, matrix = torch.cuda.Stream(), torch.randn(2048, 2048, device="cuda", dtype=torch.half)
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
     expected = torch.cat([x.flatten() for x in first.values()])
@@ -49,7 +48,7 @@ def test_one_result_beside_a_busy_stream(name, dims, repeats):
         with torch.cuda.stream(busy):
             for _ in range(repeat % 3):
                 matrix @ matrix
-        results = both_passes(*tensors, mask).values()
+        results = both_passes(*tensors, mask, gpu_backend).values()
         differences += (torch.cat([x.flatten() for x in results]) != expected).any()
     torch.cuda.synchronize()
     assert differences == 0
@@ -59,7 +58,7 @@ def test_one_result_beside_a_busy_stream(name, dims, repeats):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("dims", [128, 256])
 def test_one_result_on_any_number_of_multiprocessors(backend, masked, dims, monkeypatch):
-    length, counts = (2000, [1, 2, 7, 100]) if backend == "sm90" else (260, [1])
+    length, counts = (2000, [1, 2, 7, 100]) if device_of(backend) == "cuda" else (260, [1])
     mask = mask_cases.blockwise(1, length, device_of(backend))[0] if masked else None
     tensors = inputs(backend, 1, length, heads=2, kv_heads=1, dims=dims)
     first = both_passes(*tensors, mask, backend, causal=True)

@@ -15,6 +15,16 @@ LIMITS = {"int8": 0.015, "int8_fp8": 0.04}
 TILE = 128
 
 
+@pytest.fixture(params=["cpu", "sim", pytest.param("sm90", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("sm90", marks=pytest.mark.gpu)])
+def fast_backend(request):
+    return request.param
+
+
 @pytest.fixture(params=LIMITS)
 def precision(request):
     return request.param

@@ -71,7 +71,8 @@ def row_indices(*shape):
         ({"sinks": 0.5}, TypeError, "sinks"),
         ({"precision": "int4"}, ValueError, "'int8' or 'int8_fp8', got 'int4'"),
         ({"precision": 8}, TypeError, "precision"),
-        ({"backend": "sm80"}, ValueError, "'sm80'.*these run:.*'cpu'"),
+        ({"backend": "sm70"}, ValueError, "'sm70'.*these run:.*'cpu'"),
+        ({"backend": "sm80"}, ValueError, "CUDA tensors.*can: 'cpu', 'sim'"),
         ({"backend": None}, TypeError, "backend"),
         ({"backend": "sm90"}, ValueError, "CUDA tensors.*can: 'cpu', 'sim'"),
         (all_three(1, 4, 1, 8, dtype=FP32) | {"backend": "sim"}, TypeError, "float32.*can: 'cpu'$"),
@@ -99,6 +100,19 @@ def test_a_mask_for_another_length_names_both(backend):
     q, k, v = inputs(backend, 1, 4, 4000)
     with pytest.raises(ValueError, match=r"4096 keys.*4000"):
         ts.attention(q, k, v, row_indices(1, 1, 4096).to(q.device), backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("sm80", marks=pytest.mark.gpu)])
+def test_sm80_has_no_eight_bit_modes(backend, monkeypatch):
+    monkeypatch.setenv("TILESIEVE_SIM_KERNELS", "sm80")
+    with pytest.raises(ValueError, match="got 'int8'; the 8-bit modes need a Hopper GPU"):
+        ts.attention(*inputs(backend), precision="int8", backend=backend)
+
+
+def test_the_simulator_names_the_kernels_that_it_has(monkeypatch):
+    monkeypatch.setenv("TILESIEVE_SIM_KERNELS", "sm70")
+    with pytest.raises(ValueError, match="SIM_KERNELS must be 'sm90' or 'sm80', got 'sm70'"):
+        ts.attention(*inputs("sim"), backend="sim")
 
 
 @pytest.mark.gpu

@@ -34,7 +34,7 @@ def test_small_odd_shapes(backend, shape, causal):
     "shape", [(2840, 32, 32, 16, 4), (1, 8192, 33792, 2, 1), (2, 7600, 7600, 32, 8)], ids=str
 )
 def test_large_odd_shapes(fast_backend, shape):
-    dims, window = (128, None) if fast_backend == "sm90" else (4, (100, 0))
+    dims, window = (128, None) if fast_backend != "cpu" else (4, (100, 0))
     tensors = inputs(fast_backend, *shape, dims=dims)
     check(fast_backend, *tensors, causal=True, window=window, sample=2 if shape[0] > 2 else 6)
 
@@ -109,14 +109,13 @@ def test_offsets_past_32_bits(backend):
     check(backend, *fused.copy_(torch.randn(fused.shape)), causal=True)
 
 
-@pytest.mark.gpu
-def test_results_past_2_to_the_31_elements():
+def test_results_past_2_to_the_31_elements(gpu_backend):
     """The last batch entry lies past 2^31 in q, out and their gradients."""
-    q, k, v = inputs("sm90", 1, 128, 16, heads=8, kv_heads=1, dims=128)
+    q, k, v = inputs(gpu_backend, 1, 128, 16, heads=8, kv_heads=1, dims=128)
     d_out, copies = torch.randn_like(q), 2**31 // q.numel() + 1
-    alone = oracle.run("sm90", q, k, v, d_out=d_out)
+    alone = oracle.run(gpu_backend, q, k, v, d_out=d_out)
     *tensors, d_out = (x.expand(copies, -1, -1, -1) for x in (q, k, v, d_out))
-    together = oracle.run("sm90", *tensors, d_out=d_out)
+    together = oracle.run(gpu_backend, *tensors, d_out=d_out)
     torch.testing.assert_close(
         {n: x[-1:] for n, x in together.items()}, alone, rtol=2**-7, atol=1e-3
     )
@@ -129,12 +128,11 @@ def test_a_batch_of_70000(fast_backend):
     check(fast_backend, *inputs(fast_backend, 70_000, 3, heads=1, dims=8), mask, rule)
 
 
-@pytest.mark.gpu
-def test_the_longest_length():
+def test_the_longest_length(gpu_backend):
     length, tail = 2**24, slice(-512, None)
     q, k, v, d_out = torch.randn(4, 1, length, 1, 8, dtype=BF16, device="cuda")
     ids = torch.arange(length, device="cuda") // 256
-    results = oracle.run("sm90", q, k, v, ts.Mask.documents(ids), d_out=d_out)
+    results = oracle.run(gpu_backend, q, k, v, ts.Mask.documents(ids), d_out=d_out)
     results = {n: x[..., tail] if n == "lse" else x[:, tail] for n, x in results.items()}
     q, k, v, d_out = (x[:, tail] for x in (q, k, v, d_out))
     visible = oracle.visibility(q, k, lambda i, j: i // 256 == j // 256, causal=True)

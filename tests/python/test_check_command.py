@@ -28,6 +28,7 @@ def test_no_kernel_has_a_race_or_a_deadlock(capsys):
     assert status == 0, reports(result)
     assert result["schedules"] == 6
     assert {"forward/bf16/128x128", "backward/bf16/256x256", "planner"} <= set(result["cases"])
+    assert {"sm80_forward/bf16/128x128", "sm80_backward/bf16/256x256"} <= set(result["cases"])
 
 
 def test_nor_has_a_variant_that_synchronises_like_another():
@@ -44,6 +45,7 @@ def test_no_kernel_has_a_bank_conflict(capsys):
     assert status == 0
     seen = {(line["kernel"], line["instruction"]) for line in result["lines"]}
     assert {("attention_forward", "stmatrix.x4"), ("attention_backward", "ld.128")} <= seen
+    assert ("sm80_attention_backward", "cp.async.128") in seen
     assert all(line["wavefronts"] >= line["instructions"] > 0 for line in result["lines"])
 
 
@@ -82,9 +84,8 @@ def test_a_name_picks_variants(capsys):
     _, named = run(capsys, "check", "*/fp16/64x64", "--list")
     assert set(distinct) < set(every)
     assert all(name.startswith("forward/") for name in every)
-    assert set(named) == {
-        f"{kind}/fp16/64x64" for kind in ("forward", "backward", "int8", "int8_fp8")
-    }
+    kinds = "forward", "backward", "int8", "int8_fp8", "sm80_forward", "sm80_backward"
+    assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds}
 
 
 @pytest.mark.parametrize(

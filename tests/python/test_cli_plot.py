@@ -1,6 +1,7 @@
 """`tilesieve plot`, on made-up figures."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -49,6 +50,15 @@ def test_a_grid_with_gains_over_flexattention(tmp_path, plot):
     assert any(reason.startswith("full at 32K") for reason in chart["dropped"])
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
     assert ElementTree.parse(tmp_path / "r.svg").getroot().tag.endswith("svg")
+
+
+def test_two_back_ends_are_named_after_themselves(tmp_path, plot):
+    for name, backend, milliseconds in (("a", "sm80", 3), ("b", "sm90", 2)):
+        software = f"tilesieve 0.1.0 {backend}; PyTorch 2.9"
+        results = [replace(row, software=software) for row in rows("tilesieve", milliseconds)]
+        write_results(tmp_path / f"{name}.csv", results)
+    title = plot("a.csv", "b.csv")["title"]
+    assert title.startswith("tilesieve (sm90) over tilesieve (sm80): total gain +50.0%")
 
 
 def test_flashmasks_table_beside_ours_after_a_spreadsheet(tmp_path, plot):

@@ -271,7 +271,7 @@ def test_taking_rows_and_heads(device, seed, name, causal, left):
 
 @pytest.mark.parametrize("dims", [64, 128, (192, 128), 256], ids=str)
 def test_every_kernel_variant(backend, dims):
-    rows, keys = (1100, 1300) if backend == "sm90" else (290, 400)
+    rows, keys = (1100, 1300) if device_of(backend) == "cuda" else (290, 400)
     dense = patchwork((1, 1, rows, keys), device_of(backend), 128)
     dense[..., 100:140, :70] = patchwork((40, 70), side=3)
     mask = Mask.from_dense(dense)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from pathlib import Path
@@ -37,6 +38,11 @@ def shortage(needed_bytes: int, free_bytes: int) -> str | None:
 
 def is_on_gpu(backend: str) -> bool:
     return backend not in ("cpu", "sim")
+
+
+def kernels_of(backend: str) -> str:
+    """The back end whose source runs."""
+    return (os.environ.get("TILESIEVE_SIM_KERNELS") or "sm90") if backend == "sim" else backend
 
 
 def device_of(backend: str) -> str:

@@ -170,6 +170,8 @@ def _peers(named: Sequence[str], suite: Suite, platform: Platform) -> list[str]:
     for name in absent.intersection(named):
         raise ValueError(f"--peers names {name}, but {OPTIONAL_PEERS[name]} is not installed")
     usual = suite.gpu_peers if platform.device == "cuda" else ["sdpa"]
+    if platform.backend == "sm80":  # its peer on the same instructions
+        usual = ["fa2", *usual]
     return [name for name in named or usual if name != "none" and name not in absent]
 
 

@@ -24,7 +24,7 @@ _FORMAT_VERSION = 1
 
 def run(choices: Choices, backend: str, rounds: int | None, output: Path, as_json: bool) -> None:
     if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use --backend sm90 or cpu")
+        raise ValueError("the simulator's times say nothing about speed; use another --backend")
     platform = find_platform(backend)
     shapes = decode.shapes_of(platform.device, choices.lengths, choices.batch)
     for shape in shapes:

@@ -13,7 +13,7 @@ from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import MAX_HEAD_DIM
 from tilesieve._lab.workloads.packings import MAX_LENGTH
 
-Backend = Annotated[str, typer.Option(help="sm90, cpu or sim; auto is the fastest that runs here.")]
+Backend = Annotated[str, typer.Option(help="sm90, sm80, cpu or sim; auto is the fastest here.")]
 Masks = Annotated[
     list[str] | None,
     typer.Option("--mask", help=f"One or more of {', '.join(masks.NAMES)}; or all."),

@@ -1,3 +1,5 @@
+tilesieve_add_test(backend_tests backend_test.cpp)
+
 # Linked against a fake CUDA runtime instead of the real one, so it needs the headers alone.
 if(TILESIEVE_HAS_CUDA)
   set(core ${PROJECT_SOURCE_DIR}/src/core)

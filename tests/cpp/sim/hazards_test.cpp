@@ -334,6 +334,65 @@ TEST_F(Hazards, Misuse) {
   });
 }
 
+TEST_F(Hazards, ACopyThatIsReadTooEarly) {
+  const auto copy_then = [this](auto finish) {
+    return [this, finish](Scratchpad& shared, bool fixed) {
+      copy_async(shared.at(16 * thread_index()), input_.data());
+      finish(shared, fixed);
+      commit_copies();
+      wait_copies<0>();
+    };
+  };
+  const auto read = [](Scratchpad& shared, int thread) {
+    load_shared<int>(shared.at(16 * thread));
+  };
+  expect(Hazard::kRace, {"cp.async", "commit the first, then wait_copies<0>"},
+         copy_then([&](Scratchpad& shared, bool fixed) {
+           if (fixed) commit_copies();
+           wait_copies<0>();
+           read(shared, thread_index());
+         }));
+  expect(Hazard::kRace, {"wait_copies<1> before the second"},
+         copy_then([&](Scratchpad& shared, bool fixed) {
+           commit_copies();
+           commit_copies();
+           fixed ? wait_copies<1>() : wait_copies<2>();
+           read(shared, thread_index());
+         }));
+  // A barrier publishes only the copies that their threads have waited for.
+  expect(Hazard::kRace, {"cp.async", "is read before"},
+         copy_then([&](Scratchpad& shared, bool fixed) {
+           commit_copies();
+           if (fixed) wait_copies<0>();
+           sync_block();
+           wait_copies<0>();
+           read(shared, thread_index() ^ kWarpSize);
+         }));
+}
+
+TEST_F(Hazards, ACopyOverWhatIsStillRead) {
+  expect<32>(Hazard::kRace, {"cp.async", "overwritten"}, [this](Scratchpad& shared, bool fixed) {
+    store_shared(shared.at(16 * thread_index()), Vector<int, 4>{});
+    sync_block();
+    load_shared<int>(shared.at(0));
+    shuffle(0, 0);  // so that the reads come first, though it orders no memory
+    if (fixed) sync_warp();
+    if (thread_index() == 0) {
+      copy_async(shared.at(0), input_.data());
+      commit_copies();
+      wait_copies<0>();
+    }
+  });
+}
+
+TEST_F(Hazards, AnExitWithACopyInFlight) {
+  expect(Hazard::kUnfinished, {"wait_copies<0>"}, [this](Scratchpad& shared, bool fixed) {
+    copy_async(shared.at(16 * thread_index()), input_.data());
+    commit_copies();
+    if (fixed) wait_copies<0>();
+  });
+}
+
 TEST_F(Hazards, MoreRegistersThanWereGivenUp) {
   expect<384>(Hazard::kDeadlock, {"grow_registers"}, [](Scratchpad& /*shared*/, bool fixed) {
     if (thread_index() >= kWarpgroupSize) {

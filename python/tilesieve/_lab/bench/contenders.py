@@ -53,6 +53,11 @@ def _cudnn(case: Case, device: str) -> Attend:
     return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_pytorch(case, device))
 
 
+def _flash_attention_2(case: Case, device: str) -> Attend:
+    """The copy that PyTorch ships as its flash back end."""
+    return sdpa_kernel(SDPBackend.FLASH_ATTENTION)(_pytorch(case, device))
+
+
 def _flash_attention(case: Case, device: str, module_name: str) -> Attend:
     module = importlib.import_module(module_name)
     options: dict[str, object] = {"causal": case.pattern.causal}
@@ -87,7 +92,7 @@ def _prepare(name: str, case: Case, device: str, backend: str) -> Attend:
         return flex.prepare(case, device)
     if name in OPTIONAL_PEERS:
         return _flash_attention(case, device, OPTIONAL_PEERS[name])
-    return {"cudnn": _cudnn, "sdpa": _pytorch}[name](case, device)
+    return {"cudnn": _cudnn, "fa2": _flash_attention_2, "sdpa": _pytorch}[name](case, device)
 
 
 class Contender:
@@ -97,7 +102,7 @@ class Contender:
         self, name: str, case: Case, inputs: dict[str, Tensor], backend: str, backward: bool
     ) -> None:
         self.precision = OUR_METHODS.get(name, "native")
-        self._heads_first = name in ("flex", "cudnn", "sdpa")
+        self._heads_first = name in ("flex", "cudnn", "fa2", "sdpa")
         self._attend = _prepare(name, case, inputs["q"].device.type, backend)
         self._leaves = [
             self.own_layout(tensor).detach().requires_grad_(backward)

@@ -19,7 +19,7 @@ from tilesieve._lab.workloads.packings import (
 OURS = "tilesieve"
 # Our methods, each with its precision.
 OUR_METHODS = {OURS if name == "native" else f"{OURS}-{name}": name for name in precisions.NAMES}
-PEERS = ("flex", "cudnn", "fa3", "fa4", "sdpa")
+PEERS = ("flex", "cudnn", "fa2", "fa3", "fa4", "sdpa")
 OPTIONAL_PEERS = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
 _FLASH_ATTENTION_MASKS = (
     *masks.DENSE,
@@ -35,7 +35,7 @@ def can_express(peer: str, case: Case) -> bool:
         return True
     if case.sinks:
         return False
-    if peer == "cudnn":
+    if peer in ("cudnn", "fa2"):
         return case.mask in masks.DENSE
     return peer == "sdpa" or case.mask in _FLASH_ATTENTION_MASKS
 

@@ -21,7 +21,9 @@ Hashes = dict[str, dict[str, str]]  # by case and tensor
 def path_of(backend: str, folder: Path) -> Path:
     """AVX2 and AVX-512 agree with each other, but not with code that has no fused multiply-add."""
     portable = backend == "cpu" and _native.library().cpu_instruction_set() == "portable"
-    return folder / f"{backend}{'-portable' * portable}-{GENERATIONS[backend]}.json"
+    simulates_sm80 = backend == "sim" and machine.kernels_of(backend) == "sm80"
+    variant = "-portable" * portable + "-sm80" * simulates_sm80
+    return folder / f"{backend}{variant}-{GENERATIONS[backend]}.json"
 
 
 def read(path: Path, backend: str) -> Hashes:

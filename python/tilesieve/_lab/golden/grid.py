@@ -40,7 +40,7 @@ def _run_attention(case: Case, precision: str, backend: str) -> Run:
 def _attention_cases(backend: str) -> Iterator[tuple[Case, str]]:
     shapes = list(_SHAPES)
     shapes += [_CPU_SHAPE] * (backend == "cpu") + [_GPU_SHAPE] * machine.is_on_gpu(backend)
-    eight_bit = [] if backend == "sm80" else precisions.RELATIVE_L2_LIMITS
+    eight_bit = [] if machine.kernels_of(backend) == "sm80" else precisions.RELATIVE_L2_LIMITS
     for mask in masks.NAMES:
         yield from ((replace(shape, mask=mask), "native") for shape in shapes)
         yield from ((replace(_EIGHT_BIT_SHAPE, mask=mask), precision) for precision in eight_bit)

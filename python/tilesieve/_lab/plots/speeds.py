@@ -24,6 +24,7 @@ from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import BACKWARD_COST, length_label
 
 FEWEST_SPOKES = 3
+_BACKEND = re.compile(r"tilesieve \S+ (\w+);")
 _FLASHMASK_NAME = re.compile(r"(.+?)_(\d+)_(\d+)_(\d+)_(\d+)_(\d+)(?![\d_])")
 
 
@@ -71,14 +72,24 @@ def _read(path: Path) -> list[Result]:
     return finished
 
 
+def _labels(files: dict[Path, list[Result]]) -> dict[Path, str]:
+    """What tells the files apart: their back ends, or else their names."""
+    found = {path: _BACKEND.match(results[0].software) for path, results in files.items()}
+    backends = {path: match[1] for path, match in found.items() if match}
+    for labels in (backends, {path: path.stem for path in files}):
+        if len(set(labels.values())) == len(files):
+            return labels
+    return {path: str(path) for path in files}
+
+
 def read_all(paths: Sequence[Path]) -> list[Result]:
-    """A method that two files time on one case is named after each file: before and after."""
+    """A method that two files time on one case is named after each: sm90 and sm80, old and new."""
     files = {path: _read(path) for path in dict.fromkeys(paths)}
     counts = Counter((r.method, r.setting) for results in files.values() for r in results)
     repeated = {method for (method, _), count in counts.items() if count > 1}
-    stems_differ = len({path.stem for path in files}) == len(files)
+    labels = _labels(files)
     return [
-        replace(result, method=f"{result.method} ({path.stem if stems_differ else path})")
+        replace(result, method=f"{result.method} ({labels[path]})")
         if result.method in repeated
         else result
         for path, results in files.items()
