@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/common/backward_rows.cuh"
 #include "attention/common/store_rows.cuh"
@@ -22,6 +23,9 @@ struct BackwardShape {
   int rows_at_once = 32;  // whose scores are in registers
   int piece_rows = 32;    // a warp's piece of dQ
   int piece_columns = 32;
+  int held_values =
+      value_dim;  // channels of V that are in registers; the rest are in shared memory
+  int query_stages = 2;
   int warps = 8;
   int blocks = 1;  // that an SM's registers hold
 
@@ -43,8 +47,10 @@ class BackwardKernel {
   static constexpr int kKeyChannels = kShape.head_dim / kChannelParts;
   static constexpr int kValueChannels = kShape.value_dim / kChannelParts;
   static constexpr int kPiecesAcross = kShape.head_dim / kShape.piece_columns;
-  static constexpr int kPieces = kPiecesAcross * kRows / kShape.piece_rows;
-  static_assert(kPieces % kShape.warps == 0 && kRows % kRowsAtOnce == 0);
+  static constexpr int kHeldValues = kShape.held_values;
+  static constexpr int kQueryStages = kShape.query_stages;
+  static_assert(kPiecesAcross * kRows / kShape.piece_rows == kShape.warps);
+  static_assert(kRows % kRowsAtOnce == 0 && kQueryStages <= 2);
   using Quad = hw::Vector<float, 4>;
 
  public:
@@ -53,16 +59,19 @@ class BackwardKernel {
   static constexpr int kBlocksPerMultiprocessor = kShape.blocks;
   static constexpr const char* kName = "sm80_attention_backward";
 
-  // The values are in registers, and dO has one stage: there is no room for more.
+  // dO has one stage, which fills during the product for dQ: there is no room for more.
   struct SharedMemory {
     hw::Tile<Element, kKeys, kShape.head_dim> keys;
     union {
-      hw::Tile<Element, kRows, kShape.head_dim> queries[2];
+      hw::Tile<Element, kRows, kShape.head_dim> queries[kQueryStages];
       hw::Tile<Element, kWarpRows, kStagedColumns> staging[kShape.warps];
     };
     hw::Tile<Element, kRows, kShape.value_dim> d_outs;
     hw::Tile<Element, kKeys, round_up(kRows, 64)> d_scores;  // transposed
-    hw::Shared<Quad> statistics[2][2][kRows / 4];            // [stage][lse, delta]
+    std::conditional_t<kHeldValues == kShape.value_dim, hw::NoSharedMemory,
+                       hw::Tile<Element, kKeys, kShape.value_dim - kHeldValues>>
+        other_values;
+    hw::Shared<Quad> statistics[kQueryStages][2][kRows / 4];  // [stage][lse, delta]
     StepList steps;
     hw::Shared<int> ticket;
   };
@@ -81,7 +90,11 @@ class BackwardKernel {
   }
 
  private:
-  using Copy = Copier<Element, kThreads>;
+  // Half of the warps copy Q and the others dO. So the halves fall out of step, and one keeps
+  // shared memory busy while the other computes addresses or exponentials.
+  using HalfCopier = Copier<Element, kThreads / 2>;
+  static TS_DEVICE bool copies_queries() { return warp() >= kShape.warps / 2; }
+
   using Bits = KeyBits<kRows>;
   using Scores = Sums<1, kRowsAtOnce>;
 
@@ -101,10 +114,7 @@ class BackwardKernel {
   [[nodiscard]] TS_DEVICE int first_key() const { return item_.key_tile * kKeys + warp_key(); }
 
   TS_DEVICE void differentiate() {
-    Copy::copy_tile(shared_.keys, Copy::origin(params_.k, item_.batch, item_.kv_head),
-                    params_.k.row_stride, item_.key_tile * kKeys, params_.size.kv_len,
-                    params_.size.head_dim);
-    hold_values();
+    fetch_keys_and_values();
     StepFinder finder;
     if (warp() == kStepFinder) {
       finder.start(params_, item_);
@@ -112,7 +122,7 @@ class BackwardKernel {
     }
     hw::sync_block();
     const BackwardStep first = shared_.steps.at(0);
-    copy_queries(first, 0);
+    copy_queries(0);
     copy_d_outs(first);
     Bits hidden = find_hidden(first, fetch_hidden(first));
 
@@ -124,7 +134,7 @@ class BackwardKernel {
       if (index > 0 && hw::thread_index() == kTurnPasser) pass_turn(shared_.steps.at(index - 1));
       const BackwardStep step = shared_.steps.at(index);
       if (!step.exists()) break;
-      copy_queries(shared_.steps.at(index + 1), (index + 1) & 1);
+      if (kQueryStages > 1) copy_queries(index + 1);
       if (warp() == kStepFinder) finder.list_up_to(index + 2, params_, item_, shared_.steps);
 
       bool awaits_turn = step.follows() && hw::thread_index() == kTurnTaker;
@@ -133,16 +143,17 @@ class BackwardKernel {
         // An early look, so that the other warps seldom wait for the one below.
         if (top + kRowsAtOnce == kRows && awaits_turn)
           awaits_turn = !has_turn(shared_.steps.at(index));
-        add_key_gradients(step.partial(), hidden, index & 1, top);
+        add_key_gradients(step.partial(), hidden, index & (kQueryStages - 1), top);
       }
       if (awaits_turn) await_turn(shared_.steps.at(index));
 
       // dS is complete, dO is free, and it is this block's turn.
       hw::sync_block();
       const BackwardStep next = shared_.steps.at(index + 1);
+      if (kQueryStages == 1) copy_queries(index + 1);
       copy_d_outs(next);
       const auto hidden_source = fetch_hidden(next);
-      share_query_gradients(shared_.steps.at(index));
+      share_query_gradients(index);
       hidden = find_hidden(next, hidden_source);
     }
     store(d_values_[0], 1, params_.d_v, params_.size.value_dim);
@@ -165,6 +176,21 @@ class BackwardKernel {
     if (!step.closes()) hw::store_release(turn_of(step), item_.key_tile + 1);
   }
 
+  TS_DEVICE void fetch_keys_and_values() {
+    const Copier<Element, kThreads> copy;
+    const auto copy_from = [&](auto& tile, const Operand& operand, int first_channel,
+                               int channels) {
+      copy.copy_tile(tile, copy.origin(operand, item_.batch, item_.kv_head) + first_channel,
+                     operand.row_stride, item_.key_tile * kKeys, params_.size.kv_len,
+                     channels - first_channel);
+    };
+    copy_from(shared_.keys, params_.k, 0, params_.size.head_dim);
+    if constexpr (kHeldValues < kShape.value_dim) {
+      copy_from(shared_.other_values, params_.v, kHeldValues, params_.size.value_dim);
+    }
+    hold_values();
+  }
+
   // Any values will do for keys past the end, which are hidden, and for channels where dO is zero.
   TS_DEVICE void hold_values() {
     const int lane = hw::lane_index();
@@ -174,7 +200,7 @@ class BackwardKernel {
       const Element* const first =
           hw::opaque(params_.v.row<Element>(item_.batch, key, item_.kv_head) + lane % 4 * 2);
       TS_UNROLL
-      for (int column = 0; column < kShape.value_dim; column += 8) {
+      for (int column = 0; column < kHeldValues; column += 8) {
         values_[column / 16][column % 16 / 4 + half] =
             hw::load_constant(reinterpret_cast<const std::uint32_t*>(
                 first + min_of(column, params_.size.value_dim - 8)));
@@ -182,13 +208,17 @@ class BackwardKernel {
     }
   }
 
-  TS_DEVICE void copy_queries(const BackwardStep& step, int stage) {
+  // And the rows' statistics.
+  TS_DEVICE void copy_queries(int index) {
+    if (!copies_queries()) return;
+    const BackwardStep step = shared_.steps.at(index);
     if (!step.exists()) return;
-    Copy::copy_tile(shared_.queries[stage], Copy::origin(params_.q, item_.batch, step.head),
-                    params_.q.row_stride, step.row_block * kRows, params_.size.q_len,
-                    params_.size.head_dim);
-    const int quad = hw::thread_index();
-    if (quad < 2 * kRows / 4) {
+    const int stage = index & (kQueryStages - 1);
+    const HalfCopier copy;
+    copy.copy_tile(shared_.queries[stage], copy.origin(params_.q, item_.batch, step.head),
+                   params_.q.row_stride, step.row_block * kRows, params_.size.q_len,
+                   params_.size.head_dim);
+    if (const int quad = copy.index(); quad < 2 * kRows / 4) {
       hw::copy_async(
           hw::address_of(shared_.statistics[stage]) + quad * kQuadBytes,
           params_.workspace.statistics(item_.batch, step.head, step.row_block) + 4 * quad);
@@ -196,10 +226,11 @@ class BackwardKernel {
   }
 
   TS_DEVICE void copy_d_outs(const BackwardStep& step) {
-    if (!step.exists()) return;
-    Copy::copy_tile(shared_.d_outs, Copy::origin(params_.d_out, item_.batch, step.head),
-                    params_.d_out.row_stride, step.row_block * kRows, params_.size.q_len,
-                    params_.size.value_dim);
+    if (copies_queries() || !step.exists()) return;
+    const HalfCopier copy;
+    copy.copy_tile(shared_.d_outs, copy.origin(params_.d_out, item_.batch, step.head),
+                   params_.d_out.row_stride, step.row_block * kRows, params_.size.q_len,
+                   params_.size.value_dim);
   }
 
   [[nodiscard]] TS_DEVICE typename Bits::Source fetch_hidden(const BackwardStep& step) const {
@@ -231,15 +262,23 @@ class BackwardKernel {
   // For kRowsAtOnce rows: makes the weights P and the scores' gradient dS = P (V dO^T - delta),
   // adds P dO to dV and dS Q to dK, and leaves dS in shared memory.
   TS_DEVICE void add_key_gradients(bool partial, const Bits& hidden, int stage, int top) {
+    const SquareLoader load(hw::lane_index());
     const auto& queries = shared_.queries[stage];
     Scores scores{};
     multiply_add<kShape.head_dim>(
-        scores, [&](int /*slab*/, int k) { return load_left(shared_.keys, warp_key(), k); },
-        [&](int k, int row) { return load_right_transposed(queries, top + row, k); });
+        scores, [&](int /*slab*/, int k) { return load.left(shared_.keys, warp_key(), k); },
+        [&](int k, int row) { return load.right_transposed(queries, top + row, k); });
     Scores d_weights = negated_statistic(stage, 1, top);
     multiply_add<kShape.value_dim>(
-        d_weights, [&](int /*slab*/, int k) { return values_[k / kProductDepth]; },
-        [&](int k, int row) { return load_right_transposed(shared_.d_outs, top + row, k); });
+        d_weights,
+        [&](int /*slab*/, int k) {
+          if constexpr (kHeldValues < kShape.value_dim) {
+            if (k >= kHeldValues)
+              return load.left(shared_.other_values, warp_key(), k - kHeldValues);
+          }
+          return values_[k / kProductDepth];
+        },
+        [&](int k, int row) { return load.right_transposed(shared_.d_outs, top + row, k); });
     const Scores lses = negated_statistic(stage, 0, top);
 
     auto& p = scores[0];
@@ -269,39 +308,39 @@ class BackwardKernel {
     multiply_add<kRowsAtOnce>(
         d_values_, [&](int /*slab*/, int row) { return weights[row / kProductDepth]; },
         [&](int row, int column) {
-          return load_right(shared_.d_outs, top + row, channel_part() * kValueChannels + column);
+          return load.right(shared_.d_outs, top + row, channel_part() * kValueChannels + column);
         });
     multiply_add<kRowsAtOnce>(
         d_keys_, [&](int /*slab*/, int row) { return d_scores[row / kProductDepth]; },
         [&](int row, int column) {
-          return load_right(queries, top + row, channel_part() * kKeyChannels + column);
+          return load.right(queries, top + row, channel_part() * kKeyChannels + column);
         });
     if (channel_part() != 0) return;
     TS_UNROLL
     for (int row = 0; row < kRowsAtOnce; row += kProductDepth) {
       const auto& words = d_scores[row / kProductDepth];
       store_fragment<Staged::kByWords>(shared_.d_scores, warp_key(), top + row,
-                                       {words[0], words[1], words[2], words[3]}, hw::lane_index());
+                                       {words[0], words[1], words[2], words[3]}, late_lane());
     }
   }
 
   // dQ = dS K
-  TS_DEVICE void share_query_gradients(const BackwardStep& step) {
-    TS_NO_UNROLL
-    for (int round = 0; round < kPieces / kShape.warps; ++round) {
-      const int piece = round * kShape.warps + warp();
-      const int top = piece / kPiecesAcross * kShape.piece_rows;
-      const int left = piece % kPiecesAcross * kShape.piece_columns;
-      Sums<kShape.piece_rows / kWarpRows, kShape.piece_columns> share{};
-      multiply_add<kKeys>(
-          share,
-          [&](int slab, int key) {
-            return load_left_transposed(shared_.d_scores, key, top + slab * kWarpRows);
-          },
-          [&](int key, int column) { return load_right(shared_.keys, key, left + column); });
-      hand_over_share<Element, kShape.head_dim>(params_, item_.batch, step,
-                                                step.row_block * kRows + top, left, share);
-    }
+  TS_DEVICE void share_query_gradients(int index) {
+    const unsigned thread = hw::opaque(own_index()) % kThreads;
+    const SquareLoader load(static_cast<int>(thread % hw::kWarpSize));
+    const int piece = static_cast<int>(thread / hw::kWarpSize);
+    const int top = piece / kPiecesAcross * kShape.piece_rows;
+    const int left = piece % kPiecesAcross * kShape.piece_columns;
+    Sums<kShape.piece_rows / kWarpRows, kShape.piece_columns> share{};
+    multiply_add<kKeys>(
+        share,
+        [&](int slab, int key) {
+          return load.left_transposed(shared_.d_scores, key, top + slab * kWarpRows);
+        },
+        [&](int key, int column) { return load.right(shared_.keys, key, left + column); });
+    const BackwardStep step = shared_.steps.at(index);
+    hand_over_share<Element, kShape.head_dim>(params_, item_.batch, step,
+                                              step.row_block * kRows + top, left, share);
   }
 
   template <int kColumns>
@@ -319,7 +358,7 @@ class BackwardKernel {
   const Params& params_;
   SharedMemory& shared_;
   KeyItem item_;
-  Fragments<Element, kShape.value_dim> values_;  // [keys, value dim]
+  Fragments<Element, max_of(kHeldValues, kProductDepth)> values_;  // [keys, channels]
   Sums<1, kKeyChannels> d_keys_{};
   Sums<1, kValueChannels> d_values_{};
 };

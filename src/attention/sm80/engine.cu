@@ -14,13 +14,13 @@ class AmpereEngine final : public Engine {
   }
 
   [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
-    return with_shape<kForwardShapes>(problem.size, []<ForwardShape kShape> {
+    return with_shape<kForwardShapes>(problem.size, [&]<ForwardShape kShape> {
       return mask::TileShape{kShape.rows(), kShape.keys};
     });
   }
 
   [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {
-    return with_shape<kBackwardShapes>(problem.forward.size, []<BackwardShape kShape> {
+    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
       return mask::TileShape{kShape.rows, kShape.keys};
     });
   }

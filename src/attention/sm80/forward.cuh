@@ -20,7 +20,7 @@ struct ForwardShape {
   int value_dim;
   int keys = 64;        // of a tile
   int slabs = 2;        // of 16 rows, that a warp holds
-  int early_keys = 64;  // whose exponentials come before the wait for the values
+  int early_keys = 32;  // whose exponentials come before the wait for the values
   int warps = 4;
   int blocks = 2;  // that an SM's registers hold
 
@@ -134,8 +134,8 @@ class ForwardKernel {
     const Extents& size = params_.size;
     const RowItem item = item_of(params_, hw::block_index());
     const int kv_head = item.head / size.group_size();
-    const Element* const keys = Copy::origin(params_.k, item.batch, kv_head);
-    const Element* const values = Copy::origin(params_.v, item.batch, kv_head);
+    const Element* const keys = Copy().origin(params_.k, item.batch, kv_head);
+    const Element* const values = Copy().origin(params_.v, item.batch, kv_head);
     slice_ = params_.plan.slice_of(item.batch, item.head, size.heads);
     const mask::RowBlock block = params_.plan.row_block_by_rank(slice_, item.rank);
     first_row_ = block.rows.begin;
@@ -173,23 +173,24 @@ class ForwardKernel {
 
   // With packed heads, tile row r is query r >> pack_shift, of the head that the other bits pick.
   TS_DEVICE void copy_queries(const RowItem& item) {
+    const Copy copy;
     const int shift = params_.division.pack_shift;
     TS_UNROLL
     for (int top = 0; top < kRows; top += Copy::kRowsAtOnce) {
-      const int row = first_row_ + ((top + Copy::row()) >> shift);
-      const int member = (top + Copy::row()) & ((1 << shift) - 1);
-      Copy::copy_row(shared_.queries, top,
-                     params_.q.row<Element>(item.batch, row, item.head + member) + Copy::column(),
-                     row < params_.size.q_len && member < params_.size.group_size(),
-                     params_.size.head_dim);
+      const int row = first_row_ + ((top + copy.row()) >> shift);
+      const int member = (top + copy.row()) & ((1 << shift) - 1);
+      copy.copy_row(shared_.queries, top,
+                    params_.q.row<Element>(item.batch, row, item.head + member) + copy.column(),
+                    row < params_.size.q_len && member < params_.size.group_size(),
+                    params_.size.head_dim);
     }
   }
 
   template <class Tile>
   TS_DEVICE void copy_tile(Tile& tile, const Element* origin, const Operand& operand, int key_tile,
                            int channels, hw::Site site = {}) {
-    Copy::copy_tile(tile, origin, operand.row_stride, key_tile * kKeys, params_.size.kv_len,
-                    channels, site);
+    Copy().copy_tile(tile, origin, operand.row_stride, key_tile * kKeys, params_.size.kv_len,
+                     channels, site);
     hw::commit_copies(site);
   }
 
@@ -199,9 +200,9 @@ class ForwardKernel {
     multiply_add<kShape.head_dim>(
         scores,
         [&](int slab, int k) {
-          return load_left(shared_.queries, (first_slab() + slab) * kWarpRows, k);
+          return load_.left(shared_.queries, (first_slab() + slab) * kWarpRows, k);
         },
-        [&](int k, int key) { return load_right_transposed(shared_.keys, key, k); });
+        [&](int k, int key) { return load_.right_transposed(shared_.keys, key, k); });
     if (params_.scale.capped) {
       TS_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) params_.scale.cap(scores[slab]);
@@ -250,7 +251,7 @@ class ForwardKernel {
   TS_DEVICE void add_values(const Weights& weights) {
     multiply_add<kKeys>(
         output_, [&](int slab, int key) { return weights[slab][key / kProductDepth]; },
-        [&](int key, int column) { return load_right(shared_.values, key, column); });
+        [&](int key, int column) { return load_.right(shared_.values, key, column); });
   }
 
   TS_DEVICE void store_results() {
@@ -281,6 +282,7 @@ class ForwardKernel {
 
   const Params& params_;
   SharedMemory& shared_;
+  SquareLoader load_{hw::lane_index()};
   int slice_ = 0;
   int first_row_ = 0;
   hw::Array<RunningSoftmax, kSlabs> softmax_;

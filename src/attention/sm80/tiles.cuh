@@ -13,20 +13,23 @@ namespace tilesieve::attn::sm80 {
 // Unsigned, so that dividing it takes one instruction.
 TS_DEVICE unsigned own_index() { return hw::thread_index(); }
 
-// Eight threads copy 128 bytes of a row, which fill each bank once. What does not exist arrives as
-// zeros, which serves odd lengths and head dims. Pointers are opaque, or the compiler would
-// multiply each one out afresh.
+// One of kThreads threads that copy a tile. Eight copy 128 bytes of a row, which fill each bank
+// once. What does not exist arrives as zeros, which serves odd lengths and head dims. The thread's
+// index is opaque, or its addresses would hold registers between copies; so are the pointers, or
+// the compiler would multiply each one out afresh.
 template <class Element, int kThreads>
-struct Copier {
+class Copier {
+ public:
   static constexpr int kRowsAtOnce = kThreads / 8;
 
-  static TS_DEVICE int row() { return static_cast<int>(own_index() / 8); }
-  static TS_DEVICE int column() { return static_cast<int>(own_index() % 8 * 8); }
+  [[nodiscard]] TS_DEVICE int index() const { return static_cast<int>(index_); }
+  [[nodiscard]] TS_DEVICE int row() const { return static_cast<int>(index_ / 8); }
+  [[nodiscard]] TS_DEVICE int column() const { return static_cast<int>(index_ % 8 * 8); }
 
   // Copies this thread's part of the tile's row `top + row()`. `from` is at its column().
   template <class Tile>
-  static TS_DEVICE void copy_row(Tile& tile, int top, const Element* from, bool exists,
-                                 int channels, hw::Site site = {}) {
+  TS_DEVICE void copy_row(Tile& tile, int top, const Element* from, bool exists, int channels,
+                          hw::Site site = {}) const {
     const hw::SharedAddress to = tile.at(row(), column()) + top * Tile::kRowBytes;
     TS_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -37,16 +40,15 @@ struct Copier {
   }
 
   // Where this thread's part of a head's first tile begins.
-  static TS_DEVICE const Element* origin(const Operand& operand, int batch, int head) {
+  [[nodiscard]] TS_DEVICE const Element* origin(const Operand& operand, int batch, int head) const {
     return hw::opaque(hw::opaque(operand.row<Element>(batch, 0, head)) +
                       (row() * operand.row_stride + column()));
   }
 
   // Fills `tile` with the rows from `first_row` of a head's [length, channels] matrix.
   template <class Tile>
-  static TS_DEVICE void copy_tile(Tile& tile, const Element* origin, std::int64_t stride,
-                                  unsigned first_row, int length, int channels,
-                                  hw::Site site = {}) {
+  TS_DEVICE void copy_tile(Tile& tile, const Element* origin, std::int64_t stride,
+                           unsigned first_row, int length, int channels, hw::Site site = {}) const {
     static_assert(Tile::kRows % kRowsAtOnce == 0);
     const Element* from = hw::opaque(origin + first_row * stride);
     const int left = length - static_cast<int>(first_row) - row();
@@ -56,52 +58,68 @@ struct Copier {
       copy_row(tile, top, from, top < left, channels, site);
     }
   }
+
+ private:
+  unsigned index_ = hw::opaque(own_index()) % kThreads;
 };
 
-// The order in which ldmatrix takes the four 8 x 8 quarters of a square.
-enum class Quarters : std::uint8_t { kDownFirst, kAcrossFirst };
+// Loads 16 x 16 squares of tiles as operands of hw::mma. Rows and columns are multiples of 16.
+class SquareLoader {
+ public:
+  using Words = hw::Array<std::uint32_t, 4>;
 
-// The row that this lane names for the 16 x 16 square at (row, column), both multiples of 16. It
-// is Tile::at, arranged so that all squares share four registers and differ by constants.
-template <Quarters kOrder, class Tile>
-TS_DEVICE hw::SharedAddress square_at(const Tile& tile, unsigned row, unsigned column) {
-  const unsigned lane = hw::lane_index();
-  const unsigned down = kOrder == Quarters::kDownFirst ? lane / 8 % 2 : lane / 16;
-  const unsigned across = kOrder == Quarters::kDownFirst ? lane / 16 : lane / 8 % 2;
-  const unsigned in_square = (down * 8 + lane % 8) * Tile::kRowBytes + (across ^ lane % 8) * 16;
-  const unsigned in_panel = in_square ^ column % Tile::kPanelColumns * Tile::kElementBytes;
-  return tile.panel(static_cast<int>(column / Tile::kPanelColumns)) +
-         static_cast<int>(in_panel + row * Tile::kRowBytes);
-}
+  TS_DEVICE explicit SquareLoader(int lane) : lane_(lane) {}
 
-// A product's left operand, from a tile that holds it as it is, or transposed.
-template <class Element, int kRows, int kColumns>
-TS_DEVICE hw::Fragment<Element> load_left(const hw::Tile<Element, kRows, kColumns>& tile, int row,
-                                          int column, hw::Site site = {}) {
-  const auto words = hw::load_matrices(square_at<Quarters::kDownFirst>(tile, row, column), site);
-  return {{words[0], words[1], words[2], words[3]}};
-}
+  // A product's left operand, from a tile that holds it as it is, or transposed.
+  template <class Element, int kRows, int kColumns>
+  [[nodiscard]] TS_DEVICE hw::Fragment<Element> left(const hw::Tile<Element, kRows, kColumns>& tile,
+                                                     int row, int column,
+                                                     hw::Site site = {}) const {
+    const Words words = hw::load_matrices(at<Quarters::kDownFirst>(tile, row, column), site);
+    return {{words[0], words[1], words[2], words[3]}};
+  }
 
-template <class Element, int kRows, int kColumns>
-TS_DEVICE hw::Fragment<Element> load_left_transposed(const hw::Tile<Element, kRows, kColumns>& tile,
-                                                     int row, int column, hw::Site site = {}) {
-  const auto words =
-      hw::load_transposed_matrices(square_at<Quarters::kAcrossFirst>(tile, row, column), site);
-  return {{words[0], words[1], words[2], words[3]}};
-}
+  template <class Element, int kRows, int kColumns>
+  [[nodiscard]] TS_DEVICE hw::Fragment<Element> left_transposed(
+      const hw::Tile<Element, kRows, kColumns>& tile, int row, int column,
+      hw::Site site = {}) const {
+    const Words words =
+        hw::load_transposed_matrices(at<Quarters::kAcrossFirst>(tile, row, column), site);
+    return {{words[0], words[1], words[2], words[3]}};
+  }
 
-// Likewise the right operand.
-template <class Tile>
-TS_DEVICE hw::Array<std::uint32_t, 4> load_right(const Tile& tile, int row, int column,
-                                                 hw::Site site = {}) {
-  return hw::load_transposed_matrices(square_at<Quarters::kDownFirst>(tile, row, column), site);
-}
+  // Likewise the right operand.
+  template <class Tile>
+  [[nodiscard]] TS_DEVICE Words right(const Tile& tile, int row, int column,
+                                      hw::Site site = {}) const {
+    return hw::load_transposed_matrices(at<Quarters::kDownFirst>(tile, row, column), site);
+  }
 
-template <class Tile>
-TS_DEVICE hw::Array<std::uint32_t, 4> load_right_transposed(const Tile& tile, int row, int column,
-                                                            hw::Site site = {}) {
-  return hw::load_matrices(square_at<Quarters::kAcrossFirst>(tile, row, column), site);
-}
+  template <class Tile>
+  [[nodiscard]] TS_DEVICE Words right_transposed(const Tile& tile, int row, int column,
+                                                 hw::Site site = {}) const {
+    return hw::load_matrices(at<Quarters::kAcrossFirst>(tile, row, column), site);
+  }
+
+ private:
+  // The order in which ldmatrix takes a square's four 8 x 8 quarters.
+  enum class Quarters : std::uint8_t { kDownFirst, kAcrossFirst };
+
+  // The row that this lane names. It is Tile::at, arranged so that all squares share four registers
+  // and differ by constants.
+  template <Quarters kOrder, class Tile>
+  [[nodiscard]] TS_DEVICE hw::SharedAddress at(const Tile& tile, unsigned row,
+                                               unsigned column) const {
+    const unsigned down = kOrder == Quarters::kDownFirst ? lane_ / 8 % 2 : lane_ / 16;
+    const unsigned across = kOrder == Quarters::kDownFirst ? lane_ / 16 : lane_ / 8 % 2;
+    const unsigned in_square = (down * 8 + lane_ % 8) * Tile::kRowBytes + (across ^ lane_ % 8) * 16;
+    const unsigned in_panel = in_square ^ column % Tile::kPanelColumns * Tile::kElementBytes;
+    return tile.panel(static_cast<int>(column / Tile::kPanelColumns)) +
+           static_cast<int>(in_panel + row * Tile::kRowBytes);
+  }
+
+  unsigned lane_;
+};
 
 // A warp's part of a product: kSlabs times 16 rows.
 template <int kSlabs, int kColumns>

@@ -11,22 +11,31 @@
 namespace tilesieve::attn::sm80 {
 
 inline constexpr std::array kForwardShapes{
-    ForwardShape{.head_dim = 64, .value_dim = 64},
+    ForwardShape{.head_dim = 64, .value_dim = 64, .keys = 128},
     ForwardShape{.head_dim = 128, .value_dim = 128},
     ForwardShape{.head_dim = 192, .value_dim = 128},
     ForwardShape{.head_dim = 256, .value_dim = 256, .slabs = 1},
 };
 
+// As many keys as the registers hold dK and dV of; then as many rows as shared memory holds.
 inline constexpr std::array kBackwardShapes{
     BackwardShape{.head_dim = 64, .value_dim = 64, .rows_at_once = 64, .piece_rows = 16},
     BackwardShape{.head_dim = 128, .value_dim = 128},
     BackwardShape{.head_dim = 192,
                   .value_dim = 128,
                   .rows = 32,
-                  .rows_at_once = 16,
-                  .piece_rows = 16,
-                  .piece_columns = 48},
-    BackwardShape{.head_dim = 256, .value_dim = 256, .rows = 32, .keys = 64, .rows_at_once = 16},
+                  .keys = 64,
+                  .piece_columns = 48,
+                  .held_values = 0,
+                  .query_stages = 1,
+                  .warps = 4,
+                  .blocks = 2},
+    BackwardShape{.head_dim = 256,
+                  .value_dim = 256,
+                  .rows = 32,
+                  .keys = 64,
+                  .held_values = 64,
+                  .query_stages = 1},
 };
 
 // Each has a translation unit of its own, so that they compile in parallel.
