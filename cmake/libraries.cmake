@@ -73,3 +73,10 @@ function(tilesieve_add_kernels)
   tilesieve_add_cuda_sources(${ARGN})
   tilesieve_simulate(tilesieve_sim_objects ${kernels_UNPARSED_ARGUMENTS})
 endfunction()
+
+# Kernels with clock stamps are built a third time, for `tilesieve trace`: see src/trace.
+function(tilesieve_add_traced_kernels)
+  tilesieve_add_kernels(${ARGN})
+  list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  set_property(GLOBAL APPEND PROPERTY TILESIEVE_TRACED_SOURCES ${ARGN})
+endfunction()

@@ -20,6 +20,8 @@ import sass
 # ptxas prints some of these as mere info: wgmma serialised, setmaxnreg ignored, a wait injected.
 LOST_ASYNCHRONY = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 PROPERTIES = re.compile(r"Function properties for (\S+)\n.* (\d+) bytes spill stores")
+# Stamps take registers, so these kernels may spill. `tilesieve trace` measures what that costs.
+TRACED_TARGET = "tilesieve_trace.dir"
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int,
             continue
         report = report_file.read_text()
         faults += [f"{source}: {line}" for line in LOST_ASYNCHRONY.findall(report)]
-        kernels += [Kernel(object_file, name, int(n)) for name, n in PROPERTIES.findall(report)]
+        if TRACED_TARGET not in object_file.parts:
+            kernels += [Kernel(object_file, f, int(n)) for f, n in PROPERTIES.findall(report)]
     for kernel in kernels:
         if kernel.spilled_bytes:
             faults += spill_faults(kernel, allowances)

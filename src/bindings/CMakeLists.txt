@@ -14,7 +14,8 @@ if(NOT tvm_ffi_folder)
   return()
 endif()
 
-add_library(tilesieve_python MODULE arrays.cpp attention.cpp check.cpp ffi.cpp fp8.cpp live_tiles.cpp masks.cpp reference.cpp runtime.cpp)
+add_library(tilesieve_python MODULE arrays.cpp attention.cpp check.cpp ffi.cpp fp8.cpp live_tiles.cpp masks.cpp reference.cpp runtime.cpp
+                                    trace.cpp)
 target_include_directories(tilesieve_python SYSTEM PRIVATE ${tvm_ffi_folder}/include)
 target_link_libraries(tilesieve_python PRIVATE tilesieve_objects
                                                ${tvm_ffi_folder}/lib/libtvm_ffi.so)

@@ -1,36 +1,21 @@
 #include "core/sim_library.hpp"
 
-#include <dlfcn.h>
-
-#include <cstdlib>
 #include <filesystem>
 #include <iomanip>
 
+#include "core/companion.hpp"
 #include "core/errors.hpp"
 
 namespace tilesieve {
 namespace {
 
-namespace fs = std::filesystem;
-
-// Taken at load time, while a relative path to this library still holds.
-const fs::path kOwnFolder = [] {
-  Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(&has_sim_library), &self) == 0) return fs::path();
-  std::error_code ignored;
-  return fs::absolute(self.dli_fname, ignored).parent_path();
-}();
-
-fs::path library_path() {
-  const char* folder = std::getenv("TILESIEVE_LIBRARY_DIR");
-  return (folder != nullptr && *folder != '\0' ? folder : kOwnFolder) / "libtilesieve_sim.so";
-}
+constexpr const char* kFileName = "libtilesieve_sim.so";
 
 }  // namespace
 
 bool has_sim_library() {
   std::error_code ignored;
-  return fs::exists(library_path(), ignored);
+  return std::filesystem::exists(Companion::path_of(kFileName), ignored);
 }
 
 void require_simulable(double tiles, std::string_view problem) {
@@ -42,14 +27,8 @@ void require_simulable(double tiles, std::string_view problem) {
 }
 
 void* sim_symbol(const char* name) {
-  static void* const library = [] {
-    void* opened = dlopen(library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (opened == nullptr) fail_runtime("the simulator could not be loaded: ", dlerror());
-    return opened;
-  }();
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr) fail_runtime(library_path(), " is from another build: it lacks ", name);
-  return symbol;
+  static const Companion library(kFileName, "the simulator");
+  return library.symbol(name);
 }
 
 }  // namespace tilesieve

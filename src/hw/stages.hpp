@@ -7,16 +7,19 @@
 
 namespace tilesieve::hw {
 
+// Waits, then products, then a warp's own work.
 enum class Stage : std::uint8_t {
-  kEnd,  // of a warp's stamps
+  kEnd,  // of a warp's last stage, which is otherwise left out
   kWaitForStep,
-  kWaitForOperands,
+  kWaitForOperands,  // once a step in a math warp, which is how steps are counted
+  kWaitForFactors,
   kWaitForReaders,
   kWaitForTurn,
   kWaitForMask,
   kWaitForShare,
   kQk,
   kPv,
+  kGradients,
   kKeyGradients,
   kQueryGradients,
   kWeightGradients,
@@ -31,17 +34,33 @@ enum class Stage : std::uint8_t {
   kStore,
 };
 
+// The library with stamps holds attention in bf16 alone, which halves its build.
+#ifdef TILESIEVE_TRACE
+inline constexpr bool kTraced = true;
+#else
+inline constexpr bool kTraced = false;
+#endif
+
+// A stamp costs a math warp about 25 cycles, so the backward kernel has its finer ones on request.
+#ifdef TILESIEVE_TRACE_DETAIL
+inline constexpr bool kTracesDetail = true;
+#else
+inline constexpr bool kTracesDetail = false;
+#endif
+
 // A warp that waits for another role is idle. In a product's stage, it issues or awaits that.
 inline constexpr auto kStageNames = std::to_array<std::string_view>({
     "end",
     "wait for step",
     "wait for operands",
+    "wait for factors",
     "wait for readers",
     "wait for turn",
     "wait for mask",
     "wait for share",
     "QK",
     "PV",
+    "dV, dK and dQ",
     "dV and dK",
     "dQ",
     "dP",
@@ -58,7 +77,7 @@ inline constexpr auto kStageNames = std::to_array<std::string_view>({
 static_assert(kStageNames.size() == static_cast<int>(Stage::kStore) + 1);
 
 // Where one warp of a traced block leaves its stamps: the low 24 bits of the SM's clock, above a
-// Stage. Zeroed before the launch.
+// Stage. Zeroed before the launch, and aligned to its size.
 struct WarpStamps {
   static constexpr int kRoleLength = 32;
   static constexpr int kCapacity = 16384 - kRoleLength / 4;
@@ -67,11 +86,14 @@ struct WarpStamps {
   std::uint32_t stamps[kCapacity];
 };
 
+// The traced block has the first slot to itself. The other blocks share the rest, which no one
+// reads.
 struct StampTarget {
-  static constexpr int kWarps = 32;
+  static constexpr int kWarps = 16;  // the most in a block that stamps
+  static constexpr int kSlots = 128;
 
-  WarpStamps* warps = nullptr;
-  int block = -1;
+  WarpStamps* warps = nullptr;  // [kSlots][kWarps]
+  unsigned block = 0;
 };
 
 }  // namespace tilesieve::hw

@@ -14,6 +14,7 @@ from itertools import accumulate
 UNIT_OF = {"qk": "matrix", "softmax": "vector", "pv": "matrix", "rescale": "vector"}
 UNITS = ("matrix", "vector")
 MAX_DEPTH = 8
+MAX_TILES = 4096
 _WORTH_A_BUFFER = 0.01  # of the total time
 
 
@@ -24,6 +25,11 @@ class Pipeline:
     depth: int  # how many tiles QK runs ahead of PV
     warpgroups: int = 1
     latency: float = 0  # before one unit can use the other's result
+    # False for measured costs, which already hold what the warpgroups cost each other there.
+    share_vector_unit: bool = True
+
+    def unit_for(self, warpgroup: int, unit: str) -> tuple[str, int]:
+        return unit, 0 if unit == "matrix" or self.share_vector_unit else warpgroup
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,8 @@ class Schedule:
 
     def utilisation(self, unit: str) -> float:
         busy = sum(slot.end - slot.start for slot in self.slots if UNIT_OF[slot.stage] == unit)
-        return busy / self.total
+        copies = {self.pipeline.unit_for(slot.warpgroup, unit) for slot in self.slots}
+        return busy / self.total / len(copies)
 
     def buffers(self, writer: str, reader: str) -> int:
         """The most tiles that a warpgroup holds from the start of `writer` to `reader`'s end."""
@@ -88,7 +95,7 @@ def predict(pipeline: Pipeline) -> Schedule:
         for warpgroup in range(pipeline.warpgroups)
         for unit in UNITS
     }
-    unit_free = dict.fromkeys(UNITS, 0.0)
+    unit_free = {pipeline.unit_for(*queue): 0.0 for queue in queues}
     queue_free = dict.fromkeys(queues, 0.0)
     ends: dict[tuple[int, str, int], float] = {}
 
@@ -101,14 +108,15 @@ def predict(pipeline: Pipeline) -> Schedule:
                 if (warpgroup, *needed) not in ends:
                     continue
                 ready = max(ready, ends[(warpgroup, *needed)] + pipeline.latency)
-            yield max(ready, unit_free[unit]), ready, warpgroup, unit
+            yield max(ready, unit_free[pipeline.unit_for(warpgroup, unit)]), ready, warpgroup, unit
 
     slots = []
     while any(queues.values()):
         start, _, warpgroup, unit = min(candidates())  # on a tie, the one that waited longest
         stage, tile = queues[warpgroup, unit].popleft()
         end = start + pipeline.costs[stage]
-        unit_free[unit] = queue_free[warpgroup, unit] = ends[warpgroup, stage, tile] = end
+        unit_free[pipeline.unit_for(warpgroup, unit)] = end
+        queue_free[warpgroup, unit] = ends[warpgroup, stage, tile] = end
         slots.append(Slot(stage, warpgroup, tile, start, end))
     return Schedule(pipeline, slots)
 

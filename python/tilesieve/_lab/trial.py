@@ -98,6 +98,16 @@ class Trial:
         gradients = _ops.Inputs(*(self._results.get(f"d_{name}") for name in _ops.Inputs._fields))
         _ops.backward_into(self._inputs, out, lse, d_out, None, gradients, self._options)
 
+    def repeatable_pass(self) -> Callable[[], None]:
+        """The backward pass if the call has a `d_out`, and otherwise the forward pass."""
+        out, lse = _ops.forward(self._inputs, self._options)
+        if self._d_out is None:
+            return lambda: _ops.forward_into(self._inputs, out, lse, self._options)
+        gradients = _ops.empty_gradients(self._inputs)
+        return lambda: _ops.backward_into(
+            self._inputs, out, lse, self._d_out, None, gradients, self._options
+        )
+
     def run(self, d_out: Array | None = None) -> Arrays:
         """Every result, written over NaNs so that an element left out shows."""
         names = ["out", "lse"]

@@ -23,6 +23,7 @@ _COMMANDS: dict[str, str] = {
     "tune": "Find the fastest kernel for each FP8 product, and cache it.",
     "plot": "Draw benchmark tables as radar charts.",
     "golden": "Record and check the bitwise ground truth of each back end.",
+    "trace": "Record a kernel's timeline on the GPU, and name its limiting stage.",
     "schedule": "Predict the attention pipeline from the costs of its stages.",
     "check": "Find races and deadlocks in the kernels, on the simulator.",
     "banks": "Count shared-memory bank conflicts: simulated, measured, or from a log.",

@@ -46,13 +46,14 @@ def mask_names(values: Sequence[str] | None, also: Container[str] = ()) -> list[
     return [word if word in also else masks.require_name(word) for word in words(values)]
 
 
-def lengths(values: Sequence[str] | None) -> list[int]:
-    def tokens(word: str) -> int:
-        if word[-1] in "kK":
-            return 1024 * whole_number(word[:-1], "--length in K", 1, MAX_LENGTH // 1024)
-        return whole_number(word, "--length", 1, MAX_LENGTH)
+def length(word: str) -> int:
+    if word[-1] in "kK":
+        return 1024 * whole_number(word[:-1], "--length in K", 1, MAX_LENGTH // 1024)
+    return whole_number(word, "--length", 1, MAX_LENGTH)
 
-    return [tokens(word) for word in words(values)]
+
+def lengths(values: Sequence[str] | None) -> list[int]:
+    return [length(word) for word in words(values)]
 
 
 def head_dims(values: Sequence[str] | None) -> list[int]:

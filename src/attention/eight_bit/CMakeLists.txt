@@ -1,2 +1,2 @@
 tilesieve_add_sources(cpu_rounding.cpp)
-tilesieve_add_kernels(forward.cu quantise.cu)
+tilesieve_add_traced_kernels(forward.cu quantise.cu)

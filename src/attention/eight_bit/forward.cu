@@ -25,14 +25,13 @@ void launch_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, voi
 void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                    Stream stream) {
   with_shape<kEightBitShapes>(problem.size, [&]<ForwardShape kShape> {
-    const auto launch = [&]<class Element>(Element) {
+    with_element(problem.dtype, [&]<class Element>(Element) {
       if (problem.precision == Precision::kInt8Fp8) {
         launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
       } else {
         launch_eight_bit<Element, kShape, NativeOutput>(problem, plan, workspace, stream);
       }
-    };
-    problem.dtype == DType::kFloat16 ? launch(Float16{}) : launch(BFloat16{});
+    });
   });
 }
 

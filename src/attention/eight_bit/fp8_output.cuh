@@ -68,6 +68,7 @@ class Fp8Output {
 
   TS_DEVICE void carry_on(bool shifted, const RowPair& correction) {
     if (tiles_ % kRunTiles == 0) {
+      hw::stamp(hw::Stage::kRescale);
       add_total();
       TS_UNROLL
       for (int i = 0; i < run_.kSize; i += 4) {
@@ -77,6 +78,7 @@ class Fp8Output {
       total_factor_ = {1, 1};
     }
     if (shifted) {
+      hw::stamp(hw::Stage::kRescale);
       scale_rows(run_, correction);
       total_factor_ = {total_factor_[0] * correction[0], total_factor_[1] * correction[1]};
     }

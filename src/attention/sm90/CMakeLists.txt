@@ -1,1 +1,1 @@
-tilesieve_add_kernels(backward.cu engine.cu forward.cu)
+tilesieve_add_traced_kernels(backward.cu engine.cu forward.cu)

@@ -7,11 +7,9 @@ namespace tilesieve::attn::sm90 {
 void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                   Stream stream) {
   with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
-    if (problem.forward.dtype == DType::kFloat16) {
-      launch_backward<Backward<Float16, kShape>>(problem, plan, workspace, stream);
-    } else {
-      launch_backward<Backward<BFloat16, kShape>>(problem, plan, workspace, stream);
-    }
+    with_element(problem.forward.dtype, [&]<class Element>(Element) {
+      launch_backward<Backward<Element, kShape>>(problem, plan, workspace, stream);
+    });
   });
 }
 

@@ -43,6 +43,7 @@ class BackwardMath {
     while (!next.flags.stop()) {
       share_d_scores();
       fetch_hidden(next);
+      stamp_detail(hw::Stage::kWaitForTurn);
       turns_.take();
       start_key_gradients(step.flags);
       finish_step<B::kOverlap>(step, next);
@@ -57,6 +58,7 @@ class BackwardMath {
     share_d_scores();
     start_key_gradients(step.flags);
     finish_step<false>(step, {});
+    hw::stamp(hw::Stage::kEnd);
   }
 
  private:
@@ -86,7 +88,13 @@ class BackwardMath {
     }
   }
 
-  TS_DEVICE BackwardStep next_step() { return pop<Readers::kWarp>(shared_.queue, steps_); }
+  static TS_DEVICE void stamp_detail(hw::Stage stage) {
+    if (hw::kTracesDetail) hw::stamp(stage);
+  }
+
+  TS_DEVICE BackwardStep next_step() {
+    return pop<Readers::kWarp, hw::kTracesDetail>(shared_.queue, steps_);
+  }
 
   TS_DEVICE void fetch_hidden(const BackwardStep& step) {
     hidden_source_ = {};
@@ -167,10 +175,10 @@ class BackwardMath {
     }
     const BackwardStep next = next_step();
 
-    hw::stamp(hw::Stage::kWeightGradients);
+    stamp_detail(hw::Stage::kWeightGradients);
     hw::wgmma_wait<0>();
     hw::pin(d_weights);
-    hw::stamp(hw::Stage::kScoreGradients);
+    stamp_detail(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_weights[i] -= of_element(deltas, i);
@@ -195,9 +203,9 @@ class BackwardMath {
 
   // Each warpgroup's dQ needs the other's dS.
   TS_DEVICE void share_d_scores() {
-    hw::stamp(hw::Stage::kWaitForReaders);
+    stamp_detail(hw::Stage::kWaitForReaders);
     d_scores_out_.acquire();
-    hw::stamp(hw::Stage::kStore);
+    stamp_detail(hw::Stage::kStore);
     const int lane = late_lane();
     TS_UNROLL
     for (int step = 0; step < kRowSteps; ++step) {
@@ -212,7 +220,7 @@ class BackwardMath {
 
   // dV += P^T dO and dK += dS^T Q.
   TS_DEVICE void start_key_gradients(StepFlags flags) {
-    hw::stamp(hw::Stage::kKeyGradients);
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kKeyGradients : hw::Stage::kGradients);
     const auto d_outs =
         shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
     const auto queries =
@@ -239,7 +247,7 @@ class BackwardMath {
   TS_DEVICE void finish_step(const BackwardStep& step, const BackwardStep& next) {
     Piece d_queries;
     const auto start_piece = [&](int piece) {
-      hw::stamp(hw::Stage::kQueryGradients);
+      stamp_detail(hw::Stage::kQueryGradients);
       hw::start_product<B::kKeys / kProductDepth>(
           d_queries, shared_.d_scores.columns_from(B::piece_row(piece)),
           shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
@@ -251,7 +259,7 @@ class BackwardMath {
 
     if constexpr (kStartNext) {
       find_hidden(next);
-      hw::stamp(hw::Stage::kWaitForShare);
+      stamp_detail(hw::Stage::kWaitForShare);
       d_scores_in_.wait_filled();
       start_piece(group());
       hw::wgmma_wait<1>();
@@ -266,7 +274,7 @@ class BackwardMath {
     } else {
       hw::wgmma_wait<0>();
       release_rows();
-      hw::stamp(hw::Stage::kWaitForShare);
+      stamp_detail(hw::Stage::kWaitForShare);
       d_scores_in_.wait_filled();
       TS_NO_UNROLL
       for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
@@ -283,16 +291,16 @@ class BackwardMath {
   // Passes a piece of dQ to the writer, or finishes it. dK and dV borrow the slab on the way.
   template <bool kNextStarted>
   TS_DEVICE void hand_over(const BackwardStep& step, int piece, Piece& d_queries, bool last_piece) {
-    hw::stamp(hw::Stage::kWaitForReaders);
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
     pieces_.acquire();
-    hw::stamp(hw::Stage::kStore);
     if (step.closes() || step.flags.last()) {
+      hw::stamp(hw::Stage::kStore);
       if (step.closes()) close_query_gradients(step, piece, d_queries);
       if (step.flags.last() && last_piece) store_key_gradients(step);
       // Loading them again frees their registers for those stores.
       if (kNextStarted) fetch_lses();
     }
-    hw::stamp(hw::Stage::kAdd);
+    stamp_detail(hw::Stage::kAdd);
     if (step.adds()) {
       const hw::SharedAddress slab = lane_slab();
       TS_UNROLL

@@ -41,6 +41,7 @@ class ForwardMath {
     for (ForwardStep next = steps.next(); !next.flags.stop();) {
       await_queries(next);
       keys_.wait_filled_with(values_);
+      hw::stamp(hw::Stage::kWaitForTurn);
       turns.take();
       start_scores(next);
       start_output(step.flags);
@@ -52,7 +53,9 @@ class ForwardMath {
       const bool shifted = begin_weights(next.flags);
       // Its branch ends the basic block, or ptxas would move the wait above the exponentials.
       const ForwardStep after = steps.next();
+      hw::stamp(hw::Stage::kPv);
       hw::wgmma_wait<0>();
+      hw::stamp(hw::Stage::kSoftmax);
       release_values();
       finish_weights();
       if (step.flags.last()) {
@@ -64,6 +67,7 @@ class ForwardMath {
       next = after;
     }
 
+    hw::stamp(hw::Stage::kPv);
     values_.wait_filled();
     start_output(step.flags);
     finish_softmax(step);
@@ -71,6 +75,7 @@ class ForwardMath {
     release_values();
     store_output(step);
     await_sent_rows();
+    hw::stamp(hw::Stage::kEnd);
   }
 
  private:
@@ -131,7 +136,6 @@ class ForwardMath {
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
-    hw::stamp(hw::Stage::kPv);
     output_.start(shared_.values[values_.stage()], flags.first());
   }
 

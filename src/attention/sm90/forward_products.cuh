@@ -94,7 +94,9 @@ class NativeOutput {
 
   // Between two steps of one work item.
   TS_DEVICE void carry_on(bool shifted, const RowPair& correction) {
-    if (shifted) scale_rows(output_, correction);
+    if (!shifted) return;
+    hw::stamp(hw::Stage::kRescale);
+    scale_rows(output_, correction);
   }
 
   // After an item's last step: its output, not yet normalised.

@@ -13,7 +13,6 @@ class TensorCoreTurns {
     if (group == kGroups - 1) pass(site);
   }
   TS_DEVICE void take(hw::Site site = {}) const {
-    if (kOn) hw::stamp(hw::Stage::kWaitForTurn);
     if (kOn) hw::named_barrier_sync(1 + group_, kPair, site);
   }
   TS_DEVICE void pass(hw::Site site = {}) const {

@@ -7,6 +7,8 @@
 #include "attention/problem.hpp"
 #include "attention/sm90/backward_layout.cuh"
 #include "attention/sm90/forward_layout.cuh"
+#include "core/errors.hpp"
+#include "hw/stages.hpp"
 
 namespace tilesieve::attn::sm90 {
 
@@ -58,6 +60,18 @@ inline constexpr std::array kBackwardShapes{
                   .d_out_stages = 1,
                   .support_registers = 24},
 };
+
+// Calls visit(Element{}) for the element type of `dtype`.
+template <class Visit>
+void with_element(DType dtype, Visit visit) {
+  if (dtype != DType::kFloat16) {
+    visit(BFloat16{});
+  } else if constexpr (hw::kTraced) {
+    fail_value("the kernels with stamps take bf16 only");
+  } else {
+    visit(Float16{});
+  }
+}
 
 // Each has a translation unit of its own, so that they compile in parallel.
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,

@@ -10,6 +10,7 @@
 #include "gemm/common/planner.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
+#include "trace/kernels.hpp"
 
 namespace tilesieve::gemm {
 namespace {
@@ -97,7 +98,9 @@ class KernelEngine final : public Engine {
     Problem readable = problem;
     const Repacking repacking(architecture_, readable, workspace);
     for (const RowCopy& copy : repacking.copies()) kernels_.copy_rows(copy, stream);
-    kernels_.multiply(readable, choice.variant, choice.schedule, stream);
+    const bool traced = trace::in_use != nullptr && &architecture_ == &kSm90;
+    const Kernels& kernels = traced ? trace::in_use->products : kernels_;
+    kernels.multiply(readable, choice.variant, choice.schedule, stream);
   }
 
   void quantize(const Quantization& quantization, Stream stream) const override {

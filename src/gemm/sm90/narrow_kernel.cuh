@@ -70,6 +70,7 @@ struct NarrowKernel {
     hw::sync_warp();
     hw::sync_cluster();  // every block's sums and factors are staged
     store_output(params, shared, work);
+    if (warp < Config::kMathWarps) hw::stamp(hw::Stage::kEnd);
     if (params.schedule.splits > 1) hw::sync_cluster();  // and no block reads them any more
   }
 

@@ -26,7 +26,7 @@ class WideEpilogue {
     const Problem& problem = params_.problem;
     const bool gated = kHalf >= kPanelColumns && problem.gated;
     const int width = gated ? kHalf : Config::kChannels;
-    hw::stamp(hw::Stage::kWaitForOperands);
+    hw::stamp(hw::Stage::kWaitForFactors);
     ring_.wait_filled();
     hw::stamp(hw::Stage::kStore);
     const auto work = hw::load_shared<Work>(hw::address_of(factors_.work));

@@ -121,6 +121,7 @@ struct WideKernel {
       epilogue.store(sums);
     }
     epilogue.finish();
+    hw::stamp(hw::Stage::kEnd);
   }
 };
 

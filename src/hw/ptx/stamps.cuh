@@ -9,43 +9,53 @@
 namespace tilesieve::hw {
 
 #ifdef TILESIEVE_TRACE
-// Every kernel's second argument.
-struct Tracing {
-  StampTarget target;
-
-  // The cursor lives in PTX registers that are declared here, once a kernel, and named by every
-  // stamp. So no kernel has to pass it around. Other blocks store nothing, but run the same code.
-  TS_DEVICE void start() const {
-    const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
-    const int room = static_cast<int>(blockIdx.x) == target.block ? WarpStamps::kCapacity - 1 : 0;
-    asm volatile(
-        ".reg .u64 stamp_end; .reg .s32 stamp_at; mov.u64 stamp_end, %0; mov.s32 stamp_at, %1;" ::
-            "l"(target.warps[warp].stamps + room),
-        "r"(-4 * room));
-  }
-};
+// A thread's cursor lives in a PTX register that Tracing::start declares and every stamp names, so
+// no kernel has to pass it around. It points at the last word written, and stops at the end of its
+// WarpStamps. Every block stores, so that a call's time shows all that stamps cost.
+static_assert(sizeof(WarpStamps) == 0x10000);
 
 // Marks the start of a stage in this warp's timeline.
 TS_DEVICE void stamp(Stage stage) {
   asm volatile(
-      "{ .reg .pred p; .reg .u32 word; .reg .u64 at;"
+      "{ .reg .u32 word, low, high, last; mov.b64 {low, high}, stamp_at;"
+      " or.b32 last, low, 0xfffc; add.u32 low, low, 4; min.u32 low, low, last;"
+      " mov.b64 stamp_at, {low, high};"
       " mov.u32 word, %%clock; mad.lo.u32 word, word, 256, %0;"
-      " cvt.s64.s32 at, stamp_at; add.u64 at, at, stamp_end; setp.lt.s32 p, stamp_at, 0;"
-      " @p st.global.u32 [at], word; add.s32 stamp_at, stamp_at, 4; }" ::"r"(
-          static_cast<int>(stage)));
+      " st.global.u32 [stamp_at], word; }" ::"r"(static_cast<int>(stage)));
 }
+
+namespace detail {
+inline constexpr int kBeforeFirstStamp = WarpStamps::kRoleLength - 4;
+
+TS_DEVICE char* stamp_cursor() {
+  char* at = nullptr;
+  asm volatile("mov.u64 %0, stamp_at;" : "=l"(at));
+  return at;
+}
+}  // namespace detail
 
 // Names this warp's job in timelines, and in the simulator's reports. Before its first stamp.
 template <int kLength>
 TS_DEVICE void name_role(const char (&name)[kLength]) {
   static_assert(kLength <= WarpStamps::kRoleLength);
-  char* end;
-  int at;
-  asm volatile("mov.u64 %0, stamp_end; mov.s32 %1, stamp_at;" : "=l"(end), "=r"(at));
-  if (at == 0) return;
+  char* const role = detail::stamp_cursor() - detail::kBeforeFirstStamp;
   TS_UNROLL
-  for (int i = 0; i < kLength; ++i) end[at - WarpStamps::kRoleLength + i] = name[i];
+  for (int i = 0; i < kLength; ++i) role[i] = name[i];
 }
+
+// Every kernel's second argument.
+struct Tracing {
+  StampTarget target;
+
+  TS_DEVICE void start() const {
+    const unsigned slot =
+        blockIdx.x == target.block ? 0 : 1 + blockIdx.x % (StampTarget::kSlots - 1);
+    const unsigned warp = threadIdx.x / 32;
+    char* role = target.warps[slot * StampTarget::kWarps + warp].role;
+    asm volatile(
+        ".reg .u64 stamp_at; mov.u64 stamp_at, %0;" ::"l"(role + detail::kBeforeFirstStamp));
+  }
+};
 #else
 struct Tracing {
   TS_DEVICE void start() const {}

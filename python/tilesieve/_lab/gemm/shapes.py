@@ -36,8 +36,12 @@ def _sizes(parts: Sequence[str], where: str) -> tuple[int, int, int]:
     return m, n, k
 
 
+def parse_sizes(text: str) -> tuple[int, int, int]:
+    return _sizes(re.split(r"\s*[,xX]\s*|\s+", text.strip()), f"--shape {text!r}")
+
+
 def parse_shape(text: str) -> Shape:
-    return Shape("", *_sizes(re.split(r"\s*[,xX]\s*|\s+", text.strip()), f"--shape {text!r}"))
+    return Shape("", *parse_sizes(text))
 
 
 def _paddle_shapes(text: str, path: Path) -> list[Shape]:

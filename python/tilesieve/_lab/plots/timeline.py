@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MORE_COLOURS = ("#332288", "#999933", "#882255", "#44aa99", "#333333", "#8c564b")
+_PALE = "#e4e4e4"
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ Lanes = Mapping[str, Sequence[Span]]
 
 
 def _end_of(lanes: Lanes) -> float:
-    return max(span.end for spans in lanes.values() for span in spans)
+    return max(span.end for spans in lanes.values() for span in spans) or 1
 
 
 def as_text(lanes: Lanes, width: int) -> list[str]:
@@ -39,15 +43,20 @@ def as_text(lanes: Lanes, width: int) -> list[str]:
     return lines
 
 
-def draw(lanes: Lanes, kinds: Sequence[str], title: str, time_unit: str) -> Figure:
+def draw(
+    lanes: Lanes, kinds: Sequence[str], title: str, time_unit: str, idle: str | None = None
+) -> Figure:
+    """Spans of the kind `idle` are pale."""
     from matplotlib.patches import Patch
 
-    from tilesieve._lab.plots.figures import COLOURS, Figure
+    from tilesieve._lab.plots.figures import COLOURS, GREY, Figure
 
     width, end = 11, _end_of(lanes)
     figure = Figure(figsize=(width, 1.4 + 0.45 * len(lanes)), layout="constrained")
     axes = figure.add_subplot()
-    colours = dict(zip(kinds, COLOURS, strict=False))
+    colours = dict(zip(kinds, cycle(COLOURS + _MORE_COLOURS)))
+    if idle:
+        colours[idle] = _PALE
     for row, spans in enumerate(lanes.values()):
         axes.broken_barh(
             [(span.start, span.end - span.start) for span in spans],
@@ -59,11 +68,12 @@ def draw(lanes: Lanes, kinds: Sequence[str], title: str, time_unit: str) -> Figu
         for span in spans:
             if (span.end - span.start) / end * width > 0.085 * len(span.label):
                 middle = (span.start + span.end) / 2
-                axes.text(middle, row, span.label, ha="center", va="center", color="white", size=8)
+                ink = GREY if span.kind == idle else "white"
+                axes.text(middle, row, span.label, ha="center", va="center", color=ink, size=8)
     axes.set(xlim=(0, end), ylim=(len(lanes) - 0.5, -0.5), xlabel=time_unit)
     axes.set_yticks(range(len(lanes)), list(lanes))
     axes.set_title(title, loc="left", weight="bold")
     axes.spines[["top", "right", "left"]].set_visible(False)
     legend = [Patch(color=colour, label=kind) for kind, colour in colours.items()]
-    figure.legend(handles=legend, loc="outside lower center", ncols=len(kinds), frameon=False)
+    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
     return figure

@@ -1,0 +1,1 @@
+"""Timelines of the kernels: recorded on a GPU, and analysed anywhere."""

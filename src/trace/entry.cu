@@ -1,0 +1,9 @@
+#include "hw/ptx/stamps.cuh"
+#include "trace/kernels.hpp"
+
+const tilesieve::trace::Kernels* tilesieve_traced_kernels() {
+  using namespace tilesieve;
+  static const trace::Kernels kernels{attn::sm90_engine(), gemm::sm90::kernels(),
+                                      [](hw::StampTarget target) { hw::tracing.target = target; }};
+  return &kernels;
+}
