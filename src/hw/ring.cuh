@@ -111,6 +111,9 @@ class RingReader : public RingCursor<kDepth> {
     return next;
   }
 
+  // Moves on, and leaves the release to another cursor.
+  TS_DEVICE void skip() { this->advance(); }
+
   TS_DEVICE void release(Site site = {}) {
     arrive(this->emptied(), site);
     this->advance();

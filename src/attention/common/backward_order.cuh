@@ -20,8 +20,8 @@ namespace tilesieve::attn {
 template <class Params>
 TS_DEVICE int heads_in_flight(const Params& params) {
   // With about 128 blocks at work, a round of 128 steps puts one step between a head's key tiles.
-  constexpr int kLevelRound = 200;
-  constexpr int kStaggeredRound = 32;
+  constexpr int kLevelRound = 300;
+  constexpr int kStaggeredRound = 64;
   const mask::Plan& plan = params.plan;
   // Each lane looks at one pair of neighbours.
   const int tile = static_cast<int>(std::int64_t{plan.key_tile_count() - 1} *

@@ -17,6 +17,7 @@ TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
   hw::RingWriter d_outs(shared.d_out_ring);
   constexpr int kStatisticBytes = sizeof(typename B::Statistics);
 
+  if (B::kLateShares && next_step().flags.stop()) return;
   for (BackwardStep step = next_step(); !step.flags.stop(); step = next_step()) {
     const auto keys_at = corner(step.batch, step.key_tile * B::kKeys, step.kv_head);
     const auto rows_at = corner(step.batch, step.row_block * B::kRows, step.head);

@@ -41,12 +41,14 @@ struct alignas(16) BackwardStep {
   int mask_slice;
   int turn;  // 1 + the key tile whose share comes just before, or 0 if this is the first
 
-  [[nodiscard]] TS_DEVICE bool closes() const { return (flags.bits & kCloses) != 0; }
-  [[nodiscard]] TS_DEVICE bool adds() const { return (flags.bits & (kCloses | kNoShare)) == 0; }
+  static TS_DEVICE bool closes(StepFlags flags) { return (flags.bits & kCloses) != 0; }
+  static TS_DEVICE bool adds(StepFlags flags) { return (flags.bits & (kCloses | kNoShare)) == 0; }
+  [[nodiscard]] TS_DEVICE bool closes() const { return closes(flags); }
+  [[nodiscard]] TS_DEVICE bool adds() const { return adds(flags); }
   [[nodiscard]] TS_DEVICE bool follows() const { return turn != 0; }
 };
 
-inline constexpr int kQueueDepth = 8;
+inline constexpr int kBackwardQueueDepth = 16;
 
 struct BackwardParams {
   InputMaps maps;
@@ -85,8 +87,10 @@ struct Backward {
   static constexpr int kPiecesAcross = kHeadDim / kPieceSide;
   static constexpr int kPieces = kPiecesAcross * ceil_div(kRows, kPieceSide);
   static_assert(kPieces >= kBackwardGroups && kRows % kWarpRows == 0);
-  // Whether a step's scores can start before the last step's dQ is done.
-  static constexpr bool kOverlap = kPieces == kBackwardGroups && kKeyStages > 1;
+  // Whether a step's dQ is made one step late, so that neither warpgroup waits for the other's dS.
+  // The queue then opens with a step that stands for none.
+  static constexpr bool kLateShares = kPieces == kBackwardGroups && kKeyStages > 1;
+  static constexpr int kDScoreStages = kLateShares ? 2 : 1;
   static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
   static TS_DEVICE int piece_column(int piece) { return piece % kPiecesAcross * kPieceSide; }
 
@@ -104,16 +108,16 @@ struct Backward {
     ValueTile values[1];
     QueryTile queries[kQueryStages];
     DOutTile d_outs[kDOutStages];
-    hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores;  // transposed
+    hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores[kDScoreStages];  // transposed
     Slab slabs[kMathWarps];
     Statistics statistics[kQueryStages];  // travel with the queries
 
-    Queue<BackwardStep, kQueueDepth> queue;
+    Queue<BackwardStep, kBackwardQueueDepth> queue;
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<1> value_ring;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kDOutStages> d_out_ring;
-    hw::Ring<1> d_score_ring;                 // the math warps both fill and read it
+    hw::Ring<kDScoreStages> d_score_ring;                 // the math warps both fill and read it
     hw::Ring<1> piece_ring[kBackwardGroups];  // a warpgroup's slabs, on their way to its writer
     hw::Barrier sum_loaded[kBackwardGroups];  // the running sum has reached those slabs
 

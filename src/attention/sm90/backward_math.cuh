@@ -6,7 +6,6 @@
 
 #include "attention/common/tile_bits.cuh"
 #include "attention/sm90/backward_layout.cuh"
-#include "attention/sm90/turns.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -19,45 +18,26 @@ class BackwardMath {
         shared_(shared),
         warp_(warp),
         steps_(shared.queue.ring),
+        unfinished_steps_(shared.queue.ring),
         keys_(shared.key_ring),
+        keys_to_score_(shared.key_ring),
         values_(shared.value_ring),
         queries_(shared.query_ring),
         d_outs_(shared.d_out_ring),
         d_scores_out_(shared.d_score_ring),
         d_scores_in_(shared.d_score_ring),
-        pieces_(shared.piece_ring[group()]),
-        turns_(group()) {}
+        pieces_(shared.piece_ring[group()]) {}
 
-  // One pipeline runs through all of the block's work items. A warpgroup leaves the tensor cores
-  // only while it differentiates, and the other warpgroup's turn fills that gap.
+  // One pipeline runs through all of the block's work items.
   TS_DEVICE void run() {
-    BackwardStep step = next_step();
-    if (step.flags.stop()) return;
+    const BackwardStep opening = next_step();
+    if (opening.flags.stop()) return;
     clear_spare_rows();
-    fetch_hidden(step);
-    find_hidden(step);
-    start_scores(step.flags, keys_);
-    fetch_lses();
-    BackwardStep next = differentiate(step.flags);
-
-    while (!next.flags.stop()) {
-      share_d_scores();
-      fetch_hidden(next);
-      stamp_detail(hw::Stage::kWaitForTurn);
-      turns_.take();
-      start_key_gradients(step.flags);
-      finish_step<B::kOverlap>(step, next);
-      if (!B::kOverlap) {
-        find_hidden(next);
-        start_scores(next.flags, keys_);
-        fetch_lses();
-      }
-      step = next;
-      next = differentiate(step.flags);
+    if constexpr (B::kLateShares) {
+      run_with_late_shares(opening.flags);
+    } else {
+      run_in_order(opening);
     }
-    share_d_scores();
-    start_key_gradients(step.flags);
-    finish_step<false>(step, {});
     hw::stamp(hw::Stage::kEnd);
   }
 
@@ -69,6 +49,75 @@ class BackwardMath {
   using Quad = hw::Vector<float, 4>;
   static constexpr int kRowSteps = B::kRows / kProductDepth;
   using RowValues = hw::Array<Quad, kRowSteps>;  // one for each of the thread's columns
+
+  TS_DEVICE void run_in_order(BackwardStep step) {
+    fetch_hidden(step);
+    find_hidden(step);
+    while (!step.flags.stop()) {
+      start_scores(step.flags);
+      const BackwardStep next = differentiate(step.flags);
+      share_d_scores();
+      start_key_gradients(step.flags);
+      fetch_hidden(next);
+      hw::wgmma_wait<0>();
+      release_rows();
+      TS_NO_UNROLL
+      for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
+        const bool last_piece = piece + kBackwardGroups >= B::kPieces;
+        start_query_gradients(piece);
+        hw::wgmma_wait<0>();
+        hw::pin(d_queries_);
+        if (last_piece) release_keys(step.flags);
+        hand_over(step.flags, piece, last_piece && step.flags.last());
+      }
+      unfinished_steps_.release_after_wgmma();
+      find_hidden(next);
+      step = next;
+    }
+  }
+
+  // A warpgroup issues its five products in one burst, and differentiates during the other's. Its
+  // piece of dQ is the step before's, whose dS the other warpgroup has long since shared.
+  TS_DEVICE void run_with_late_shares(StepFlags before_previous) {
+    const auto finish_key_gradients = [&](const BackwardStep& next) {
+      share_d_scores();
+      find_hidden(next);
+      hw::wgmma_wait<0>();
+      release_rows();
+    };
+
+    BackwardStep step = next_step();
+    fetch_hidden(step);
+    find_hidden(step);
+    start_scores(step.flags);
+    StepFlags previous = step.flags;
+    step = differentiate(previous);
+    fetch_hidden(step);
+    start_key_gradients(previous);
+    finish_key_gradients(step);
+    d_queries_ = {};
+
+    while (!step.flags.stop()) {
+      start_scores(step.flags);
+      hand_over<true>(before_previous, group(), previous.last());
+      const BackwardStep next = differentiate(step.flags);
+      fetch_hidden(next);
+      start_query_gradients(group());
+      start_key_gradients(step.flags);
+      finish_key_gradients(next);
+      hw::pin(d_queries_);
+      release_keys(previous);
+      before_previous = previous;
+      previous = step.flags;
+      step = next;
+    }
+
+    hand_over(before_previous, group(), true);
+    start_query_gradients(group());
+    hw::wgmma_wait<0>();
+    hw::pin(d_queries_);
+    hand_over(previous, group(), false);
+  }
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int warp_in_group() const { return warp_ % hw::kWarpsPerWarpgroup; }
@@ -84,7 +133,7 @@ class BackwardMath {
   TS_DEVICE void clear_spare_rows() {
     TS_UNROLL
     for (int row = B::kRows; row % B::kPieceSide != 0; row += kProductDepth) {
-      store_fragment(shared_.d_scores, warp_key(), row, {}, hw::lane_index());
+      for (auto& tile : shared_.d_scores) store_fragment(tile, warp_key(), row, {}, hw::lane_index());
     }
   }
 
@@ -92,8 +141,16 @@ class BackwardMath {
     if (hw::kTracesDetail) hw::stamp(stage);
   }
 
+  // A step stays in the queue until it is finished, so registers need hold only its flags.
+  [[nodiscard]] TS_DEVICE BackwardStep step_at(int stage, hw::Site site = {}) const {
+    return hw::load_shared<BackwardStep>(hw::address_of(shared_.queue.entries[stage]), site);
+  }
+
   TS_DEVICE BackwardStep next_step() {
-    return pop<Readers::kWarp, hw::kTracesDetail>(shared_.queue, steps_);
+    stamp_detail(hw::Stage::kWaitForStep);
+    const BackwardStep step = step_at(steps_.wait_filled());
+    steps_.skip();
+    return step;
   }
 
   TS_DEVICE void fetch_hidden(const BackwardStep& step) {
@@ -113,13 +170,15 @@ class BackwardMath {
   }
 
   // scores = K Q^T
-  TS_DEVICE void start_scores(StepFlags flags, hw::RingReader<B::kKeyStages> keys) {
+  TS_DEVICE void start_scores(StepFlags flags) {
     hw::stamp(hw::Stage::kWaitForOperands);
-    if (flags.first()) keys.wait_filled();
+    if (flags.first()) keys_to_score_.wait_filled();
     const auto queries = shared_.queries[queries_.wait_filled()].rows_from(0);
     hw::stamp(hw::Stage::kQk);
     hw::start_product<B::kHeadDim / kProductDepth>(
-        scores_, shared_.keys[keys.stage()].rows_from(group_key()), queries, false);
+        scores_, shared_.keys[keys_to_score_.stage()].rows_from(group_key()), queries, false);
+    if (flags.last()) keys_to_score_.skip();
+    fetch_lses();
   }
 
   // wgmma keeps shared memory so busy that a load takes 300 cycles. So each comes well before its
@@ -146,7 +205,7 @@ class BackwardMath {
   // With the scores under way, makes the weights P and the scores' gradient P (V dO^T - delta).
   // Returns the next step.
   TS_DEVICE BackwardStep differentiate(StepFlags flags) {
-    hw::stamp(hw::Stage::kWeightGradients);
+    stamp_detail(hw::Stage::kWeightGradients);
     if (flags.first()) values_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.wait_filled()].rows_from(0);
     Scores d_weights;
@@ -204,14 +263,14 @@ class BackwardMath {
   // Each warpgroup's dQ needs the other's dS.
   TS_DEVICE void share_d_scores() {
     stamp_detail(hw::Stage::kWaitForReaders);
-    d_scores_out_.acquire();
+    auto& tile = shared_.d_scores[d_scores_out_.acquire()];
     stamp_detail(hw::Stage::kStore);
     const int lane = late_lane();
     TS_UNROLL
     for (int step = 0; step < kRowSteps; ++step) {
       if (B::kSplitChannels && step % kBackwardGroups != group()) continue;
       const auto& words = d_scores_[step];
-      store_fragment(shared_.d_scores, warp_key(), step * kProductDepth,
+      store_fragment(tile, warp_key(), step * kProductDepth,
                      {words[0], words[1], words[2], words[3]}, lane);
     }
     hw::fence_async_shared();
@@ -241,75 +300,46 @@ class BackwardMath {
     queries_.release_after_wgmma();
   }
 
-  // Makes this warpgroup's pieces of dQ = dS K. With kStartNext, the next step's scores follow
-  // them into the tensor cores without a gap.
-  template <bool kStartNext>
-  TS_DEVICE void finish_step(const BackwardStep& step, const BackwardStep& next) {
-    Piece d_queries;
-    const auto start_piece = [&](int piece) {
-      stamp_detail(hw::Stage::kQueryGradients);
-      hw::start_product<B::kKeys / kProductDepth>(
-          d_queries, shared_.d_scores.columns_from(B::piece_row(piece)),
-          shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
-    };
-    const auto release_operands = [&] {
-      d_scores_in_.release_after_wgmma();
-      if (step.flags.last()) keys_.release_after_wgmma();
-    };
-
-    if constexpr (kStartNext) {
-      find_hidden(next);
-      stamp_detail(hw::Stage::kWaitForShare);
-      d_scores_in_.wait_filled();
-      start_piece(group());
-      hw::wgmma_wait<1>();
-      release_rows();
-      start_scores(next.flags, step.flags.last() ? keys_.ahead() : keys_);
-      turns_.pass();
-      fetch_lses();
-      hw::wgmma_wait<1>();
-      hw::pin(d_queries);
-      release_operands();
-      hand_over<true>(step, group(), d_queries, true);
-    } else {
-      hw::wgmma_wait<0>();
-      release_rows();
-      stamp_detail(hw::Stage::kWaitForShare);
-      d_scores_in_.wait_filled();
-      TS_NO_UNROLL
-      for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
-        const bool last_piece = piece + kBackwardGroups >= B::kPieces;
-        start_piece(piece);
-        hw::wgmma_wait<0>();
-        hw::pin(d_queries);
-        if (last_piece) release_operands();
-        hand_over<false>(step, piece, d_queries, last_piece);
-      }
-    }
+  // A piece of dQ = dS K.
+  TS_DEVICE void start_query_gradients(int piece) {
+    stamp_detail(hw::Stage::kWaitForShare);
+    const auto& d_scores = shared_.d_scores[d_scores_in_.wait_filled()];
+    stamp_detail(hw::Stage::kQueryGradients);
+    hw::start_product<B::kKeys / kProductDepth>(
+        d_queries_, d_scores.columns_from(B::piece_row(piece)),
+        shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
   }
 
-  // Passes a piece of dQ to the writer, or finishes it. dK and dV borrow the slab on the way.
-  template <bool kNextStarted>
-  TS_DEVICE void hand_over(const BackwardStep& step, int piece, Piece& d_queries, bool last_piece) {
+  TS_DEVICE void release_keys(StepFlags flags) {
+    d_scores_in_.release_after_wgmma();
+    if (flags.last()) keys_.release_after_wgmma();
+  }
+
+  // Passes a piece of the oldest unfinished step's dQ to the writer, or finishes it. If an item has
+  // ended, its dK and dV borrow the slab on the way.
+  template <bool kScoring = false>
+  TS_DEVICE void hand_over(StepFlags flags, int piece, bool item_ended) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
     pieces_.acquire();
-    if (step.closes() || step.flags.last()) {
+    if (BackwardStep::closes(flags) || item_ended) {
       hw::stamp(hw::Stage::kStore);
-      if (step.closes()) close_query_gradients(step, piece, d_queries);
-      if (step.flags.last() && last_piece) store_key_gradients(step);
+      const auto& oldest = unfinished_steps_;
+      if (BackwardStep::closes(flags)) close_query_gradients(step_at(oldest.stage()), piece);
+      if (item_ended) store_key_gradients(step_at((B::kLateShares ? oldest.ahead() : oldest).stage()));
       // Loading them again frees their registers for those stores.
-      if (kNextStarted) fetch_lses();
+      if (kScoring) fetch_lses();
     }
     stamp_detail(hw::Stage::kAdd);
-    if (step.adds()) {
+    if (BackwardStep::adds(flags)) {
       const hw::SharedAddress slab = lane_slab();
       TS_UNROLL
       for (int i = 0; i < Piece::kSize; i += 4) {
         hw::store_shared(slab + i * kElementPitch,
-                         Quad{d_queries[i], d_queries[i + 1], d_queries[i + 2], d_queries[i + 3]});
+                         Quad{d_queries_[i], d_queries_[i + 1], d_queries_[i + 2], d_queries_[i + 3]});
       }
     }
     pieces_.publish_as_warp();
+    if (B::kLateShares) unfinished_steps_.release_after_wgmma();
   }
 
   // A slab holds a warp's registers, in quads.
@@ -318,7 +348,7 @@ class BackwardMath {
     return hw::address_of(shared_.slabs[warp_]) + late_lane() * static_cast<int>(sizeof(Quad));
   }
 
-  TS_DEVICE void close_query_gradients(const BackwardStep& step, int piece, Piece& d_queries) {
+  TS_DEVICE void close_query_gradients(const BackwardStep& step, int piece) {
     const int block_row = step.row_block * B::kRows;
     const mask::Range rows{block_row + B::piece_row(piece) + warp_in_group() * kWarpRows,
                            min_of(block_row + B::kRows, params_.size.q_len)};
@@ -332,15 +362,11 @@ class BackwardMath {
       for (int i = 0; i < Piece::kSize; i += 4) {
         const Quad sum = i < loaded ? hw::load_shared<Quad>(slab + i * kElementPitch) : Quad{};
         TS_UNROLL
-        for (int j = 0; j < 4; ++j) d_queries[i + j] += sum[j];
+        for (int j = 0; j < 4; ++j) d_queries_[i + j] += sum[j];
       }
       hw::sync_warp();
-      // The sum need never reach memory. Each element of the warp's registers is one line of it.
-      float* const sums =
-          params_.workspace.query_sums(step.batch, step.head, rows.begin, columns.begin);
-      if (late_lane() < loaded) hw::discard_line(sums + late_lane() * hw::kWarpSize);
     }
-    store(d_queries, params_.gradient_scale, params_.d_q, step.batch, step.head, rows, columns);
+    store(d_queries_, params_.gradient_scale, params_.d_q, step.batch, step.head, rows, columns);
   }
 
   TS_DEVICE void store_key_gradients(const BackwardStep& step) {
@@ -365,15 +391,16 @@ class BackwardMath {
   const BackwardParams& params_;
   typename B::SharedMemory& shared_;
   int warp_;
-  hw::RingReader<kQueueDepth> steps_;
+  hw::RingReader<kBackwardQueueDepth> steps_;
+  hw::RingReader<kBackwardQueueDepth> unfinished_steps_;
   hw::RingReader<B::kKeyStages> keys_;
+  hw::RingReader<B::kKeyStages> keys_to_score_;
   hw::RingReader<1> values_;
   hw::RingReader<B::kQueryStages> queries_;
   hw::RingReader<B::kDOutStages> d_outs_;
-  hw::RingWriter<1> d_scores_out_;
-  hw::RingReader<1> d_scores_in_;
+  hw::RingWriter<B::kDScoreStages> d_scores_out_;
+  hw::RingReader<B::kDScoreStages> d_scores_in_;
   hw::RingWriter<1> pieces_;
-  TensorCoreTurns<kBackwardGroups, B::kOverlap> turns_;
   int sums_loaded_ = 0;  // the parity of sum_loaded's phase
 
   typename Bits::Source hidden_source_;
@@ -382,6 +409,7 @@ class BackwardMath {
   Scores scores_;                                // [keys, rows]
   Fragments<Element, B::kRows> weights_;         // [keys, rows]
   Fragments<Element, B::kRows> d_scores_;        // [keys, rows]
+  Piece d_queries_;  // [rows, head dim]
   hw::Accumulator<B::kKeyChannels> d_keys_;      // [keys, head dim]
   hw::Accumulator<B::kValueChannels> d_values_;  // [keys, value dim]
 };

@@ -22,9 +22,10 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
   const int group = params.size.group_size();
   const int together = heads_in_flight(params);
   QueueWriter queue(shared.queue);
-  for (;;) {
+  for (bool opening = true;; opening = false) {
     const int ticket = claim_ticket(params.workspace.tickets());
     if (ticket >= params.items) break;
+    if (B::kLateShares && opening) queue.push({.flags = {BackwardStep::kNoShare}}, hw::lane_index() == 0);
     const KeyItem item = key_item_of(params, together, ticket);
     const auto keys_at = corner(item.batch, item.key_tile * B::kKeys, item.kv_head);
     if (hw::elect_one()) {

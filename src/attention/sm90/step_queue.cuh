@@ -65,10 +65,10 @@ class QueueWriter {
 // Who reads together: a role of one thread, or each warp of a role.
 enum class Readers : std::uint8_t { kThread, kWarp };
 
-template <Readers kReaders, bool kStamped = true, class Entry, int kDepth>
+template <Readers kReaders, class Entry, int kDepth>
 TS_DEVICE Entry pop(const Queue<Entry, kDepth>& queue, hw::RingReader<kDepth>& reader,
                     hw::Site site = {}) {
-  if (kStamped) hw::stamp(hw::Stage::kWaitForStep);
+  hw::stamp(hw::Stage::kWaitForStep);
   const auto entry =
       hw::load_shared<Entry>(hw::address_of(queue.entries[reader.wait_filled(site)]), site);
   if constexpr (kReaders == Readers::kWarp) {

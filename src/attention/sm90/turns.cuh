@@ -6,17 +6,17 @@ namespace tilesieve::attn::sm90 {
 
 // The warpgroups issue their products in rotation, so that one's arithmetic runs while the tensor
 // cores work for another. Named barrier 1 + g is warpgroup g's turn.
-template <int kGroups, bool kOn = true>
+template <int kGroups>
 class TensorCoreTurns {
  public:
   TS_DEVICE explicit TensorCoreTurns(int group, hw::Site site = {}) : group_(group) {
     if (group == kGroups - 1) pass(site);
   }
   TS_DEVICE void take(hw::Site site = {}) const {
-    if (kOn) hw::named_barrier_sync(1 + group_, kPair, site);
+    hw::named_barrier_sync(1 + group_, kPair, site);
   }
   TS_DEVICE void pass(hw::Site site = {}) const {
-    if (kOn) hw::named_barrier_arrive(1 + (group_ + 1) % kGroups, kPair, site);
+    hw::named_barrier_arrive(1 + (group_ + 1) % kGroups, kPair, site);
   }
 
  private:

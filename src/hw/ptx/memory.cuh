@@ -105,10 +105,4 @@ TS_DEVICE void wait_until_equal(const int* flag, int value, Site = {}) {
   detail::spin_until([&] { return is_equal(flag, value); });
 }
 
-// Tells L2 that an aligned line of 128 bytes is dead, and need not reach memory. It counts as a
-// write of anything.
-TS_DEVICE void discard_line(void* line, Site = {}) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
 }  // namespace tilesieve::hw

@@ -178,11 +178,4 @@ void wait_until_equal(const int* flag, int value, Site site) {
   thread.view.known.join(state.released);
 }
 
-void discard_line(void* line, Site site) {
-  constexpr int kLineBytes = 128;
-  constexpr int kNanInEveryFormat = 0xff;
-  Accessor(this_thread(), Effect::kWrite, site).global(line, kLineBytes, kLineBytes);
-  std::memset(line, kNanInEveryFormat, kLineBytes);
-}
-
 }  // namespace tilesieve::hw

@@ -67,6 +67,5 @@ void add_global(float* sum, float amount, Site site = {});
 void store_release(int* flag, int value, Site site = {});
 bool is_equal(const int* flag, int value, Site site = {});
 void wait_until_equal(const int* flag, int value, Site site = {});
-void discard_line(void* line, Site site = {});
 
 }  // namespace tilesieve::hw
