@@ -56,6 +56,9 @@ void Execution::lay_out_forward_tensors() {
   ForwardProblem& problem = problem_.forward;
   problem = {q.dtype, call_.size, call_.scale, call_.softcap};
   problem.precision = call_.options.precision;
+  constexpr int kManyRows = 1536;
+  problem.suits_tall_tiles = call_.size.q_len >= kManyRows && !call_.options.mask &&
+                             !call_.packing && call_.reach.left >= kManyRows;
   Extents& size = problem.size;
   size.kv_len = std::max(size.kv_len, 1);
   size.head_dim = round_up(std::max(size.head_dim, 1), multiple);

@@ -47,6 +47,7 @@ struct ForwardProblem {
   const float* sinks = nullptr;  // [heads], or null
   float* lse = nullptr;          // contiguous [batch, heads, q_len]; may be null in a forward call
   Precision precision = Precision::kNative;
+  bool suits_tall_tiles = false;  // many rows, and no mask or window whose edges would cut them
 };
 
 struct BackwardProblem {

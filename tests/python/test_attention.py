@@ -33,6 +33,13 @@ def test_other_head_dims(backend, dims):
     check(backend, *inputs(backend, dims=dims), causal=True)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_many_rows_of_small_heads(backend, causal):
+    """On Hopper, these take tiles of 192 rows."""
+    kv_len = 2000 if device_of(backend) == "cuda" else 250
+    check(backend, *inputs(backend, 1, 1600, kv_len, heads=1, dims=56), causal=causal)
+
+
 def test_fp32_on_the_cpu():
     mask, rule = mask_cases.prefix_lm(2, 200, "cpu")
     check("cpu", *inputs("cpu", 2, 200, dims=(48, 20), dtype=FP32), mask, rule, through_lse=True)

@@ -18,7 +18,7 @@ class HopperEngine final : public Engine {
       return mask::TileShape{kShape.rows(), kShape.keys};
     };
     return problem.precision == Precision::kNative
-               ? with_shape<kForwardShapes>(problem.size, tile_of)
+               ? with_forward_shape(problem, tile_of)
                : with_shape<kEightBitShapes>(problem.size, tile_of);
   }
 

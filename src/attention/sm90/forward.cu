@@ -6,7 +6,7 @@ namespace tilesieve::attn::sm90 {
 
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream) {
-  with_shape<kForwardShapes>(problem.size, [&]<ForwardShape kShape> {
+  with_forward_shape(problem, [&]<ForwardShape kShape> {
     with_element(problem.dtype, [&]<class Element>(Element) {
       launch_forward<Forward<Element, kShape>>(problem, plan, workspace, stream);
     });

@@ -30,6 +30,19 @@ inline constexpr std::array kForwardShapes{
                  .sent_panels = 1},
 };
 
+// At this head dim the softmax outlasts the products, so a third warpgroup pays.
+inline constexpr ForwardShape kTallShape{.head_dim = 64, .value_dim = 64, .keys = 96, .math_groups = 3, .query_stages = 1, .key_stages = 3, .support_registers = 32, .queries_in_registers = true};
+
+// Calls visit.template operator()<shape>() for the shape that serves a call in its own precision.
+template <class Visit>
+auto with_forward_shape(const ForwardProblem& problem, Visit visit) {
+  if (problem.suits_tall_tiles && problem.size.head_dim <= kTallShape.head_dim &&
+      problem.size.value_dim <= kTallShape.value_dim) {
+    return visit.template operator()<kTallShape>();
+  }
+  return with_shape<kForwardShapes>(problem.size, visit);
+}
+
 inline constexpr std::array kEightBitShapes{
     ForwardShape{.head_dim = 64,
                  .value_dim = 64,

@@ -57,6 +57,7 @@ struct Variant {
   int value_dim;
   Precision precision = Precision::kNative;
   const attn::Engine& (*engine)() = attn::sm90_engine;
+  bool tall_tiles = false;
 };
 
 mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
@@ -115,6 +116,7 @@ class Call {
                   variant.head_dim - trimmed,
                   variant.value_dim - trimmed};
     call_.precision = variant.precision;
+    call_.suits_tall_tiles = variant.tall_tiles;
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
   }
@@ -200,6 +202,8 @@ Subject attention_subject(const char* kernel, void (Call::*pass)(), const Varian
                                variant.value_dim),
                   .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
+    const bool has_mask = workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
+    if (variant.tall_tiles && (has_mask || workload.decoding)) continue;
     subject.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                                (Call(tensors, variant, workload).*pass)();
                              }});
@@ -231,6 +235,7 @@ const RegisterSubjects kAttention([] {
       all.push_back(attention_subject("sm80_forward", &Call::forward, sm80));
       all.push_back(attention_subject("sm80_backward", &Call::backward, sm80));
     }
+    all.push_back(attention_subject("tall_forward", &Call::forward, {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
   }
   for (const auto& [kernel, precision] :
        {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
