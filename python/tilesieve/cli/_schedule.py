@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,8 @@ import typer
 
 from tilesieve._lab import schedule as model
 from tilesieve._lab.plots import timeline
+from tilesieve._lab.traces import costs, saved
+from tilesieve._lab.traces.trace import Trace
 from tilesieve.cli._output import JsonFlag, note, print_json, print_table, say, significant
 
 _STAGE_NAMES = {"qk": "QK", "softmax": "softmax", "pv": "PV", "rescale": "rescale"}
@@ -18,41 +20,57 @@ _LARGEST_COST = 1e12
 
 
 def command(
-    qk: Annotated[float, typer.Option(help="The cost of a tile's QK product, in any unit.")],
-    softmax: Annotated[float, typer.Option(help="The cost of its softmax.")],
-    pv: Annotated[float, typer.Option(help="The cost of its PV product.")],
-    rescale: Annotated[float, typer.Option(help="The cost of rescaling the running sum.")],
-    tiles: Annotated[int, typer.Option(min=1, max=4096, help="Key tiles of a warpgroup.")] = 8,
+    qk: Annotated[float | None, typer.Option(help="The cost of a tile's QK product, in any unit.")] = None,
+    softmax: Annotated[float | None, typer.Option(help="The cost of its softmax.")] = None,
+    pv: Annotated[float | None, typer.Option(help="The cost of its PV product.")] = None,
+    rescale: Annotated[float | None, typer.Option(help="The cost of rescaling the running sum.")] = None,
+    tiles: Annotated[
+        int | None, typer.Option(min=1, max=model.MAX_TILES, help="Key tiles of a warpgroup.", show_default="8")
+    ] = None,
     depth: Annotated[
         int | None,
         typer.Option(
             min=0, max=model.MAX_DEPTH, help="How far QK runs ahead of PV; by default the best."
         ),
     ] = None,
-    warpgroups: Annotated[int, typer.Option(min=1, max=4, help="How many share the units.")] = 1,
-    latency: Annotated[float, typer.Option(help="The delay of a result between the units.")] = 0,
+    warpgroups: Annotated[
+        int | None, typer.Option(min=1, max=4, help="How many share the units.", show_default="1")
+    ] = None,
+    latency: Annotated[
+        float | None, typer.Option(help="The delay of a result between the units.", show_default="0")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Take all of the above from a file of `trace -o`; options override it.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Draw it to a .svg or .png file.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict how QK, softmax, PV and rescale overlap on the matrix and vector units."""
-    costs = {"qk": qk, "softmax": softmax, "pv": pv, "rescale": rescale}
-    for name, cost in (costs | {"latency": latency}).items():
-        if not 0 <= cost <= _LARGEST_COST:
-            raise ValueError(f"--{name} is {cost}; expected a number from 0 to {_LARGEST_COST:g}")
-    if qk + softmax + pv == 0:
-        raise ValueError("--qk, --softmax and --pv are all 0; at least one must take time")
+    measured = saved.read(trace) if trace else None
+    basis = costs.pipeline_of(measured) if measured else model.Pipeline({}, tiles=8, depth=0)
+    typed = {"qk": qk, "softmax": softmax, "pv": pv, "rescale": rescale}
+    pipeline = replace(
+        basis,
+        costs={**basis.costs, **{name: cost for name, cost in typed.items() if cost is not None}},
+        tiles=tiles or basis.tiles,
+        depth=basis.depth if depth is None else depth,
+        warpgroups=warpgroups or basis.warpgroups,
+        latency=basis.latency if latency is None else latency,
+    )
+    _require_costs(pipeline)
 
-    schedules = model.by_depth(model.Pipeline(costs, tiles, depth or 0, warpgroups, latency))
+    schedules = model.by_depth(pipeline)
     best = model.best_depth(schedules)
-    chosen = schedules[best if depth is None else depth]
+    chosen = schedules[best if depth is None and not measured else pipeline.depth]
     if output:
         _draw(chosen, output)
     if as_json:
         print_json(
             {
                 **_figures(chosen),
+                **({"measured_per_tile": measured.cycles_a_step} if measured else {}),
                 "best_depth": best,
                 "depths": [_figures(schedule) for schedule in schedules],
                 "slots": [asdict(slot) for slot in chosen.slots],
@@ -65,6 +83,29 @@ def command(
     say()
     _print_depths(schedules[: max(best, chosen.pipeline.depth) + 2])
     say(f"The best depth is {best}.")
+    if measured:
+        _print_comparison(chosen, measured)
+
+
+def _require_costs(pipeline: model.Pipeline) -> None:
+    if missing := [f"--{name}" for name in _STAGE_NAMES if name not in pipeline.costs]:
+        raise ValueError(f"missing {', '.join(missing)}: give all four costs, or --trace")
+    for name, cost in {**pipeline.costs, "latency": pipeline.latency}.items():
+        if not 0 <= cost <= _LARGEST_COST:
+            raise ValueError(f"--{name} is {cost}; expected a number from 0 to {_LARGEST_COST:g}")
+    if not any(pipeline.costs[name] for name in ("qk", "softmax", "pv")):
+        raise ValueError("--qk, --softmax and --pv are all 0; at least one must take time")
+
+
+def _print_comparison(schedule: model.Schedule, measured: Trace) -> None:
+    pipeline = schedule.pipeline
+    named = {**pipeline.costs, "latency": pipeline.latency}
+    say("\nCosts in cycles: " + ", ".join(f"{name} {cost:g}" for name, cost in named.items()))
+    predicted = schedule.total / pipeline.tiles
+    say(
+        f"Predicted {predicted:.0f} cycles a tile; the trace took {measured.cycles_a_step:.0f} "
+        f"({predicted / measured.cycles_a_step - 1:+.1%})."
+    )
 
 
 def _figures(schedule: model.Schedule) -> dict[str, float]:
