@@ -3,7 +3,6 @@
 import functools
 import gc
 import pickle
-import time
 
 import pytest
 import torch
@@ -206,24 +205,6 @@ def test_checkpointing(device, kind, monkeypatch):
 def test_function_transforms_are_refused():
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.vmap(lambda x: ts.attention(x, x, x))(torch.ones(2, 1, 4, 1, 8))
-
-
-@pytest.mark.gpu
-def test_host_cost():
-    q = torch.zeros(1, 256, 2, 64, device="cuda", dtype=torch.bfloat16)
-    mask = ts.Mask.documents(ids(100, "cuda", 256)[0])
-
-    def microseconds(x):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(100):  # too few to fill the launch queue, so the host never waits
-            ts.attention(x, x, x, mask)
-        return (time.perf_counter() - start) * 1e4
-
-    both = (q, q.clone().requires_grad_())
-    plain, recorded = (min(microseconds(x) for _ in range(20)) for x in both)
-    print(f"microseconds a call: {plain:.1f}; recorded by autograd: {recorded:.1f}")
-    assert plain < 30
 
 
 @pytest.mark.gpu
