@@ -25,7 +25,11 @@ class WarpBits {
     const auto key_at = keys_from(first_key);
     hw::Array<std::uint32_t, kPatches> words;
     if (plan.has_cells()) {
-      words = load_cell_bits<kPatches>(plan, slice, first_row >> pack_shift, key_at);
+      TS_UNROLL
+      for (int patch = 0; patch < kPatches; ++patch) {  // a tile may span several cells
+        const auto its_key = [&](int) { return key_at(patch); };
+        words[patch] = load_cell_bits<1>(plan, slice, first_row >> pack_shift, its_key)[0];
+      }
     } else {
       TS_UNROLL
       for (int patch = 0; patch < kPatches; ++patch) {
