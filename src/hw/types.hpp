@@ -74,7 +74,7 @@ struct LaunchOptions {
 template <class Kernel>
 inline constexpr int kBlocksPerMultiprocessor = 1;
 template <class Kernel>
-requires requires { Kernel::kBlocksPerMultiprocessor; }
+  requires requires { Kernel::kBlocksPerMultiprocessor; }
 inline constexpr int kBlocksPerMultiprocessor<Kernel> = Kernel::kBlocksPerMultiprocessor;
 
 // Which lines L2 gives up first. The values are the hardware's encodings of these policies.

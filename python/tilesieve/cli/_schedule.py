@@ -20,12 +20,19 @@ _LARGEST_COST = 1e12
 
 
 def command(
-    qk: Annotated[float | None, typer.Option(help="The cost of a tile's QK product, in any unit.")] = None,
+    qk: Annotated[
+        float | None, typer.Option(help="The cost of a tile's QK product, in any unit.")
+    ] = None,
     softmax: Annotated[float | None, typer.Option(help="The cost of its softmax.")] = None,
     pv: Annotated[float | None, typer.Option(help="The cost of its PV product.")] = None,
-    rescale: Annotated[float | None, typer.Option(help="The cost of rescaling the running sum.")] = None,
+    rescale: Annotated[
+        float | None, typer.Option(help="The cost of rescaling the running sum.")
+    ] = None,
     tiles: Annotated[
-        int | None, typer.Option(min=1, max=model.MAX_TILES, help="Key tiles of a warpgroup.", show_default="8")
+        int | None,
+        typer.Option(
+            min=1, max=model.MAX_TILES, help="Key tiles of a warpgroup.", show_default="8"
+        ),
     ] = None,
     depth: Annotated[
         int | None,
@@ -37,10 +44,12 @@ def command(
         int | None, typer.Option(min=1, max=4, help="How many share the units.", show_default="1")
     ] = None,
     latency: Annotated[
-        float | None, typer.Option(help="The delay of a result between the units.", show_default="0")
+        float | None,
+        typer.Option(help="The delay of a result between the units.", show_default="0"),
     ] = None,
     trace: Annotated[
-        Path | None, typer.Option(help="Take all of the above from a file of `trace -o`; options override it.")
+        Path | None,
+        typer.Option(help="Take all of the above from a file of `trace -o`; options override it."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Draw it to a .svg or .png file.")

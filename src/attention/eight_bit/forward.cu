@@ -35,7 +35,8 @@ void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* 
       if (problem.precision == Precision::kInt8Fp8) {
         launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
       } else {
-        launch_eight_bit<Element, without_early_keys(kShape), NativeOutput>(problem, plan, workspace, stream);
+        launch_eight_bit<Element, without_early_keys(kShape), NativeOutput>(problem, plan,
+                                                                            workspace, stream);
       }
     });
   });

@@ -117,7 +117,7 @@ struct Backward {
     hw::Ring<1> value_ring;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kDOutStages> d_out_ring;
-    hw::Ring<kDScoreStages> d_score_ring;                 // the math warps both fill and read it
+    hw::Ring<kDScoreStages> d_score_ring;     // the math warps both fill and read it
     hw::Ring<1> piece_ring[kBackwardGroups];  // a warpgroup's slabs, on their way to its writer
     hw::Barrier sum_loaded[kBackwardGroups];  // the running sum has reached those slabs
 

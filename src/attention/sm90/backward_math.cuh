@@ -133,7 +133,8 @@ class BackwardMath {
   TS_DEVICE void clear_spare_rows() {
     TS_UNROLL
     for (int row = B::kRows; row % B::kPieceSide != 0; row += kProductDepth) {
-      for (auto& tile : shared_.d_scores) store_fragment(tile, warp_key(), row, {}, hw::lane_index());
+      for (auto& tile : shared_.d_scores)
+        store_fragment(tile, warp_key(), row, {}, hw::lane_index());
     }
   }
 
@@ -325,7 +326,8 @@ class BackwardMath {
       hw::stamp(hw::Stage::kStore);
       const auto& oldest = unfinished_steps_;
       if (BackwardStep::closes(flags)) close_query_gradients(step_at(oldest.stage()), piece);
-      if (item_ended) store_key_gradients(step_at((B::kLateShares ? oldest.ahead() : oldest).stage()));
+      if (item_ended)
+        store_key_gradients(step_at((B::kLateShares ? oldest.ahead() : oldest).stage()));
       // Loading them again frees their registers for those stores.
       if (kScoring) fetch_lses();
     }
@@ -334,8 +336,8 @@ class BackwardMath {
       const hw::SharedAddress slab = lane_slab();
       TS_UNROLL
       for (int i = 0; i < Piece::kSize; i += 4) {
-        hw::store_shared(slab + i * kElementPitch,
-                         Quad{d_queries_[i], d_queries_[i + 1], d_queries_[i + 2], d_queries_[i + 3]});
+        hw::store_shared(slab + i * kElementPitch, Quad{d_queries_[i], d_queries_[i + 1],
+                                                        d_queries_[i + 2], d_queries_[i + 3]});
       }
     }
     pieces_.publish_as_warp();
@@ -409,7 +411,7 @@ class BackwardMath {
   Scores scores_;                                // [keys, rows]
   Fragments<Element, B::kRows> weights_;         // [keys, rows]
   Fragments<Element, B::kRows> d_scores_;        // [keys, rows]
-  Piece d_queries_;  // [rows, head dim]
+  Piece d_queries_;                              // [rows, head dim]
   hw::Accumulator<B::kKeyChannels> d_keys_;      // [keys, head dim]
   hw::Accumulator<B::kValueChannels> d_values_;  // [keys, value dim]
 };

@@ -25,7 +25,12 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
   for (bool opening = true;; opening = false) {
     const int ticket = claim_ticket(params.workspace.tickets());
     if (ticket >= params.items) break;
-    if (B::kLateShares && opening) queue.push({.flags = {BackwardStep::kNoShare}}, hw::lane_index() == 0);
+    if (B::kLateShares && opening) {
+      // Each step makes the share of the one before, so the first needs an empty one before it.
+      // Survives "skip wait": a ring's first stage is free from the start.
+      // Survives "skip sync_warp": the lane that writes this step also arrives.
+      queue.push({.flags = {BackwardStep::kNoShare}}, hw::lane_index() == 0);
+    }
     const KeyItem item = key_item_of(params, together, ticket);
     const auto keys_at = corner(item.batch, item.key_tile * B::kKeys, item.kv_head);
     if (hw::elect_one()) {

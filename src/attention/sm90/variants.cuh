@@ -13,15 +13,24 @@
 namespace tilesieve::attn::sm90 {
 
 inline constexpr std::array kForwardShapes{
-    ForwardShape{.head_dim = 64, .value_dim = 64, .keys = 128, .query_stages = 1, .key_stages = 3, .queries_in_registers = true},
+    ForwardShape{.head_dim = 64,
+                 .value_dim = 64,
+                 .keys = 128,
+                 .query_stages = 1,
+                 .key_stages = 3,
+                 .queries_in_registers = true},
     ForwardShape{.head_dim = 128,
                  .value_dim = 128,
                  .keys = 128,
                  .query_stages = 1,
                  .queries_in_registers = true,
                  .early_keys = 128},
-    ForwardShape{.head_dim = 192, .value_dim = 128, .keys = 96, .query_stages = 1,
-                 .support_registers = 40, .queries_in_registers = true},
+    ForwardShape{.head_dim = 192,
+                 .value_dim = 128,
+                 .keys = 96,
+                 .query_stages = 1,
+                 .support_registers = 40,
+                 .queries_in_registers = true},
     ForwardShape{.head_dim = 256,
                  .value_dim = 256,
                  .keys = 64,
@@ -31,7 +40,14 @@ inline constexpr std::array kForwardShapes{
 };
 
 // At this head dim the softmax outlasts the products, so a third warpgroup pays.
-inline constexpr ForwardShape kTallShape{.head_dim = 64, .value_dim = 64, .keys = 96, .math_groups = 3, .query_stages = 1, .key_stages = 3, .support_registers = 32, .queries_in_registers = true};
+inline constexpr ForwardShape kTallShape{.head_dim = 64,
+                                         .value_dim = 64,
+                                         .keys = 96,
+                                         .math_groups = 3,
+                                         .query_stages = 1,
+                                         .key_stages = 3,
+                                         .support_registers = 32,
+                                         .queries_in_registers = true};
 
 // Calls visit.template operator()<shape>() for the shape that serves a call in its own precision.
 template <class Visit>
@@ -63,8 +79,7 @@ inline constexpr std::array kEightBitShapes{
 inline constexpr std::array kBackwardShapes{
     BackwardShape{
         .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3},
-    BackwardShape{
-        .head_dim = 128, .value_dim = 128, .rows = 64, .support_registers = 24},
+    BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64, .support_registers = 24},
     BackwardShape{
         .head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .support_registers = 24},
     BackwardShape{.head_dim = 256,

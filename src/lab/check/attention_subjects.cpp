@@ -202,7 +202,8 @@ Subject attention_subject(const char* kernel, void (Call::*pass)(), const Varian
                                variant.value_dim),
                   .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
-    const bool has_mask = workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
+    const bool has_mask =
+        workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
     if (variant.tall_tiles && (has_mask || workload.decoding)) continue;
     subject.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                                (Call(tensors, variant, workload).*pass)();
@@ -235,7 +236,9 @@ const RegisterSubjects kAttention([] {
       all.push_back(attention_subject("sm80_forward", &Call::forward, sm80));
       all.push_back(attention_subject("sm80_backward", &Call::backward, sm80));
     }
-    all.push_back(attention_subject("tall_forward", &Call::forward, {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
+    all.push_back(
+        attention_subject("tall_forward", &Call::forward,
+                          {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
   }
   for (const auto& [kernel, precision] :
        {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
