@@ -108,6 +108,7 @@ class Evaluation {
       d_k.resize(key_count * case_.k.shape[3]);
       d_v.resize(key_count * case_.v.shape[3]);
       d_sinks.resize(sampled_heads_);
+      squared_sink_terms.resize(sampled_heads_);
     }
     for (Index batch = 0; batch < batches; ++batch) {
       for (Index kv_head = 0; kv_head < std::ssize(sample.kv_heads); ++kv_head) {
@@ -117,7 +118,7 @@ class Evaluation {
   }
 
   Sums<Real> out, d_q, d_k, d_v, d_sinks;
-  std::vector<double> lse;
+  std::vector<double> lse, squared_sink_terms;
 
  private:
   struct Row {
@@ -179,7 +180,9 @@ class Evaluation {
     if (sink() == -kInfinity) return;
     for (const Row& row : rows) {
       const Real p = probability(row, sink());
-      d_sinks.values[head_position] += round_(p * (row.d_lse - row.mean_d_p));
+      const Real term = round_(p * (row.d_lse - row.mean_d_p));
+      d_sinks.values[head_position] += term;
+      squared_sink_terms[head_position] += term * term;
       d_sinks.sizes[head_position] += p * (std::abs(row.d_lse) + std::abs(row.mean_d_p));
     }
   }
@@ -304,8 +307,9 @@ double one_rounding(DType dtype, double size) {
   return size * (dtype == DType::kBFloat16 ? 0x1p-8 : 0x1p-24);
 }
 
-Expected with_tolerance(Sums<double>& exact, const Sums<float>& plain, DType dtype) {
-  double plain_error = 0;
+Expected with_tolerance(Sums<double>& exact, const Sums<float>& plain, DType dtype,
+                        double least_plain_error = 0) {
+  double plain_error = least_plain_error;
   double largest = 0;
   double terms = 0;
   for (std::size_t i = 0; i < exact.values.size(); ++i) {
@@ -360,7 +364,11 @@ Expectation expect(const AttentionCase& attention, const Sample& sample) {
   expectation["d_v"] = with_tolerance(exact.d_v, plain.d_v, dtype);
   if (attention.sinks && std::ssize(sample.batches) == attention.q.shape[0] &&
       std::ssize(sample.rows) == attention.q.shape[1]) {
-    expectation["d_sinks"] = with_tolerance(exact.d_sinks, plain.d_sinks, dtype);
+    // A head has one sum, whose plain error may be small by luck. This is its usual size.
+    double squares = 0;
+    for (const double of_head : exact.squared_sink_terms) squares = std::max(squares, of_head);
+    const double usual = one_rounding(dtype, std::sqrt(squares));
+    expectation["d_sinks"] = with_tolerance(exact.d_sinks, plain.d_sinks, dtype, usual);
   }
   return expectation;
 }

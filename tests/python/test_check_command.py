@@ -84,7 +84,8 @@ def test_a_name_picks_variants(capsys):
     _, named = run(capsys, "check", "*/fp16/64x64", "--list")
     assert set(distinct) < set(every)
     assert all(name.startswith("forward/") for name in every)
-    kinds = "forward", "backward", "int8", "int8_fp8", "sm80_forward", "sm80_backward"
+    kinds = "forward", "backward", "int8", "int8_fp8"
+    kinds += "tall_forward", "sm80_forward", "sm80_backward"
     assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds}
 
 

@@ -64,7 +64,8 @@ def test_a_saved_trace_is_exported(tmp_path):
     assert copy.read_text() == (tmp_path / "trace.json").read_text()
     events = json.loads(perfetto.read_text())["traceEvents"]
     assert sum(event["dur"] for event in events if event["name"] == "QK") == pytest.approx(16)
-    assert "<b>&$x^$" in "".join(ElementTree.parse(picture).getroot().itertext())
+    assert ElementTree.parse(picture).find(".//{*}b") is None
+    assert "&lt;b&gt;&amp;$x^$" in picture.read_text()
 
 
 @pytest.mark.parametrize(

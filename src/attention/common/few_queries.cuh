@@ -85,7 +85,7 @@ inline std::size_t forward_workspace_bytes(const Extents& size, mask::TileShape 
 }
 
 // A warp merges one row of one head, eight channels to a lane.
-template <class Element>
+template <class Element, bool kStartsEarly>
 struct MergeKernel {
   struct Params {
     ForwardProblem problem;
@@ -120,7 +120,7 @@ struct MergeKernel {
       return hw::load_global(lses + split * params.partial.lse.batch_stride);
     };
 
-    hw::wait_for_previous_kernel();
+    if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
     const float sink =
         problem.sinks == nullptr ? -kInfinity : hw::load_global(problem.sinks + head);
     float largest = hw::max(sink, kNoShift);

@@ -84,19 +84,21 @@ class TileBits {
     TS_UNROLL
     for (int quad = 0; quad < 8; ++quad) {
       const int lane = quad * 4 + maker % kMakersPerPatch;
-      hw::store_shared(held_by(patch / kPatchesAcross, lane) + patch % kPatchesAcross * 4,
-                       words[quad], site);
+      hw::store_shared(word_of(patch, lane), words[quad], site);
     }
   }
 
   // For the math warp that holds rows 16 * warp and on.
   [[nodiscard]] TS_DEVICE Held load(int warp, hw::Site site = {}) const {
+    const hw::SharedAddress at = word_of(warp / 2 * kPatchesAcross, hw::lane_index());
     Held held{};
-    const hw::SharedAddress at = held_by(warp / 2, hw::lane_index());
-    if constexpr (kPatchesAcross == 4) return hw::load_shared<Held>(at, site);
-    TS_UNROLL
-    for (int across = 0; across < kPatchesAcross; ++across) {
-      held[across] = hw::load_shared<std::uint32_t>(at + 4 * across, site);
+    if constexpr (kInterleaved) {
+      held = hw::load_shared<Held>(at, site);
+    } else {
+      TS_UNROLL
+      for (int across = 0; across < kPatchesAcross; ++across) {
+        held[across] = hw::load_shared<std::uint32_t>(at + 4 * kPatchWords * across, site);
+      }
     }
     return held;
   }
@@ -149,12 +151,18 @@ class TileBits {
     }
   }
 
-  // Quads trade places in odd rows of patches, so that a warp of makers stores to all banks.
-  [[nodiscard]] TS_DEVICE hw::SharedAddress held_by(int down, int lane) const {
-    return hw::address_of(held_[down][lane ^ down % 2 * 4]);
+  // Four patches across are interleaved, for one wide load. So that a warp of makers stores to all
+  // banks, quads then trade places in odd rows of patches; otherwise each patch is padded.
+  static constexpr bool kInterleaved = kPatchesAcross == 4;
+  static constexpr int kPatchWords = hw::kWarpSize + (kInterleaved ? 0 : kMakersPerPatch);
+
+  [[nodiscard]] TS_DEVICE hw::SharedAddress word_of(int patch, int lane) const {
+    if constexpr (!kInterleaved) return hw::address_of(words_[patch * kPatchWords + lane]);
+    const int down = patch / 4;
+    return hw::address_of(words_[(down * hw::kWarpSize + (lane ^ down % 2 * 4)) * 4 + patch % 4]);
   }
 
-  hw::Shared<Held> held_[kPatchesDown][hw::kWarpSize];
+  alignas(Held) hw::Shared<std::uint32_t> words_[kPatches * kPatchWords];
 };
 
 // The same for a transposed tile, where a thread holds only two keys and makes its own bits.

@@ -306,7 +306,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
                              .division = work.division,
                              .items = work.items,
                              .closing_heads = work.closing_heads};
-  using Merge = MergeKernel<Element>;
+  using Merge = MergeKernel<Element, false>;
   const int merged_rows = merges ? checked_item_count(Merge::rows(problem.size)) : 0;
   hw::launch<ForwardKernel<Element, kShape>>(work.items, params, stream);
   if (merges) {

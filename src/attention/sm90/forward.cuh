@@ -70,7 +70,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .tickets = static_cast<int*>(workspace),
       .quantised = quantised,
   };
-  using Merge = MergeKernel<typename F::Element>;
+  using Merge = MergeKernel<typename F::Element, true>;
   const int merged_rows = merges ? checked_item_count(Merge::rows(size)) : 0;
   const int blocks = std::min(params.items, hw::multiprocessor_count());
   if (blocks < params.items) hw::zero_async(workspace, sizeof(int), stream);
