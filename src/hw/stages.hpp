@@ -41,7 +41,7 @@ inline constexpr bool kTraced = true;
 inline constexpr bool kTraced = false;
 #endif
 
-// A stamp costs a math warp about 25 cycles, so the backward kernel has its finer ones on request.
+// A stamp costs a math warp about 25 cycles, so attention has its finer ones on request.
 #ifdef TILESIEVE_TRACE_DETAIL
 inline constexpr bool kTracesDetail = true;
 #else

@@ -32,6 +32,7 @@ class ForwardMath {
     ForwardStep step = steps.next();
     await_queries(step);
     keys_.wait_filled();
+    hw::stamp(hw::Stage::kQk);
     start_scores(step);
     fetch_bits(step.flags);
     hw::wgmma_wait<0>();
@@ -41,8 +42,9 @@ class ForwardMath {
     for (ForwardStep next = steps.next(); !next.flags.stop();) {
       await_queries(next);
       keys_.wait_filled_with(values_);
-      hw::stamp(hw::Stage::kWaitForTurn);
+      hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
       turns.take();
+      if (hw::kTracesDetail) hw::stamp(hw::Stage::kQk);
       start_scores(next);
       start_output(step.flags);
       turns.pass();
@@ -53,9 +55,9 @@ class ForwardMath {
       const bool shifted = begin_weights(next.flags);
       // Its branch ends the basic block, or ptxas would move the wait above the exponentials.
       const ForwardStep after = steps.next();
-      hw::stamp(hw::Stage::kPv);
+      if (kStampsPv) hw::stamp(hw::Stage::kPv);
       hw::wgmma_wait<0>();
-      hw::stamp(hw::Stage::kSoftmax);
+      if (kStampsPv) hw::stamp(hw::Stage::kSoftmax);
       release_values();
       finish_weights();
       if (step.flags.last()) {
@@ -80,6 +82,8 @@ class ForwardMath {
 
  private:
   using Element = typename F::Element;
+  // Where all exponentials come before the wait for PV, that wait is as short as its stamps.
+  static constexpr bool kStampsPv = hw::kTracesDetail || F::kEarlyKeys < F::kKeys;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
@@ -97,7 +101,6 @@ class ForwardMath {
 
   // scores = Q K^T
   TS_DEVICE void start_scores(const ForwardStep& step) {
-    hw::stamp(hw::Stage::kQk);
     const auto& keys = shared_.keys[keys_.stage()];
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys, step.key_tile);
