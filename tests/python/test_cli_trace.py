@@ -2,6 +2,7 @@
 
 import json
 from itertools import accumulate, pairwise
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -128,6 +129,14 @@ def test_the_schedule_takes_a_traces_costs(capsys, trace):
     assert result["per_tile"] == pytest.approx(result["measured_per_tile"], rel=0.03)
     faster = as_json(capsys, "schedule", "--trace", trace, "--softmax", "800")
     assert faster["per_tile"] == pytest.approx(result["per_tile"] - 500, rel=0.03)
+
+
+def test_a_trace_from_an_h200_opens_and_is_predicted(capsys):
+    stored = str(Path(__file__).parent / "data" / "forward_trace_v1.json")
+    result = as_json(capsys, "trace", "--load", stored)
+    assert (result["steps"], result["limit"]["stage"]) == (247, "softmax")
+    predicted = as_json(capsys, "schedule", "--trace", stored)["per_tile"]
+    assert predicted == pytest.approx(result["cycles_a_step"], rel=0.15)
 
 
 def test_the_schedule_needs_costs(capsys):
