@@ -97,8 +97,18 @@ def backward(
     return gradients
 
 
-def forward_tile(inputs: Inputs, out: Any, options: Options) -> tuple[int, int]:
-    """The rows and keys of the tiles that the forward pass would use."""
+def forward_near(
+    wanted: tuple[int, int], inputs: Inputs, out: Any, lse: Any, options: Options
+) -> None:
+    """`forward_into` on the compiled tile nearest to those rows and keys; 0 leaves one open."""
     q, k, v, sinks = inputs
-    rows, keys = library().attention_forward_tile(q, k, v, out, sinks, *options)
+    library().attention_forward_near(*wanted, q, k, v, out, lse, sinks, *options)
+
+
+def forward_tile(
+    wanted: tuple[int, int], inputs: Inputs, out: Any, options: Options
+) -> tuple[int, int]:
+    """The rows and keys of the tiles that `forward_near` would use."""
+    q, k, v, sinks = inputs
+    rows, keys = library().attention_forward_tile(*wanted, q, k, v, out, sinks, *options)
     return rows, keys

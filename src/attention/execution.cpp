@@ -1,6 +1,7 @@
 #include "attention/execution.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/device.hpp"
 #include "core/dtype.hpp"
@@ -10,6 +11,25 @@
 #include "tilesieve/runtime.hpp"
 
 namespace tilesieve::attn {
+namespace {
+
+double distance(mask::TileShape tile, mask::TileShape wanted) {
+  const auto apart = [](double side, double wish) {
+    return wish == 0 ? 0 : std::abs(std::log(side / wish));
+  };
+  return apart(tile.rows, wanted.rows) + apart(tile.keys, wanted.keys);
+}
+
+void choose_nearest_tile(const Engine& engine, mask::TileShape wanted, ForwardProblem& problem) {
+  ForwardProblem other = problem;
+  other.suits_tall_tiles = !problem.suits_tall_tiles;
+  if (distance(engine.forward_tile(other), wanted) <
+      distance(engine.forward_tile(problem), wanted)) {
+    problem = other;
+  }
+}
+
+}  // namespace
 
 Execution::Execution(const Call& call, void* workspace)
     : call_(call),
@@ -27,6 +47,7 @@ Execution::Execution(const Call& call, void* workspace)
   }
   lay_out_forward_tensors();
   if (call.gradients == nullptr) {
+    if (call.wanted_tile.rows > 0) choose_nearest_tile(engine, call.wanted_tile, problem_.forward);
     outline_.tile = engine.forward_tile(problem_.forward);
     engine_workspace_ = staging_.reserve(engine.forward_workspace(problem_.forward));
   } else {

@@ -56,6 +56,11 @@ AttentionTensors tensors_of(Tensor q, Tensor k, Tensor v, Tensor out, const Opti
           view_of(lse, "lse")};
 }
 
+attn::Call wanting(mask::TileShape tile, attn::Call call) {
+  call.wanted_tile = tile;
+  return call;
+}
+
 // Spells out settings_of's parameters once for all the exports.
 template <auto kSettingsOf>
 struct Exports;
@@ -76,9 +81,17 @@ struct Exports<kSettingsOf> {
     run(kSettingsOf(rest...).check(tensors_of(q, k, v, out, lse), &gradients));
   }
 
-  static ffi::Array<int> forward_tile(Tensor q, Tensor k, Tensor v, Tensor out, Rest... rest) {
-    const mask::TileShape tile =
-        attn::Execution(kSettingsOf(rest...).check(tensors_of(q, k, v, out, {})), nullptr).tile();
+  // These two take the compiled tile that is nearest to `rows` by `keys`.
+  static void forward_near(int rows, int keys, Tensor q, Tensor k, Tensor v, Tensor out,
+                           const OptionalTensor& lse, Rest... rest) {
+    run(wanting({rows, keys}, kSettingsOf(rest...).check(tensors_of(q, k, v, out, lse))));
+  }
+
+  static ffi::Array<int> forward_tile(int rows, int keys, Tensor q, Tensor k, Tensor v, Tensor out,
+                                      Rest... rest) {
+    const auto settings = kSettingsOf(rest...);
+    const attn::Call call = wanting({rows, keys}, settings.check(tensors_of(q, k, v, out, {})));
+    const mask::TileShape tile = attn::Execution(call, nullptr).tile();
     return {tile.rows, tile.keys};
   }
 };
@@ -94,6 +107,7 @@ void check_inputs(Tensor q, Tensor k, Tensor v, bool packed) {
 TILESIEVE_EXPORT(attention_check_inputs, check_inputs)
 TILESIEVE_EXPORT(attention_forward, Exports<settings_of>::forward)
 TILESIEVE_EXPORT(attention_backward, Exports<settings_of>::backward)
+TILESIEVE_EXPORT(attention_forward_near, Exports<settings_of>::forward_near)
 TILESIEVE_EXPORT(attention_forward_tile, Exports<settings_of>::forward_tile)
 
 }  // namespace tilesieve::bindings

@@ -102,6 +102,22 @@ def test_cases_and_their_names(capsys):
     assert [case["name"] for case in picked] == names
 
 
+@pytest.mark.parametrize(
+    ("case", "tile"),
+    [
+        ("64,200,100", [128, 128]),
+        ("64,200,100,256", [192, 96]),
+        ("64,20,1500,160,64", [192, 96]),
+        ("64,1536,20", [192, 96]),
+        ("64,1536,20,128,512", [128, 128]),
+        ("128,200,100,256", [128, 128]),
+    ],
+)
+def test_the_nearest_compiled_tile_runs(capsys, case, tile):
+    (outcome,) = run(capsys, "--backend", "sim", "--cases", case)
+    assert outcome["tile"] == tile
+
+
 def test_a_saved_case_loads_again(capsys):
     (saved,) = run(capsys, *SMALL, "--mask", "document", "--sinks", "--backward", "--save", "cases")
     (loaded,) = run(capsys, "--load", "cases", "--backward")

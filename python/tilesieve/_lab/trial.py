@@ -21,6 +21,7 @@ from tilesieve._lab.workloads.masks import Pattern
 
 Arrays = dict[str, reference.Array]
 
+_LONGEST_TILE_SIDE = 1 << 24
 _MOST_PAIRS_CHECKED_WHOLE = 1 << 21
 _SECONDS_OF_TIMING = 0.2
 
@@ -70,8 +71,16 @@ def _nans(shape: tuple[int, ...], dtype: np.dtype[Any], device: str) -> Array:
 
 
 class Trial:
-    def __init__(self, call: reference.Case, backend: str, precision: str = "native") -> None:
+    def __init__(
+        self,
+        call: reference.Case,
+        backend: str,
+        precision: str = "native",
+        wanted_tile: tuple[int, ...] = (),
+    ) -> None:
         self._call, self._backend = call, backend
+        rows, keys, *_ = (min(side, _LONGEST_TILE_SIDE) for side in (*wanted_tile, 0, 0))
+        self._wanted_tile = rows, keys
         self._device = device = machine.device_of(backend)
         q, k, v, sinks, self._d_out, indices = (
             None if tensor is None else to_device(tensor, device)
@@ -88,10 +97,11 @@ class Trial:
     def tile(self) -> tuple[int, int]:
         """The rows and keys of the forward kernel that serves this call."""
         out, _ = _ops.empty_results(self._inputs, self._options, with_lse=False)
-        return _ops.forward_tile(self._inputs, out, self._options)
+        return _ops.forward_tile(self._wanted_tile, self._inputs, out, self._options)
 
     def _forward(self) -> None:
-        _ops.forward_into(self._inputs, self._results["out"], self._results["lse"], self._options)
+        out, lse = self._results["out"], self._results["lse"]
+        _ops.forward_near(self._wanted_tile, self._inputs, out, lse, self._options)
 
     def _backward(self, d_out: Array | None) -> None:
         out, lse = self._results["out"], self._results["lse"]

@@ -208,7 +208,7 @@ def _against_files(job: Job, results: trial.Arrays, call: reference.Case) -> lis
 
 def _run(job: Job, backend: str, precision: str, save: Path | None) -> Outcome:
     call = job.make()
-    attempt = trial.Trial(call, backend, precision)
+    attempt = trial.Trial(call, backend, precision, job.wanted_tile)
     checks = attempt.check()
     if job.expected and precision != "native":
         note(f"{precision} is checked against float64, not against {job.name}'s saved results")
