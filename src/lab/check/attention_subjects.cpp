@@ -204,7 +204,7 @@ Subject attention_subject(const char* kernel, void (Call::*pass)(), const Varian
   for (const Workload& workload : kWorkloads) {
     const bool has_mask =
         workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
-    if (variant.tall_tiles && (has_mask || workload.decoding)) continue;
+    if (variant.tall_tiles && has_mask) continue;
     subject.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                                (Call(tensors, variant, workload).*pass)();
                              }});
