@@ -25,8 +25,8 @@ struct Call : Arguments {
   mask::Reach reach;  // `causal` and `window`
   std::optional<mask::rule::Sequences> packing;
   Backend backend = Backend::kCpu;
-  mask::TileShape wanted_tile{0,
-                              0};  // of the forward kernel, for experiments; 0 leaves a side open
+  // Of the forward kernel, for experiments. 0 leaves a side open.
+  mask::TileShape wanted_tile{0, 0};
 };
 
 // Checks q, k and v alone, so that results can be allocated for them. `packed`: no batch axis.

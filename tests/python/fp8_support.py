@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from oracle import device_of
 from tilesieve.fp8._products import Call
 from tilesieve.fp8._quantize import scale_shape
 
@@ -18,14 +19,10 @@ ACTIVATIONS = {
 }
 
 
-def device_for(backend):
-    return "cuda" if backend in ("sm90", "sm80") else "cpu"
-
-
 def amid_nans(values, backend):
     """`values` at its exact size, with NaN on either side."""
     size = values.numel() * values.element_size()
-    memory = torch.full((size + 512,), 255, dtype=torch.uint8, device=device_for(backend))
+    memory = torch.full((size + 512,), 255, dtype=torch.uint8, device=device_of(backend))
     return memory[256 : 256 + size].view(values.dtype).view(values.shape).copy_(values)
 
 

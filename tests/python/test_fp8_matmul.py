@@ -15,10 +15,10 @@ from fp8_support import (
     amid_nans,
     assert_near,
     bits,
-    device_for,
     operand,
     product,
 )
+from oracle import device_of
 from tilesieve._arrays import Array
 from tilesieve.fp8._products import Call
 
@@ -72,7 +72,7 @@ def test_bias_and_activation(backend, activation, bias_dtype):
 def test_activations_over_their_whole_range(backend, activation):
     far = torch.tensor([-3e38, -1e10, -100, 100, 1e10, 1e38, float("nan")])
     x = torch.cat([torch.linspace(-12, 12, 249), far])
-    zeros = torch.zeros(len(x), 16, dtype=E4M3, device=device_for(backend))
+    zeros = torch.zeros(len(x), 16, dtype=E4M3, device=device_of(backend))
     y = ts.fp8.matmul(
         zeros[:1],
         zeros,

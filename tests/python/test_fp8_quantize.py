@@ -11,10 +11,10 @@ from fp8_support import (
     assert_near,
     bits,
     dequantized,
-    device_for,
     operand,
     product,
 )
+from oracle import device_of
 
 SCALINGS = ["tensor", "row", "group", "block"]
 
@@ -67,7 +67,7 @@ def test_many_regions(fast_backend, scaling):
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_strides(backend, scaling):
-    x = torch.randn(3, 2, 8, 272).bfloat16().to(device_for(backend))
+    x = torch.randn(3, 2, 8, 272).bfloat16().to(device_of(backend))
     for view in (x[0, 0].T, x[..., 1:], x[..., :136], x.permute(2, 1, 0, 3)[::2]):
         check(view, scaling, backend)
 
@@ -77,7 +77,7 @@ def test_zeros_get_a_scale_of_one(backend, scaling):
     x = torch.randn(130, 136)
     x[:128] = 0
     for case in (x, torch.zeros(4, 8)):
-        check(case.to(device_for(backend)), scaling, backend)
+        check(case.to(device_of(backend)), scaling, backend)
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
@@ -85,7 +85,7 @@ def test_zeros_get_a_scale_of_one(backend, scaling):
 def test_every_bf16_number_with_a_given_scale(backend, dtype, scale):
     x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(64, 1024)
     values, used = ts.fp8.quantize(
-        x.to(device_for(backend)), dtype=dtype, scale=scale, backend=backend
+        x.to(device_of(backend)), dtype=dtype, scale=scale, backend=backend
     )
     assert used.item() == pytest.approx(scale)
     assert torch.equal(values.float().isnan().cpu(), x.isnan())
@@ -95,7 +95,7 @@ def test_every_bf16_number_with_a_given_scale(backend, dtype, scale):
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_given_scales_are_used_and_returned(backend, scaling):
-    x = torch.randn(130, 136).to(device_for(backend))
+    x = torch.randn(130, 136).to(device_of(backend))
     _, scale = operand(x.shape, scaling, backend)
     values, returned = ts.fp8.quantize(x, scaling, scale=scale, backend=backend)
     assert returned is scale
@@ -104,7 +104,7 @@ def test_given_scales_are_used_and_returned(backend, scaling):
 
 def test_extremes_do_not_spoil_a_scale(backend):
     x = torch.tensor([[torch.inf, 448, -7], [torch.nan, 224, 1], [1e-44, 0, 0], [3e38, 1, -3e38]])
-    values, scale = ts.fp8.quantize(x.to(device_for(backend)), backend=backend)
+    values, scale = ts.fp8.quantize(x.to(device_of(backend)), backend=backend)
     assert scale.flatten().tolist() == pytest.approx([1, 0.5, 2**-126, 3e38 / 448], rel=1e-7, abs=0)
     expected = torch.tensor([[448, 448, -7], [torch.nan, 448, 2], [0, 0, 0], [448, 0, -448]])
     torch.testing.assert_close(values.float().cpu(), expected, equal_nan=True)
@@ -113,7 +113,7 @@ def test_extremes_do_not_spoil_a_scale(backend):
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (0, 3, 8)], ids=str)
 def test_empty(backend, scaling, shape):
-    x = torch.empty(shape, device=device_for(backend))
+    x = torch.empty(shape, device=device_of(backend))
     values, scale = ts.fp8.quantize(x, scaling, backend=backend)
     assert values.shape == shape
     assert (scale == 1).all()
@@ -138,7 +138,7 @@ def test_bad_arguments_are_named(change, error, message):
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block"])
 @pytest.mark.parametrize("shape", [(272,), (2, 5, 272)], ids=str)
 def test_linear_follows_the_float_layer(fast_backend, scaling, shape):
-    linear = torch.nn.Linear(272, 136).to(device_for(fast_backend), torch.bfloat16)
+    linear = torch.nn.Linear(272, 136).to(device_of(fast_backend), torch.bfloat16)
     x = torch.randn(shape).to(linear.weight)
     y = ts.fp8.Linear.from_float(linear, scaling=scaling)(x)
     assert y.dtype == torch.bfloat16
@@ -174,11 +174,11 @@ def test_linear_refuses_a_backward_pass_and_bad_scales():
 
 
 def test_torch_compile_keeps_one_graph(fast_backend):
-    layer = ts.fp8.Linear.from_float(torch.nn.Linear(256, 16).to(device_for(fast_backend)))
+    layer = ts.fp8.Linear.from_float(torch.nn.Linear(256, 16).to(device_of(fast_backend)))
 
     def block(x):
         xq, scale = ts.fp8.quantize(x, scale=0.01)
         return layer(x) + ts.fp8.gated_matmul(xq, layer.weight, layer.weight, scale, 0.5, 0.25)
 
-    x = torch.randn(3, 256, device=device_for(fast_backend))
+    x = torch.randn(3, 256, device=device_of(fast_backend))
     assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))

@@ -13,11 +13,11 @@ from fp8_support import (
     E5M2,
     assert_near,
     bits,
-    device_for,
     explain,
     operand,
     product,
 )
+from oracle import device_of
 from tilesieve.fp8._tuning import bucket
 
 
@@ -84,9 +84,9 @@ def test_the_call_that_tunes_and_the_next_agree_and_leave_the_inputs(cache, fast
 def test_the_tuner_accepts_right_results_of_every_kind(fast_backend, options):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        result = ts.fp8.tune(20, 77, 300, device=device_for(fast_backend), **options)
+        result = ts.fp8.tune(20, 77, 300, device=device_of(fast_backend), **options)
     assert (result.m, result.was_cached) == (32, False)
-    assert ts.fp8.tune(32, 77, 300, device=device_for(fast_backend), **options).was_cached
+    assert ts.fp8.tune(32, 77, 300, device=device_of(fast_backend), **options).was_cached
 
 
 def test_the_bucket_serves_first_and_then_the_nearest_tuned_m(cache):

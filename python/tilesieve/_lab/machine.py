@@ -40,6 +40,11 @@ def is_on_gpu(backend: str) -> bool:
     return backend not in ("cpu", "sim")
 
 
+def refuse_to_time_simulator(backend: str) -> None:
+    if backend == "sim":
+        raise ValueError("the simulator's times say nothing about speed; use another --backend")
+
+
 def kernels_of(backend: str) -> str:
     """The back end whose source runs."""
     return (os.environ.get("TILESIEVE_SIM_KERNELS") or "sm90") if backend == "sim" else backend

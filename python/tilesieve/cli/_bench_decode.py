@@ -23,8 +23,7 @@ _FORMAT_VERSION = 1
 
 
 def run(choices: Choices, backend: str, rounds: int | None, output: Path, as_json: bool) -> None:
-    if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use another --backend")
+    machine.refuse_to_time_simulator(backend)
     platform = find_platform(backend)
     shapes = decode.shapes_of(platform.device, choices.lengths, choices.batch)
     for shape in shapes:

@@ -34,8 +34,7 @@ _TUNED_MODEL, _TUNED_MAX_M = "llama3-8b", 8192
 def run(
     suites: Sequence[str], backend: str, rounds: int | None, output: Path, as_json: bool
 ) -> None:
-    if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use another --backend")
+    machine.refuse_to_time_simulator(backend)
     device = "cuda" if machine.is_on_gpu(backend) else "cpu"
     name = torch.cuda.get_device_name() if device == "cuda" else machine.cpu_name()
     platform = {

@@ -93,8 +93,7 @@ def command(
         raise ValueError("--tp, --m and --max-m go with --model or --config")
     if not listed and (gated or activation):
         raise ValueError("--gated and --activation go with --shapes or --shape")
-    if backend == "sim":
-        raise ValueError("the simulator's times say nothing about speed; use another --backend")
+    machine.refuse_to_time_simulator(backend)
     device = parse_device("cuda" if machine.is_on_gpu(machine.require_backend(backend)) else "cpu")
     fp8_options.one_of(activation, "--activation", fp8_options.ACTIVATIONS)
     settings = {

@@ -65,15 +65,13 @@ def lanes_of(warps: Sequence[WarpStamps], stage_names: Sequence[str]) -> list[La
     return lanes
 
 
-def require_gpu() -> str:
-    """The device that will be traced."""
+def require_gpu() -> None:
     if BACKEND not in _native.backends():
         raise ValueError(
             "recording a trace needs a Hopper GPU, and this machine runs only "
             f"{', '.join(_native.backends())}. `--load FILE` analyses a saved trace."
         )
     _native.library_path("tilesieve_trace")
-    return machine.device_of(BACKEND)
 
 
 def _with_stamps(work: Callable[[], object], block: int, calls: int = 1) -> list[WarpStamps]:

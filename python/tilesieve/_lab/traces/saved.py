@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -63,7 +62,7 @@ def _counts(values: list[Any], limit: int, where: str) -> list[int]:
 
 def _seconds(content: dict[str, Any], key: str) -> float:
     value = content.get(key)
-    if not isinstance(value, int | float) or not 0 < value < math.inf or value > _MOST_CYCLES:
+    if not isinstance(value, int | float) or not 0 < value <= _MOST_CYCLES:
         raise ValueError(f"`{key}` must be a positive number")
     return float(value)
 
