@@ -99,9 +99,9 @@ class RingReader : public RingCursor<kDepth> {
     return this->stage();
   }
 
-  // The same for this ring and another.
-  TS_DEVICE void wait_filled_with(const RingReader& other, Site site = {}) {
-    wait_for_both(this->filled(), this->lap(), other.filled(), other.lap(), site);
+  // The same, once `sum` is known, which is not negative.
+  TS_DEVICE void wait_filled_after(float sum, Site site = {}) {
+    wait(this->filled(), this->lap() | zero_after(sum), site);
   }
 
   // A cursor at the stage after this one, to wait on before this one is released.

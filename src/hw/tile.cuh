@@ -74,11 +74,12 @@ class alignas(1024) Tile {
 // Fills `tile` from the box at `corner` and those to its right. `filled` must expect kBytes.
 template <class Element, int kRows, int kColumns, int kRank>
 TS_DEVICE void load_tile(Tile<Element, kRows, kColumns>& tile, const TensorMap& map,
-                         Coordinates<kRank> corner, Barrier& filled, Site site = {}) {
+                         Coordinates<kRank> corner, Barrier& filled,
+                         Eviction eviction = Eviction::kNormal, Site site = {}) {
   using Loaded = Tile<Element, kRows, kColumns>;
   TS_UNROLL
   for (int panel = 0; panel < Loaded::kPanels; ++panel) {
-    tma_load(tile.panel(panel), map, corner, filled, site);
+    tma_load(tile.panel(panel), map, corner, filled, eviction, site);
     corner[0] += Loaded::kPanelColumns;
   }
 }

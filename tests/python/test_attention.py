@@ -40,6 +40,23 @@ def test_many_rows_of_small_heads(backend, causal):
     check(backend, *inputs(backend, 1, 1600, kv_len, heads=1, dims=56), causal=causal)
 
 
+@pytest.mark.parametrize(("q_len", "group"), [(1, 4), (5, 4), (3, 32), (2, 3), (7, 1)])
+@pytest.mark.parametrize("kv_len", [100, 1100], ids=["whole", "split"])
+def test_few_queries(backend, q_len, group, kv_len):
+    check(backend, *inputs(backend, 2, q_len, kv_len, 2 * group, 2), causal=True)
+
+
+@pytest.mark.parametrize("last_reads_all", [False, True])
+def test_grouped_heads_on_documents_of_several_tiles(backend, last_reads_all):
+    """The backward pass then visits a key tile's rows in two parts."""
+    ends = torch.tensor([200, 750, 900], device=device_of(backend))
+    end = ends[torch.bucketize(torch.arange(900, device=ends.device), ends, right=True)]
+    back = end.clamp(min=750 if last_reads_all else 900)
+    mask = ts.Mask.from_row_indices(torch.stack([end, back], -1).int()[None, None], causal=True)
+    tensors = inputs(backend, 1, 900, heads=2, kv_heads=1, dims=128)
+    check(backend, *tensors, mask, lambda i, j: (j <= i) & ((i < end[j]) | (i >= back[j])))
+
+
 def test_fp32_on_the_cpu():
     mask, rule = mask_cases.prefix_lm(2, 200, "cpu")
     check("cpu", *inputs("cpu", 2, 200, dims=(48, 20), dtype=FP32), mask, rule, through_lse=True)

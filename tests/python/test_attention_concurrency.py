@@ -67,6 +67,36 @@ def test_one_result_on_any_number_of_multiprocessors(backend, masked, dims, monk
         assert_same_bits(first, both_passes(*tensors, mask, backend, causal=True))
 
 
+@pytest.mark.parametrize("backend", ["sim", pytest.param("sm90", marks=gpu)])
+def test_few_queries_on_fewer_multiprocessors_than_items(backend, monkeypatch):
+    tensors = inputs(backend, 3, 1, 600, heads=8, kv_heads=2)
+    first = ts.attention(*tensors, backend=backend)
+    monkeypatch.setenv("TILESIEVE_SMS", "4")
+    assert torch.equal(first, ts.attention(*tensors, backend=backend))
+
+
+@gpu
+@pytest.mark.parametrize("kv_len", [100, 4000], ids=["whole", "split"])
+def test_a_decoding_call_waits_for_the_one_that_makes_its_queries(kv_len):
+    """On Hopper it starts before that one has ended."""
+    q, k, v = inputs("sm90", 2, 1, kv_len, heads=8, kv_heads=2, dims=128)
+    v *= 30
+
+    def chain(between):
+        results = [q]
+        for _ in range(50):
+            results.append(ts.attention(results[-1], k, v))
+            between()
+        stacked = torch.stack(results)
+        for result in results[1:]:
+            result.fill_(torch.nan)  # the next chain gets this memory
+        return stacked
+
+    expected = chain(torch.cuda.synchronize)
+    stall(20)
+    assert torch.equal(chain(lambda: None), expected)
+
+
 def test_one_result_on_any_number_of_cpu_threads():
     mask, _ = mask_cases.documents(2, 300, "cpu")
     tensors = inputs("cpu", 2, 300, heads=4, kv_heads=2)

@@ -139,6 +139,10 @@ def test_operands_with_nothing_to_scale(backend, precision, flat):
     assert attend(backend, precision, q, k, v)[0][..., 3].any() == (flat != "a channel of v")
 
 
+def test_the_error_stays_within_its_limit_on_many_keys(fast_backend, precision):
+    check(fast_backend, precision, *inputs(fast_backend, 1, 256, 32768, heads=2, dims=128))
+
+
 def test_a_long_sum_of_ones(fast_backend, precision):
     q, k, v = inputs(fast_backend, 1, 3, 131072, heads=1)
     out, lse = attend(fast_backend, precision, q.zero_(), k, v.fill_(1))
@@ -205,9 +209,9 @@ def test_every_depth_of_the_pipeline(backend, precision, tiles):
 
 
 def test_a_shift_after_a_run_of_tiles_was_stored(backend, precision):
-    q, k, v = inputs(backend, 1, 64, 20 * TILE, heads=1)
+    q, k, v = inputs(backend, 1, 64, 36 * TILE, heads=1)
     q[..., 0] = 4
-    k[:, 8 * TILE + 5, :, 0], k[:, 13 * TILE, :, 0], k[:, 16 * TILE, :, 0] = 9, 12, 15
+    k[:, 16 * TILE + 5, :, 0], k[:, 21 * TILE, :, 0], k[:, 32 * TILE, :, 0] = 9, 12, 15
     check(backend, precision, q, k, v, slack=2)
 
 

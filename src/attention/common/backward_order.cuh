@@ -17,8 +17,9 @@ namespace tilesieve::attn {
 // waits for its turn; later, and the rows have left L2. Where each tile begins at earlier rows, as
 // in a causal mask, that comes of itself. Elsewhere, alternating between several heads gives the
 // distance; the shorter the items, the more heads it takes. This changes no sum.
+// `start_together` says that the tiles begin at the same rows, wherever their own rows begin.
 template <class Params>
-TS_DEVICE int heads_in_flight(const Params& params) {
+TS_DEVICE int heads_in_flight(const Params& params, bool start_together = false) {
   // With about 128 blocks at work, a round of 128 steps puts one step between a head's key tiles.
   constexpr int kLevelRound = 300;
   constexpr int kStaggeredRound = 64;
@@ -28,7 +29,8 @@ TS_DEVICE int heads_in_flight(const Params& params) {
                                     (2 * hw::lane_index() + 1) / (2 * hw::kWarpSize));
   const mask::Range rows = plan.bounds_of(0, tile).seen_by;
   const mask::Range before = plan.bounds_of(0, min_of(tile + 1, plan.key_tile_count() - 1)).seen_by;
-  const bool level = hw::count_bits(hw::ballot(before.begin <= rows.begin)) > hw::kWarpSize / 2;
+  const bool level =
+      hw::count_bits(hw::ballot(before.begin <= rows.begin)) > hw::kWarpSize / 2 || start_together;
 
   const int row_blocks =
       plan.has_mask() ? static_cast<int>(static_cast<float>(hw::load_constant(plan.live_tiles)) *

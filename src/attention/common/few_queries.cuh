@@ -102,6 +102,7 @@ struct MergeKernel {
   }
 
   static TS_DEVICE void run(const Params& params, SharedMemory& /*shared*/) {
+    if constexpr (kStartsEarly) hw::let_next_kernel_start();
     const ForwardProblem& problem = params.problem;
     const Extents& size = problem.size;
     const int splits = params.division.splits;

@@ -14,6 +14,7 @@ namespace tilesieve::attn {
 // How a call is cut into items, and where those put their results.
 struct ForwardWork {
   Division division;
+  bool merges;
   PartialResults partial;
   Operand out;
   Operand lse;  // with no data, if it is not wanted
@@ -21,7 +22,9 @@ struct ForwardWork {
   int items;
   int closing_heads;  // see item_of
 
-  static ForwardWork of(const ForwardProblem& problem, const mask::Plan& plan, void* workspace) {
+  // A kernel that `unpacks` can store a tile of packed heads straight into the result.
+  static ForwardWork of(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                        bool unpacks) {
     // Enough items for the short ones to even out the long ones.
     constexpr int kClosingItems = 1024;
     const Extents& size = problem.size;
@@ -30,12 +33,15 @@ struct ForwardWork {
                               : Division{};
     const auto partial =
         PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
-    const bool merges = division.needs_merge();
+    const bool is_whole = division.splits == 1 && problem.sinks == nullptr &&
+                          size.group_size() == 1 << division.pack_shift;
+    const bool merges = division.needs_merge() && !(unpacks && is_whole);
     const std::int64_t heads =
         std::int64_t{size.batch} * size.heads / division.heads_per_tile(size);
     const int items_per_head = plan.row_block_count() * division.splits;
     return {
         .division = division,
+        .merges = merges,
         .partial = partial,
         .out = merges ? partial.out : problem.out,
         .lse = merges ? partial.lse
@@ -45,6 +51,15 @@ struct ForwardWork {
         .closing_heads = static_cast<int>(
             std::min<std::int64_t>(heads, ceil_div(kClosingItems, items_per_head))),
     };
+  }
+
+  // Follows the forward kernel.
+  template <class Element, bool kStartsEarly>
+  void merge(const ForwardProblem& problem, Stream stream) const {
+    using Merge = MergeKernel<Element, kStartsEarly>;
+    if (!merges) return;
+    hw::launch<Merge>(ceil_div(checked_item_count(Merge::rows(problem.size)), Merge::kWarps),
+                      {problem, division, partial}, stream, {.starts_early = kStartsEarly});
   }
 };
 

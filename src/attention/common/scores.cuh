@@ -24,6 +24,7 @@ struct ScoreScale {
   float to_exponent;
   float to_tanh;
   bool capped;
+  float hidden = -kInfinity;  // a hidden score, where ptxas cannot fold it
 
   static ScoreScale of(const ForwardProblem& problem) {
     if (problem.softcap == 0) return {problem.scale * kLog2E, 0, false};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/common/scores.cuh"
+#include "core/float16.hpp"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn {
@@ -38,6 +39,19 @@ TS_DEVICE RowPair row_maxima(const hw::Accumulator<kColumns>& values) {
   return {of_row(0), of_row(2)};
 }
 
+// Each row's largest element as an integer, or zero if that is larger. Three integers take one
+// comparison, and floats above zero order as their bits do.
+template <int kColumns, class Number>
+TS_DEVICE hw::Array<int, 2> largest_bits(const hw::Accumulator<kColumns, Number>& values) {
+  hw::Array<int, 4> chains{};
+  TS_UNROLL
+  for (int i = 0; i < values.kSize; i += 2) {
+    int& chain = chains[i / 2 % 4];
+    chain = hw::max_of_three(chain, same_bits<int>(values[i]), same_bits<int>(values[i + 1]));
+  }
+  return {max_of(chains[0], chains[2]), max_of(chains[1], chains[3])};
+}
+
 // A score's weight is 2^(factor * score + offset). Factors are positive.
 struct Exponent {
   RowPair factor;
@@ -59,9 +73,19 @@ class RunningSoftmax {
     RowPair sum;  // of the weights
   };
 
+  [[nodiscard]] TS_DEVICE float sum_so_far() const { return sum_[0] + sum_[1]; }
+
   TS_DEVICE void reset() {
     shift_ = {kNoShift, kNoShift};
     sum_ = {0, 0};
+  }
+
+  // Whether `follow_maximum` would do nothing, given scores up to `bounds`.
+  [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
+                                            WeightRange range) const {
+    const bool first_fits = exponent_of(bounds[0], 0, exponent) <= range.highest;
+    const bool second_fits = exponent_of(bounds[1], 1, exponent) <= range.highest;
+    return !hw::warp_any(!(first_fits && second_fits));
   }
 
   // Comes before `weigh`. Returns whether the warp changed its shifts, in which case all that was
@@ -69,19 +93,17 @@ class RunningSoftmax {
   template <int kColumns>
   TS_DEVICE bool follow_maximum(const hw::Accumulator<kColumns>& scores, const Exponent& exponent,
                                 WeightRange range, RowPair& correction) {
-    const auto exponent_of = [&](float score, int row) {
-      return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
-    };
     const RowPair largest = row_maxima(scores);
-    const bool shifted = hw::warp_any(
-        hw::max(exponent_of(largest[0], 0), exponent_of(largest[1], 1)) > range.highest);
+    const bool shifted =
+        hw::warp_any(hw::max(exponent_of(largest[0], 0, exponent),
+                             exponent_of(largest[1], 1, exponent)) > range.highest);
     if (shifted) {
       TS_UNROLL
       for (int row = 0; row < 2; ++row) {
         // Each row decides for itself, so that its bits do not depend on its neighbours.
         const float top = quad_max(largest[row]);
         const float anew = hw::fma(top, exponent.factor[row], exponent.offset[row] - range.lifted);
-        const float shift = exponent_of(top, row) > range.highest ? anew : shift_[row];
+        const float shift = exponent_of(top, row, exponent) > range.highest ? anew : shift_[row];
         correction[row] = hw::exp2(shift_[row] - shift);
         sum_[row] *= correction[row];
         shift_[row] = shift;
@@ -90,15 +112,14 @@ class RunningSoftmax {
     return shifted;
   }
 
-  // Replaces the scores of the columns from kBegin to kEnd by their weights.
-  template <int kBegin, int kEnd, int kColumns>
-  TS_DEVICE void weigh(hw::Accumulator<kColumns>& scores, const Exponent& exponent) {
+  // Weighs the columns from kBegin to kEnd, given score(i) for each element.
+  template <int kBegin, int kEnd, int kColumns, class Score>
+  TS_DEVICE void weigh(hw::Accumulator<kColumns>& weights, Score score, const Exponent& exponent) {
     TS_UNROLL
     for (int i = kBegin / 2; i < kEnd / 2; ++i) {
       const int row = row_of_element(i);
-      scores[i] =
-          hw::exp2(hw::fma(scores[i], exponent.factor[row], exponent.offset[row] - shift_[row]));
-      sum_[row] += scores[i];
+      weights[i] = hw::exp2(exponent_of(score(i), row, exponent));
+      sum_[row] += weights[i];
     }
   }
 
@@ -119,6 +140,10 @@ class RunningSoftmax {
   }
 
  private:
+  [[nodiscard]] TS_DEVICE float exponent_of(float score, int row, const Exponent& exponent) const {
+    return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
+  }
+
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
   RowPair sum_{0, 0};                  // of this thread's columns
 };

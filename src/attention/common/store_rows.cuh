@@ -75,19 +75,22 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
   for (int first = 0; first < kColumns; first += kAtOnce) {
     const int panels = min_of(kAtOnce, kColumns - first) / kStagedColumns;
     TS_UNROLL
-    for (int panel = 0; panel < panels; ++panel) {
+    for (int panel = 0; panel < kAtOnce / kStagedColumns; ++panel) {
+      if (panel >= panels) continue;
       stage_panel<Element, kHow>(values, factors, first + panel * kStagedColumns, staging, lane,
                                  panel * kWarpRows);
     }
     hw::sync_warp();
     hw::Array<Chunk, Staging::kRows / 4> chunks;
     TS_UNROLL
-    for (int i = 0; i < 4 * panels; ++i) {
+    for (int i = 0; i < Staging::kRows / 4; ++i) {
+      if (i >= 4 * panels) continue;
       chunks[i] = hw::load_shared<Chunk>(staging.at(4 * i + lane_row, lane_column));
     }
     hw::sync_warp();
     TS_UNROLL
-    for (int i = 0; i < 4 * panels; ++i) {
+    for (int i = 0; i < Staging::kRows / 4; ++i) {
+      if (i >= 4 * panels) continue;
       const int row = i % 4 * 4;
       const int column = first + i / 4 * kStagedColumns;
       hw::store_global_if(row + lane_row < target.rows && column + lane_column < target.columns,

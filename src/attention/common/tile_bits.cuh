@@ -103,7 +103,9 @@ class TileBits {
     return held;
   }
 
-  static TS_DEVICE void hide(hw::Accumulator<kKeys>& scores, const Held& held, int warp) {
+  // Calls hide(i, is_hidden) for each element of the warp's scores. `is_hidden` is any bit, or 0.
+  template <class Hide>
+  static TS_DEVICE void for_each(const Held& held, int warp, Hide hide) {
     TS_UNROLL
     for (int across = 0; across < kPatchesAcross; ++across) {
       // Opaque, or the compiler would shift each bit's mask instead.
@@ -111,7 +113,7 @@ class TileBits {
       TS_UNROLL
       for (int bit = 0; bit < 16; ++bit) {
         const int i = 16 * across + bit % 8 / 2 * 4 + bit / 8 * 2 + bit % 2;
-        if ((half & 1U << bit) != 0) scores[i] = -kInfinity;
+        hide(i, half & 1U << bit);
       }
     }
   }

@@ -33,12 +33,12 @@ void for_each_seen(const cpu::Heads& heads, const mask::Plan& plan, const cpu::H
   }
 }
 
-void choose_scales(const cpu::Heads& heads, const mask::Plan& plan, const cpu::HeadView& tensor,
-                   int kv_head, ChannelScale* scales) {
+std::array<ChannelSummary, kMaxChannels> summarise(const cpu::Heads& heads, const mask::Plan& plan,
+                                                   const cpu::HeadView& tensor, int kv_head) {
   std::array<ChannelSummary, kMaxChannels> summaries;
   for_each_seen(heads, plan, tensor, kv_head,
                 [&](int /*key*/, int c, float element) { summaries[c].add(element); });
-  std::ranges::transform(summaries, scales, &ChannelSummary::scale);
+  return summaries;
 }
 
 }  // namespace
@@ -67,10 +67,12 @@ void CpuScales::measure(const cpu::Heads& heads, const mask::Plan& plan, int kv_
   const std::int64_t slot = slot_of(problem.size, heads.batch, kv_head);
   ChannelScale* const channels = channels_ + slot * kChannelsPerSlot;
   const cpu::HeadView keys = heads.like_keys(problem.k, kv_head);
-  choose_scales(heads, plan, keys, kv_head, channels);
+  std::ranges::transform(
+      summarise(heads, plan, keys, kv_head), channels,
+      [](const ChannelSummary& summary) { return ChannelScale{summary.mean(), 1}; });
   if (problem.precision == Precision::kInt8Fp8) {
-    choose_scales(heads, plan, heads.like_values(problem.v, kv_head), kv_head,
-                  channels + kMaxChannels);
+    std::ranges::transform(summarise(heads, plan, heads.like_values(problem.v, kv_head), kv_head),
+                           channels + kMaxChannels, &ChannelSummary::scale);
   }
 
   float* const tiles = key_scales_ + slot * tiles_;

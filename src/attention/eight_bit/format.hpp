@@ -19,8 +19,9 @@ inline constexpr int kTileKeys = 128;
 inline constexpr float kLargestInt8 = 127;
 inline constexpr float kLargestE4M3 = 448;
 
-// A row's largest weight is stored as 2^7, which leaves e4m3's range to the smaller ones.
-inline constexpr int kWeightLift = 7;
+// A row's largest weight is stored as 2^5. That leaves most of e4m3's range to the smaller ones,
+// and lets the maximum grow fourteenfold before the output must be rescaled.
+inline constexpr int kWeightLift = 5;
 
 // Means and scales belong to a slot: one KV head of one batch entry.
 TS_HOST_DEVICE std::int64_t slot_of(const Extents& size, int batch, int kv_head) {
@@ -32,7 +33,7 @@ TS_HOST_DEVICE float scale_for(float largest_magnitude, float largest_code) {
   return max_of(largest_magnitude, 0x1p-100F) * (1 / largest_code);
 }
 
-// A channel's element is `mean + scale * code`. K takes only its mean from here.
+// A channel's element is `mean + scale * code`.
 struct alignas(8) ChannelScale {
   float mean;
   float scale;
@@ -56,9 +57,17 @@ struct alignas(16) ChannelSummary {
 
   TS_HOST_DEVICE void add(float element) { add({element, element, element, 1}); }
 
+  [[nodiscard]] TS_HOST_DEVICE float mean() const {
+    return sum / static_cast<float>(max_of(count, 1));
+  }
+
+  // For V. A mean far below e4m3's steps stays in: taking it out would move few codes, so it would
+  // be counted twice when it comes back.
   [[nodiscard]] TS_HOST_DEVICE ChannelScale scale() const {
-    const float mean = sum / static_cast<float>(max_of(count, 1));
-    return {mean, scale_for(max_of(greatest - mean, mean - least), kLargestE4M3)};
+    constexpr float kLeastShareOfRange = 1.F / 64;
+    const bool matters = max_of(mean(), -mean()) >= kLeastShareOfRange * (greatest - least);
+    const float centre = matters ? mean() : 0;
+    return {centre, scale_for(max_of(greatest - centre, centre - least), kLargestE4M3)};
   }
 };
 

@@ -20,9 +20,9 @@ void launch_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, voi
                                                                  quantised);
 }
 
-// Beside a 16-bit PV, converting the scores already takes as long as that product.
-constexpr ForwardShape without_early_keys(ForwardShape shape) {
-  shape.early_keys = 0;
+// A 16-bit PV is long enough to hide the whole softmax.
+constexpr ForwardShape with_early_keys(ForwardShape shape) {
+  shape.early_keys = shape.keys;
   return shape;
 }
 
@@ -35,8 +35,8 @@ void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* 
       if (problem.precision == Precision::kInt8Fp8) {
         launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
       } else {
-        launch_eight_bit<Element, without_early_keys(kShape), NativeOutput>(problem, plan,
-                                                                            workspace, stream);
+        launch_eight_bit<Element, with_early_keys(kShape), NativeOutput>(problem, plan, workspace,
+                                                                         stream);
       }
     });
   });

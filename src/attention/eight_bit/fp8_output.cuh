@@ -108,8 +108,8 @@ class Fp8Output {
 
  private:
   static constexpr int kSteps = kShape.keys / hw::kWgmmaDepthBytes;
-  // At the end of a run of equal terms, each still adds its leading four bits or so.
-  static constexpr unsigned kRunTiles = 8;
+  // At the end of a run of equal terms, each still adds its leading three bits or so.
+  static constexpr unsigned kRunTiles = 16;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress total_at(int element) const {
     return hw::address_of(totals_[element / 4][hw::thread_index() - hw::kWarpgroupSize]);

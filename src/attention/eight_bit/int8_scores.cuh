@@ -79,13 +79,28 @@ class Int8Scores {
     hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
   }
 
+  TS_DEVICE void pin(Scores& /*scores*/) { hw::pin(sums_); }
+
   // The scales cost nothing: they ride on the multiply-add before the exponential.
-  TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) {
-    hw::pin(sums_);
+  [[nodiscard]] TS_DEVICE Exponent exponent(const ForwardParams& /*params*/) const {
+    return {{hw::max(row_scale_[0] * key_scale_, kLeastFactor),
+             hw::max(row_scale_[1] * key_scale_, kLeastFactor)},
+            offset_};
+  }
+
+  [[nodiscard]] TS_DEVICE float score(const Scores& /*scores*/, int i) const {
+    return static_cast<float>(sums_[i]);
+  }
+
+  [[nodiscard]] TS_DEVICE RowPair bounds(const Scores& /*scores*/) const {
+    const auto largest = largest_bits(sums_);
+    return {static_cast<float>(largest[0]), static_cast<float>(largest[1])};
+  }
+
+  TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) const {
     TS_UNROLL
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = static_cast<float>(sums_[i]);
-    const RowPair factor{hw::max(row_scale_[0] * key_scale_, kLeastFactor),
-                         hw::max(row_scale_[1] * key_scale_, kLeastFactor)};
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = score(scores, i);
+    const RowPair factor = exponent(params).factor;
     if (!params.scale.capped) return {factor, offset_};
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {

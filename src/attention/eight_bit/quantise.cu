@@ -143,7 +143,7 @@ struct ChooseScales {
     }
     const std::int64_t at = tensor / quantised.tensors * kMaxChannels + channel;
     if (tensor % quantised.tensors == 0) {
-      hw::store_global(quantised.key_means + at, whole.scale().mean);
+      hw::store_global(quantised.key_means + at, whole.mean());
     } else {
       hw::store_global(quantised.value_scales + at, whole.scale());
     }

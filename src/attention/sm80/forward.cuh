@@ -215,7 +215,9 @@ class ForwardKernel {
                                 key_tile * kKeys, params_.division.pack_shift);
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab)
-      Bits::Layout::hide(scores[slab], held, first_slab() + slab);
+      Bits::Layout::for_each(held, first_slab() + slab, [&](int i, std::uint32_t is_hidden) {
+        if (is_hidden != 0) scores[slab][i] = -kInfinity;
+      });
   }
 
   [[nodiscard]] TS_DEVICE Exponent exponent() const {
@@ -238,7 +240,8 @@ class ForwardKernel {
   TS_DEVICE void weigh(Scores& scores, Weights& weights) {
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      softmax_[slab].template weigh<kBegin, kEnd>(scores[slab], exponent());
+      softmax_[slab].template weigh<kBegin, kEnd>(
+          scores[slab], [&](int i) { return scores[slab][i]; }, exponent());
       TS_UNROLL
       for (int i = kBegin / 2; i < kEnd / 2; i += 2) {
         weights[slab][i / 8][i / 2 % 4] =
@@ -292,8 +295,7 @@ class ForwardKernel {
 template <class Element, ForwardShape kShape>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream) {
-  const ForwardWork work = ForwardWork::of(problem, plan, workspace);
-  const bool merges = work.division.needs_merge();
+  const ForwardWork work = ForwardWork::of(problem, plan, workspace, /*unpacks=*/false);
   const ForwardParams params{.q = problem.q,
                              .k = problem.k,
                              .v = problem.v,
@@ -306,13 +308,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
                              .division = work.division,
                              .items = work.items,
                              .closing_heads = work.closing_heads};
-  using Merge = MergeKernel<Element, false>;
-  const int merged_rows = merges ? checked_item_count(Merge::rows(problem.size)) : 0;
   hw::launch<ForwardKernel<Element, kShape>>(work.items, params, stream);
-  if (merges) {
-    hw::launch<Merge>(ceil_div(merged_rows, Merge::kWarps), {problem, work.division, work.partial},
-                      stream);
-  }
+  work.merge<Element, /*kStartsEarly=*/false>(problem, stream);
 }
 
 }  // namespace tilesieve::attn::sm80

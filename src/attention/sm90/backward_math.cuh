@@ -30,13 +30,18 @@ class BackwardMath {
 
   // One pipeline runs through all of the block's work items.
   TS_DEVICE void run() {
-    const BackwardStep opening = next_step();
-    if (opening.flags.stop()) return;
+    if (B::kLateShares && next_step().flags.stop()) return;
+    const BackwardStep first = next_step();
+    if (first.flags.stop()) return;
     clear_spare_rows();
+    fetch_hidden(first);
+    find_hidden(first);
     if constexpr (B::kLateShares) {
-      run_with_late_shares(opening.flags);
+      run_with_late_shares(first.flags);
+    } else if constexpr (B::kSplitChannels) {
+      run_with_split_channels(first.flags);
     } else {
-      run_in_order(opening);
+      run_in_order(first.flags);
     }
     hw::stamp(hw::Stage::kEnd);
   }
@@ -50,75 +55,104 @@ class BackwardMath {
   static constexpr int kRowSteps = B::kRows / kProductDepth;
   using RowValues = hw::Array<Quad, kRowSteps>;  // one for each of the thread's columns
 
-  TS_DEVICE void run_in_order(BackwardStep step) {
-    fetch_hidden(step);
-    find_hidden(step);
-    while (!step.flags.stop()) {
-      start_scores(step.flags);
-      const BackwardStep next = differentiate(step.flags);
+  // The registers hold a piece of dQ only once dV and dK are done.
+  TS_DEVICE void run_in_order(StepFlags step) {
+    while (!step.stop()) {
+      start_scores(step);
+      const BackwardStep next = differentiate(step);
       share_d_scores();
-      start_key_gradients(step.flags);
+      start_value_gradients(step);
+      start_key_gradients(step);
       fetch_hidden(next);
-      hw::wgmma_wait<0>();
-      release_rows();
+      finish_rows();
       TS_NO_UNROLL
       for (int piece = group(); piece < B::kPieces; piece += kBackwardGroups) {
         const bool last_piece = piece + kBackwardGroups >= B::kPieces;
         start_query_gradients(piece);
-        hw::wgmma_wait<0>();
-        hw::pin(d_queries_);
-        if (last_piece) release_keys(step.flags);
-        hand_over(step.flags, piece, last_piece && step.flags.last());
+        await_query_gradients<0>();
+        if (last_piece) release_keys(step);
+        hand_over(step, piece, last_piece && step.last());
       }
       unfinished_steps_.release_after_wgmma();
       find_hidden(next);
-      step = next;
+      step = next.flags;
+    }
+  }
+
+  // A warpgroup's two pieces of dQ leave during dK and during the next scores. That gives the
+  // writer time to empty the slabs between them.
+  TS_DEVICE void run_with_split_channels(StepFlags step) {
+    static_assert(B::kPieces == 2 * kBackwardGroups);
+    const int second_piece = group() + kBackwardGroups;
+    start_scores(step);
+    for (;;) {
+      const BackwardStep next = differentiate(step);
+      share_d_scores();
+      start_value_gradients(step);
+      start_query_gradients(group());
+      start_key_gradients(step);
+      hw::wgmma_wait<2>();
+      release_d_outs();
+      await_query_gradients<1>();
+      hand_over(step, group(), false);
+      hw::wgmma_wait<0>();
+      release_queries();
+      start_query_gradients(second_piece);
+      fetch_hidden(next);
+      find_hidden(next);
+      await_query_gradients<0>();
+      release_keys(step);
+      // After an item's last step, the next keys are still on their way.
+      if (step.last()) hand_over(step, second_piece, true);
+      if (next.flags.stop()) return;
+      start_scores(next.flags);
+      if (!step.last()) hand_over(step, second_piece, false);
+      unfinished_steps_.release_after_wgmma();
+      step = next.flags;
     }
   }
 
   // A warpgroup issues its five products in one burst, and differentiates during the other's. Its
-  // piece of dQ is the step before's, whose dS the other warpgroup has long since shared.
-  TS_DEVICE void run_with_late_shares(StepFlags before_previous) {
-    const auto finish_key_gradients = [&](const BackwardStep& next) {
-      share_d_scores();
-      find_hidden(next);
-      hw::wgmma_wait<0>();
-      release_rows();
-    };
+  // piece of dQ is the step before's, whose dS the other warpgroup has long since shared. Both
+  // leave during the products for dV and dK: all others keep shared memory fully busy.
+  TS_DEVICE void run_with_late_shares(StepFlags step) {
+    start_scores(step);
+    BackwardStep next = differentiate(step);
+    fetch_hidden(next);
+    start_value_gradients(step);
+    start_key_gradients(step);
+    share_d_scores();
+    find_hidden(next);
+    hand_over({BackwardStep::kNoShare}, group(), step.last());
+    unfinished_steps_.release_after_wgmma();
+    finish_rows();
 
-    BackwardStep step = next_step();
-    fetch_hidden(step);
-    find_hidden(step);
-    start_scores(step.flags);
-    StepFlags previous = step.flags;
-    step = differentiate(previous);
-    fetch_hidden(step);
-    start_key_gradients(previous);
-    finish_key_gradients(step);
-    d_queries_ = {};
-
-    while (!step.flags.stop()) {
-      start_scores(step.flags);
-      hand_over<true>(before_previous, group(), previous.last());
-      const BackwardStep next = differentiate(step.flags);
+    while (!next.flags.stop()) {
+      const StepFlags previous = step;
+      step = next.flags;
+      start_scores(step);
+      next = differentiate(step);
       fetch_hidden(next);
       start_query_gradients(group());
-      start_key_gradients(step.flags);
-      finish_key_gradients(next);
-      hw::pin(d_queries_);
+      start_value_gradients(step);
+      start_key_gradients(step);
+      share_d_scores();
+      find_hidden(next);
+      await_query_gradients<2>();
       release_keys(previous);
-      before_previous = previous;
-      previous = step.flags;
-      step = next;
+      hand_over(previous, group(), step.last());
+      unfinished_steps_.release_after_wgmma();
+      finish_rows();
     }
 
-    hand_over(before_previous, group(), true);
     start_query_gradients(group());
-    hw::wgmma_wait<0>();
-    hw::pin(d_queries_);
-    hand_over(previous, group(), false);
+    await_query_gradients<0>();
+    hand_over(step, group(), false);
   }
 
+  [[nodiscard]] TS_DEVICE int lane() const {
+    return B::kLateShares ? hw::opaque(lane_) & (hw::kWarpSize - 1) : late_lane();
+  }
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int warp_in_group() const { return warp_ % hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int group_key() const {
@@ -136,10 +170,6 @@ class BackwardMath {
       for (auto& tile : shared_.d_scores)
         store_fragment(tile, warp_key(), row, {}, hw::lane_index());
     }
-  }
-
-  static TS_DEVICE void stamp_detail(hw::Stage stage) {
-    if (hw::kTracesDetail) hw::stamp(stage);
   }
 
   // A step stays in the queue until it is finished, so registers need hold only its flags.
@@ -179,7 +209,6 @@ class BackwardMath {
     hw::start_product<B::kHeadDim / kProductDepth>(
         scores_, shared_.keys[keys_to_score_.stage()].rows_from(group_key()), queries, false);
     if (flags.last()) keys_to_score_.skip();
-    fetch_lses();
   }
 
   // wgmma keeps shared memory so busy that a load takes 300 cycles. So each comes well before its
@@ -187,7 +216,7 @@ class BackwardMath {
   [[nodiscard]] TS_DEVICE RowValues fetch_statistic(int which, hw::Site site = {}) const {
     constexpr int kQuadBytes = sizeof(Quad);
     const hw::SharedAddress lane_quads =
-        hw::address_of(shared_.statistics[queries_.stage()]) + late_lane() % 4 * kQuadBytes;
+        hw::address_of(shared_.statistics[queries_.stage()]) + lane() % 4 * kQuadBytes;
     RowValues values;
     TS_UNROLL
     for (int step = 0; step < kRowSteps; ++step) {
@@ -213,6 +242,7 @@ class BackwardMath {
     // Survives "skip wgmma_fence": nothing has touched d_weights, but ptxas wants the fence.
     hw::start_product<B::kValueDim / kProductDepth>(
         d_weights, shared_.values[0].rows_from(group_key()), d_outs, false);
+    fetch_lses();
 
     const ScoreScale& scale = params_.scale;
     const auto exponent = [&](int i) {
@@ -253,9 +283,7 @@ class BackwardMath {
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_weights[i] *= scores_[i];
     // Last of all, since a hidden key may hold values so large that either is infinite.
-    if (flags.partial()) {
-      hidden_.for_each([&](int i) { scores_[i] = d_weights[i] = 0; });
-    }
+    if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_weights[i] = 0; });
     round_to_fragments(scores_, weights_);
     round_to_fragments(d_weights, d_scores_);
     return next;
@@ -266,7 +294,7 @@ class BackwardMath {
     stamp_detail(hw::Stage::kWaitForReaders);
     auto& tile = shared_.d_scores[d_scores_out_.acquire()];
     stamp_detail(hw::Stage::kStore);
-    const int lane = late_lane();
+    const int lane = this->lane();
     TS_UNROLL
     for (int step = 0; step < kRowSteps; ++step) {
       if (B::kSplitChannels && step % kBackwardGroups != group()) continue;
@@ -278,26 +306,38 @@ class BackwardMath {
     d_scores_out_.publish_as_warp();
   }
 
-  // dV += P^T dO and dK += dS^T Q.
-  TS_DEVICE void start_key_gradients(StepFlags flags) {
+  // dV += P^T dO
+  TS_DEVICE void start_value_gradients(StepFlags flags) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kKeyGradients : hw::Stage::kGradients);
     const auto d_outs =
         shared_.d_outs[d_outs_.stage()].columns_from(group_channel(B::kValueChannels));
+    hw::pin(d_values_, weights_);
+    hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
+  }
+
+  // dK += dS^T Q
+  TS_DEVICE void start_key_gradients(StepFlags flags) {
     const auto queries =
         shared_.queries[queries_.stage()].columns_from(group_channel(B::kKeyChannels));
-    hw::pin(d_values_, weights_);
-    // Survives "skip wgmma_commit": no wait tells this group from the next.
-    hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
-
     hw::pin(d_keys_, d_scores_);
-    // Survives "skip wgmma_fence": the fence above covers these registers, but ptxas wants one.
+    // Survives "skip wgmma_fence": an earlier fence covers these registers, but ptxas wants one.
     hw::start_product<kRowSteps>(d_keys_, d_scores_, queries, !flags.first());
   }
 
-  TS_DEVICE void release_rows() {
-    hw::pin(d_values_, d_keys_, weights_, d_scores_);
+  TS_DEVICE void finish_rows() {
+    hw::wgmma_wait<0>();
+    release_d_outs();
+    release_queries();
+  }
+
+  TS_DEVICE void release_d_outs() {
+    hw::pin(d_values_, weights_);
     d_outs_.release_after_wgmma();
-    // The lanes have met in share_d_scores since they read the statistics.
+  }
+
+  // The lanes have met in share_d_scores since they read the statistics.
+  TS_DEVICE void release_queries() {
+    hw::pin(d_keys_, d_scores_);
     queries_.release_after_wgmma();
   }
 
@@ -311,6 +351,12 @@ class BackwardMath {
         shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
   }
 
+  template <int kLaterProducts>
+  TS_DEVICE void await_query_gradients(hw::Site site = {}) {
+    hw::wgmma_wait<kLaterProducts>(site);
+    hw::pin(d_queries_);
+  }
+
   TS_DEVICE void release_keys(StepFlags flags) {
     d_scores_in_.release_after_wgmma();
     if (flags.last()) keys_.release_after_wgmma();
@@ -318,7 +364,6 @@ class BackwardMath {
 
   // Passes a piece of the oldest unfinished step's dQ to the writer, or finishes it. If an item has
   // ended, its dK and dV borrow the slab on the way.
-  template <bool kScoring = false>
   TS_DEVICE void hand_over(StepFlags flags, int piece, bool item_ended) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
     pieces_.acquire();
@@ -328,8 +373,6 @@ class BackwardMath {
       if (BackwardStep::closes(flags)) close_query_gradients(step_at(oldest.stage()), piece);
       if (item_ended)
         store_key_gradients(step_at((B::kLateShares ? oldest.ahead() : oldest).stage()));
-      // Loading them again frees their registers for those stores.
-      if (kScoring) fetch_lses();
     }
     stamp_detail(hw::Stage::kAdd);
     if (BackwardStep::adds(flags)) {
@@ -341,13 +384,12 @@ class BackwardMath {
       }
     }
     pieces_.publish_as_warp();
-    if (B::kLateShares) unfinished_steps_.release_after_wgmma();
   }
 
   // A slab holds a warp's registers, in quads.
   static constexpr int kElementPitch = hw::kWarpSize * sizeof(float);
   [[nodiscard]] TS_DEVICE hw::SharedAddress lane_slab() const {
-    return hw::address_of(shared_.slabs[warp_]) + late_lane() * static_cast<int>(sizeof(Quad));
+    return hw::address_of(shared_.slabs[warp_]) + lane() * static_cast<int>(sizeof(Quad));
   }
 
   TS_DEVICE void close_query_gradients(const BackwardStep& step, int piece) {
@@ -373,6 +415,8 @@ class BackwardMath {
 
   TS_DEVICE void store_key_gradients(const BackwardStep& step) {
     const mask::Range keys{step.key_tile * B::kKeys + warp_key(), params_.size.kv_len};
+    hw::wgmma_wait<0>();
+    hw::pin(d_values_, d_keys_);
     store(d_values_, 1, params_.d_v, step.batch, step.kv_head, keys,
           {group_channel(B::kValueChannels), params_.size.value_dim});
     d_values_ = {};
@@ -393,6 +437,8 @@ class BackwardMath {
   const BackwardParams& params_;
   typename B::SharedMemory& shared_;
   int warp_;
+  // Through a shuffle, or ptxas would read the slow special register again at each use.
+  int lane_ = hw::shuffle_xor(hw::lane_index() ^ 1, 1);
   hw::RingReader<kBackwardQueueDepth> steps_;
   hw::RingReader<kBackwardQueueDepth> unfinished_steps_;
   hw::RingReader<B::kKeyStages> keys_;

@@ -4,6 +4,7 @@
 
 #include "attention/common/backward_order.cuh"
 #include "attention/sm90/backward_layout.cuh"
+#include "attention/sm90/backward_walk.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -20,7 +21,7 @@ template <class B>
 TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::SharedMemory& shared) {
   const mask::Plan& plan = params.plan;
   const int group = params.size.group_size();
-  const int together = heads_in_flight(params);
+  const int together = heads_in_flight(params, first_returning_row(plan, 0) != 0);
   QueueWriter queue(shared.queue);
   for (bool opening = true;; opening = false) {
     const int ticket = claim_ticket(params.workspace.tickets());
@@ -37,13 +38,13 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
       prefetch_tile<typename B::KeyTile>(params.maps.k, keys_at);
       prefetch_tile<typename B::ValueTile>(params.maps.v, keys_at);
     }
-    const mask::Range blocks = row_blocks_of(params, item);
-    const int count = blocks.size() * group;
+    const RowWalk walk(params, item);
+    const int count = walk.row_block_count() * group;
 
     for (int base = 0; base < count; base += hw::kWarpSize) {
       const int index = base + hw::lane_index();
-      const int head = item.kv_head * group + index % group;
-      const int row_block = blocks.begin + index / group;
+      const auto [member, row_block] = walk.at(index, group);
+      const int head = item.kv_head * group + member;
       const int slice = plan.slice_of(item.batch, head, params.size.heads);
       const auto kind = index < count ? plan.classify(slice, plan.rows_of(row_block), item.key_tile)
                                       : mask::TileClass::kEmpty;

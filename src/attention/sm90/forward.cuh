@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -49,36 +50,39 @@ template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream, const eight_bit::Quantised& quantised = {}) {
   const Extents& size = problem.size;
-  const ForwardWork work = ForwardWork::of(problem, plan, workspace);
+  const ForwardWork work = ForwardWork::of(problem, plan, workspace, /*unpacks=*/true);
   const Division division = work.division;
-  const bool merges = division.needs_merge();
+  const int out_shift = work.merges ? 0 : division.pack_shift;
+  const int blocks = std::min(work.items, hw::multiprocessor_count());
+  // Such items are all as long as each other, and their keys are known without reading a plan.
+  const bool decodes =
+      size.q_len <= F::kRows && !plan.has_mask() && problem.precision == Precision::kNative;
+  const bool reads_once = decodes && division.heads_per_tile(size) == size.group_size();
+  const bool takes_tickets = blocks < work.items && !decodes;
   const ForwardParams params{
       .maps = {map_q<typename F::QueryTile>(problem, division.pack_shift),
                F::ScoreProduct::map_keys(problem, quantised),
                F::OutputProduct::map_values(problem, quantised)},
-      .out_map = map_operand<SentPanel<typename F::Element>>(work.out, size.batch * division.splits,
-                                                             size.q_len << division.pack_shift,
-                                                             size.heads, size.value_dim),
+      .out_map = map_operand<SentPanel<typename F::Element>>(
+          work.out, size.batch * division.splits, size.q_len << (division.pack_shift - out_shift),
+          size.heads, size.value_dim, std::min(out_shift, std::countr_zero(unsigned{kWarpRows}))),
       .plan = plan,
       .size = size,
       .scale = ScoreScale::of(problem),
       .division = division,
+      .out_shift = out_shift,
+      .starts_early = decodes,
+      .eviction = reads_once ? hw::Eviction::kFirst : hw::Eviction::kNormal,
       .lse = work.lse,
       .sinks = work.sinks,
       .items = work.items,
       .closing_heads = work.closing_heads,
-      .tickets = static_cast<int*>(workspace),
+      .tickets = takes_tickets ? static_cast<int*>(workspace) : nullptr,
       .quantised = quantised,
   };
-  using Merge = MergeKernel<typename F::Element, true>;
-  const int merged_rows = merges ? checked_item_count(Merge::rows(size)) : 0;
-  const int blocks = std::min(params.items, hw::multiprocessor_count());
-  if (blocks < params.items) hw::zero_async(workspace, sizeof(int), stream);
-  hw::launch<ForwardKernel<F>>(blocks, params, stream);
-  if (merges) {
-    hw::launch<Merge>(ceil_div(merged_rows, Merge::kWarps), {problem, division, work.partial},
-                      stream, {.starts_early = true});
-  }
+  if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
+  hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = decodes});
+  work.merge<typename F::Element, /*kStartsEarly=*/true>(problem, stream);
 }
 
 }  // namespace tilesieve::attn::sm90

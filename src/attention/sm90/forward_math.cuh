@@ -19,54 +19,62 @@ class ForwardMath {
         warp_(warp),
         queries_(shared.query_ring),
         keys_(shared.key_ring),
+        keys_to_score_(shared.key_ring),
         values_(shared.value_ring),
         bits_(shared.bit_ring),
         output_(shared.output_scratch) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps weigh the next step's scores, even if those are another item's.
+  // The loop turns just after both products have started, where its branches cost nothing.
   TS_DEVICE void run() {
     ForwardSteps<Readers::kWarp> steps(shared_.queue);
     const TensorCoreTurns<F::kMathGroups> turns(group());
 
-    ForwardStep step = steps.next();
-    await_queries(step);
-    keys_.wait_filled();
+    ForwardStep step{};               // its PV is under way
+    ForwardStep next = steps.next();  // its QK is
+    await_queries(next);
+    keys_to_score_.wait_filled();
     hw::stamp(hw::Stage::kQk);
-    start_scores(step);
-    fetch_bits(step.flags);
-    hw::wgmma_wait<0>();
-    begin_weights(step.flags);
-    finish_weights();
+    start_scores(next);
+    hw::wgmma_commit();  // stands for a PV
 
-    for (ForwardStep next = steps.next(); !next.flags.stop();) {
-      await_queries(next);
-      keys_.wait_filled_with(values_);
-      hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
-      turns.take();
-      if (hw::kTracesDetail) hw::stamp(hw::Stage::kQk);
-      start_scores(next);
-      start_output(step.flags);
-      turns.pass();
+    for (bool opening = true;; opening = false) {
+      const ForwardStep after = steps.next();
       fetch_bits(next.flags);
       if (step.flags.last()) finish_softmax(step);
 
-      hw::wgmma_wait<1>();
-      const bool shifted = begin_weights(next.flags);
-      // Its branch ends the basic block, or ptxas would move the wait above the exponentials.
-      const ForwardStep after = steps.next();
-      if (kStampsPv) hw::stamp(hw::Stage::kPv);
-      hw::wgmma_wait<0>();
-      if (kStampsPv) hw::stamp(hw::Stage::kSoftmax);
-      release_values();
-      finish_weights();
-      if (step.flags.last()) {
-        store_output(step);
+      // Most steps are whole tiles inside an item that shift no row. They take one branch.
+      const bool is_inner = next.flags.bits == 0 && !params_.scale.capped;
+      await_scores(next.flags);
+      if (is_inner && softmax_.keeps_shifts(score_product_.bounds(scores_), exponent_,
+                                            output_.weight_range())) {
+        weigh([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
+        output_.carry_on(false, correction_);
       } else {
-        output_.carry_on(shifted, correction_);
+        const bool shifted = follow_maximum(next.flags);
+        weigh([&](int i) { return scores_[i]; }, opening);
+        if (step.flags.last()) {
+          store_output(step);
+        } else if (!opening) {
+          output_.carry_on(shifted, correction_);
+        }
+        if (after.flags.stop()) {
+          step = next;
+          break;
+        }
+        await_queries(after);
       }
+
+      hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
+      turns.take();
+      stamp_detail(hw::Stage::kQk);
+      start_scores(after);
       step = next;
       next = after;
+      values_.wait_filled();
+      start_output(step.flags);
+      turns.pass();
     }
 
     hw::stamp(hw::Stage::kPv);
@@ -74,7 +82,7 @@ class ForwardMath {
     start_output(step.flags);
     finish_softmax(step);
     hw::wgmma_wait<0>();
-    release_values();
+    output_.pin();
     store_output(step);
     await_sent_rows();
     hw::stamp(hw::Stage::kEnd);
@@ -101,7 +109,8 @@ class ForwardMath {
 
   // scores = Q K^T
   TS_DEVICE void start_scores(const ForwardStep& step) {
-    const auto& keys = shared_.keys[keys_.stage()];
+    const auto& keys = shared_.keys[keys_to_score_.stage()];
+    keys_to_score_.skip();
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys, step.key_tile);
     } else {
@@ -117,34 +126,51 @@ class ForwardMath {
     hw::stamp(hw::Stage::kQk);
   }
 
-  // As much as fits beside the last step's PV. Returns whether the output needs `correction_`.
-  TS_DEVICE bool begin_weights(StepFlags flags) {
+  TS_DEVICE void await_scores(StepFlags flags) {
+    exponent_ = score_product_.exponent(params_);
+    hw::wgmma_wait<1>();
     hw::stamp(hw::Stage::kSoftmax);
+    score_product_.pin(scores_);
     keys_.release_after_wgmma();
     if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
-    exponent_ = score_product_.finish(params_, scores_);
-    if (flags.partial()) F::Bits::hide(scores_, held_bits_, warp_);
-    const bool shifted =
-        softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
-    softmax_.template weigh<0, F::kEarlyKeys>(scores_, exponent_);
-    hw::pin(scores_);
-    return shifted;
   }
 
-  // With PV done, weights are rounded into its registers between the remaining exponentials.
-  TS_DEVICE void finish_weights() {
-    softmax_.template weigh<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
+  // Returns whether the output needs `correction_`.
+  TS_DEVICE bool follow_maximum(StepFlags flags) {
+    exponent_ = score_product_.finish(params_, scores_);
+    if (flags.partial()) {
+      // Sums that ptxas could fold or share would become selects, which are slow beside wgmma.
+      F::Bits::for_each(held_bits_, warp_, [&](int i, std::uint32_t is_hidden) {
+        hw::set_to_sum_if(is_hidden, scores_[i], params_.scale.hidden, static_cast<float>(i + 1));
+      });
+    }
+    return softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
+  }
+
+  // The early keys fit beside the last step's PV. With that done, weights are rounded into its
+  // registers between the remaining exponentials.
+  template <class Score>
+  TS_DEVICE void weigh(Score score, bool opening) {
+    softmax_.template weigh<0, F::kEarlyKeys>(scores_, score, exponent_);
+    // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
+    if constexpr (F::kEarlyKeys > 0) {
+      hw::pin(scores_);
+      keys_to_score_.wait_filled_after(softmax_.sum_so_far());
+    } else {
+      keys_to_score_.wait_filled();
+    }
+    if (kStampsPv) hw::stamp(hw::Stage::kPv);
+    hw::wgmma_wait<0>();
+    if (kStampsPv) hw::stamp(hw::Stage::kSoftmax);
+    output_.pin();
+    if (!opening) values_.release_after_wgmma();
+    softmax_.template weigh<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
     output_.take_weights(scores_);
   }
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
     output_.start(shared_.values[values_.stage()], flags.first());
-  }
-
-  TS_DEVICE void release_values() {
-    output_.pin();
-    values_.release_after_wgmma();
   }
 
   TS_DEVICE void finish_softmax(const ForwardStep& step) {
@@ -157,16 +183,19 @@ class ForwardMath {
     const int lane = hw::lane_index();
     const int row = first_row() + lane / 4 + lane % 2 * 8;
     if (params_.lse.data != nullptr && lane % 4 < 2 && row < step.row_count) {
-      hw::store_global(params_.lse.row<float>(step.out_batch, step.first_row + row, step.head),
+      const int shift = params_.out_shift;
+      hw::store_global(params_.lse.row<float>(step.out_batch, (step.first_row + row) >> shift,
+                                              step.head + packed_head(row, shift)),
                        lane % 2 == 0 ? totals_.lse[0] : totals_.lse[1]);
     }
   }
 
   TS_DEVICE void store_output(const ForwardStep& step) {
     hw::stamp(hw::Stage::kStore);
-    send_rows<Element>(output_.finish(params_, step, totals_.sum), totals_.normaliser,
-                       shared_.staging[warp_], params_.out_map,
-                       corner(step.out_batch, step.first_row + first_row(), step.head));
+    send_rows<Element>(
+        output_.finish(params_, step, totals_.sum), totals_.normaliser, shared_.staging[warp_],
+        params_.out_map,
+        corner(step.out_batch, step.first_row + first_row(), step.head, params_.out_shift));
   }
 
   const ForwardParams& params_;
@@ -174,6 +203,7 @@ class ForwardMath {
   int warp_;
   hw::RingReader<F::kQueryStages> queries_;
   hw::RingReader<F::kKeyStages> keys_;
+  hw::RingReader<F::kKeyStages> keys_to_score_;
   hw::RingReader<F::kKeyStages> values_;
   hw::RingReader<F::kBitStages> bits_;
 

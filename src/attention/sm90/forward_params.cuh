@@ -22,7 +22,7 @@ struct ForwardShape {
   int sent_panels = 2;         // of 64 channels, that a warp stages for one store
   int support_registers = 56;  // a thread, in the warpgroup that does no math
   bool queries_in_registers = false;
-  int early_keys = 64;  // whose exponentials come before the wait for the last step's PV
+  int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
 };
@@ -34,11 +34,14 @@ struct ForwardParams {
   Extents size;
   ScoreScale scale;
   Division division;
-  Operand lse;  // with no data, if it is not wanted
+  int out_shift;          // the pack shift of the output: 0 if that is partial results
+  bool starts_early;      // beside the end of the kernel before it
+  hw::Eviction eviction;  // of keys and values
+  Operand lse;            // with no data, if it is not wanted
   const float* sinks;
   int items;
   int closing_heads;  // see item_of
-  int* tickets;       // zero at launch; unused if every item has a block
+  int* tickets;       // zero at launch; null if the blocks take the items in rotation
   eight_bit::Quantised quantised;
 };
 

@@ -45,11 +45,26 @@ class NativeScores {
                               false);
   }
 
-  // After the wait for the product. Returns how `scores` become weights.
-  TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) const {
-    hw::pin(scores);
-    if (params.scale.capped) params.scale.cap(scores);
+  // After the wait for the product.
+  static TS_DEVICE void pin(Scores& scores) { hw::pin(scores); }
+
+  // The next three serve a step without a soft cap, straight from the product.
+  static TS_DEVICE Exponent exponent(const ForwardParams& params) {
     return {{params.scale.to_exponent, params.scale.to_exponent}};
+  }
+
+  static TS_DEVICE float score(const Scores& scores, int i) { return scores[i]; }
+
+  // No score of a row is larger.
+  static TS_DEVICE RowPair bounds(const Scores& scores) {
+    const auto bits = largest_bits(scores);
+    return {same_bits<float>(bits[0]), same_bits<float>(bits[1])};
+  }
+
+  // For any step: completes `scores`, and returns how they become weights.
+  static TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) {
+    if (params.scale.capped) params.scale.cap(scores);
+    return exponent(params);
   }
 
  private:

@@ -7,12 +7,6 @@
 
 namespace tilesieve::attn::sm90 {
 
-TS_DEVICE hw::Coordinates<4> query_corner(const ForwardParams& params, int batch, int row,
-                                          int head) {
-  return params.division.packed() ? hw::Coordinates<4>{0, head, row, batch}
-                                  : corner(batch, row, head);
-}
-
 // Claims work items, and queues their live tiles. A lane classifies a tile.
 template <class F>
 TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::SharedMemory& shared) {
@@ -24,10 +18,19 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     const int slice = plan.slice_of(batch, head, params.size.heads);
     const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
     if (hw::elect_one()) {
-      prefetch_tile<typename F::QueryTile>(params.maps.q,
-                                           query_corner(params, batch, rows.begin, head));
+      prefetch_tile<typename F::QueryTile>(
+          params.maps.q, corner(batch, rows.begin, head, params.division.pack_shift));
     }
     const mask::Range tiles = key_tiles_of(params, live_span, split);
+    if (params.starts_early && ticket < hw::block_count()) {
+      // Only hints may come before the wait. All other roles wait for the first step.
+      if (hw::elect_one()) {
+        const auto keys_at = corner(batch, tiles.begin * F::kKeys, kv_head);
+        prefetch_tile<typename F::KeyTile>(params.maps.k, keys_at);
+        prefetch_tile<typename F::ValueTile>(params.maps.v, keys_at);
+      }
+      hw::wait_for_previous_kernel();
+    }
     const RowWork work{.batch = batch,
                        .head = head,
                        .first_row = rows.begin,
@@ -49,8 +52,8 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
       // Survives "skip sync_warp": the lane that writes a run also arrives.
       queue.push(run, run.live != 0 && hw::lane_index() == 0);
     }
-    if (params.items <= hw::block_count()) break;
-    ticket = hw::block_count() + claim_ticket(params.tickets);
+    ticket =
+        hw::block_count() + (params.tickets == nullptr ? ticket : claim_ticket(params.tickets));
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
   queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
@@ -67,12 +70,12 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   hw::RingWriter values(shared.value_ring);
   const auto load_keys = [&](const ForwardStep& step) {
     refill(keys, shared.keys, params.maps.k,
-           corner(step.batch, step.key_tile * F::kKeys, step.kv_head));
+           corner(step.batch, step.key_tile * F::kKeys, step.kv_head), params.eviction);
   };
   const auto load_queries = [&](const ForwardStep& step, bool again = true) {
     refill(queries, shared.queries, params.maps.q,
-           query_corner(params, step.batch, step.first_row, step.head),
-           F::kQueriesInRegisters && again);
+           corner(step.batch, step.first_row, step.head, params.division.pack_shift),
+           hw::Eviction::kNormal, F::kQueriesInRegisters && again);
   };
   // A lone stage of queries is busy until the last scores of the item before: it must not hold
   // up the other loads.
@@ -83,9 +86,16 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   load_keys(step);
   while (!step.flags.stop()) {
     const ForwardStep next = steps.next();
-    if (!next.flags.stop()) load_keys(next);
+    if (next.flags.stop()) {
+      // The math warps wait for a step's keys before they look whether there is one.
+      keys.acquire();
+      keys.publish();
+    } else {
+      load_keys(next);
+    }
     if (kQueriesFirst && next.flags.first()) load_queries(next);
-    refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step));
+    refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step),
+           params.eviction);
     if (!kQueriesFirst && next.flags.first()) load_queries(next);
     step = next;
   }

@@ -67,6 +67,10 @@ hw::TensorMap map_v(const ForwardProblem& problem) {
   return map_operand<Tile>(problem.v, size.batch, size.kv_len, size.kv_heads, size.value_dim);
 }
 
+TS_DEVICE void stamp_detail(hw::Stage stage) {
+  if (hw::kTracesDetail) hw::stamp(stage);
+}
+
 // What a block does before it splits into roles.
 template <class SharedMemory>
 TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared) {
@@ -80,7 +84,13 @@ TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared) {
   hw::sync_block();
 }
 
-TS_DEVICE hw::Coordinates<4> corner(int batch, int row, int head) { return {0, row, head, batch}; }
+TS_DEVICE int packed_head(int row, int pack_shift) { return row & ((1 << pack_shift) - 1); }
+
+// With a `pack_shift`, `row` counts through the packed heads too.
+TS_DEVICE hw::Coordinates<4> corner(int batch, int row, int head, int pack_shift = 0) {
+  if (pack_shift == 0) return {0, row, head, batch};
+  return {0, head + packed_head(row, pack_shift), row >> pack_shift, batch};
+}
 
 // Starts a tile on its way into L2.
 template <class Tile>
@@ -95,12 +105,13 @@ TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
 // ordinary loads, those need a fence.
 template <class Tile, int kDepth>
 TS_DEVICE void refill(hw::RingWriter<kDepth>& ring, Tile (&tiles)[kDepth], const hw::TensorMap& map,
-                      hw::Coordinates<4> at, bool after_loads = false, hw::Site site = {}) {
+                      hw::Coordinates<4> at, hw::Eviction eviction = hw::Eviction::kNormal,
+                      bool after_loads = false, hw::Site site = {}) {
   hw::stamp(hw::Stage::kWaitForReaders);
   const int stage = ring.acquire(site);
   hw::stamp(hw::Stage::kLoad);
   if (after_loads) hw::fence_async_shared();
-  hw::load_tile(tiles[stage], map, at, ring.expect(Tile::kBytes, site), site);
+  hw::load_tile(tiles[stage], map, at, ring.expect(Tile::kBytes, site), eviction, site);
 }
 
 }  // namespace tilesieve::attn::sm90

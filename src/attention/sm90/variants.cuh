@@ -23,20 +23,21 @@ inline constexpr std::array kForwardShapes{
                  .value_dim = 128,
                  .keys = 128,
                  .query_stages = 1,
-                 .queries_in_registers = true,
-                 .early_keys = 128},
+                 .queries_in_registers = true},
     ForwardShape{.head_dim = 192,
                  .value_dim = 128,
                  .keys = 96,
                  .query_stages = 1,
                  .support_registers = 40,
-                 .queries_in_registers = true},
+                 .queries_in_registers = true,
+                 .early_keys = 48},
     ForwardShape{.head_dim = 256,
                  .value_dim = 256,
                  .keys = 64,
                  .query_stages = 1,
                  .bit_stages = 2,
-                 .sent_panels = 1},
+                 .sent_panels = 1,
+                 .early_keys = 64},
 };
 
 // At this head dim the softmax outlasts the products, so a third warpgroup pays.
@@ -47,7 +48,8 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .query_stages = 1,
                                          .key_stages = 3,
                                          .support_registers = 32,
-                                         .queries_in_registers = true};
+                                         .queries_in_registers = true,
+                                         .early_keys = 96};
 
 // Calls visit.template operator()<shape>() for the shape that serves a call in its own precision.
 template <class Visit>

@@ -72,15 +72,6 @@ TS_DEVICE void wait(Barrier& barrier, int parity, Site = {}) {
   detail::spin_until([&] { return detail::has_ended(barrier, parity); });
 }
 
-// Two waits in the time of one.
-TS_DEVICE void wait_for_both(Barrier& first, int first_parity, Barrier& second, int second_parity,
-                             Site = {}) {
-  detail::spin_until([&] {
-    const bool first_has_ended = detail::has_ended(first, first_parity);
-    return detail::has_ended(second, second_parity) && first_has_ended;
-  });
-}
-
 // Stands between an ordinary access to shared memory and a later one by wgmma or TMA, unless both
 // only read: in each accessing thread before its barrier, or in the issuing thread after it. Loads
 // count: under load from wgmma, an arrival can overtake them by more than the time of a copy.

@@ -44,6 +44,19 @@ TS_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // Passes over a NaN.
 TS_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 
+TS_DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }
+
+// Zero, but not before `x` is known: what uses it stays behind x's arithmetic. `x` is a result of
+// arithmetic, and not negative.
+TS_DEVICE int zero_after(float x) { return static_cast<int>(__float_as_uint(x) >> 31); }
+
+// x = a + b if `condition` is not 0. Unlike a select, it runs on the floating-point pipe.
+TS_DEVICE void set_to_sum_if(std::uint32_t condition, float& x, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p add.f32 %0, %2, %3; }"
+      : "+f"(x)
+      : "r"(condition), "f"(a), "f"(b));
+}
+
 // Rounds two numbers to nearest even; `low` takes the lower address.
 template <class Element>
 TS_DEVICE std::uint32_t pack(float low, float high) {

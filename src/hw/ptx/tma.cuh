@@ -28,11 +28,12 @@ TS_DEVICE void prefetch_tensor_map(const TensorMap& map) {
 
 // Counts the whole box's bytes on `filled`, those outside the tensor too.
 TS_DEVICE void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, Barrier& filled,
-                        Site = {}) {
+                        Eviction eviction = Eviction::kNormal, Site = {}) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to.offset),
-      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(address_of(filled).offset)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to.offset),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(address_of(filled).offset),
+      "l"(static_cast<std::uint64_t>(eviction))
       : "memory");
 }
 

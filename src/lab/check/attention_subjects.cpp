@@ -46,6 +46,7 @@ constexpr std::array kWorkloads = {
     Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
     Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true},
     Workload{.name = "decoding", .items = 1, .steps = 7, .heads = 3, .decoding = true},
+    Workload{.name = "packed", .items = 1, .steps = 1, .heads = 4, .decoding = true},
     Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
     Workload{.name = "bitmaps", .items = 4, .steps = 4, .pattern = Pattern::kCells, .ragged = true},
     Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},

@@ -16,7 +16,8 @@ struct Arithmetic {
     float exp2, log2, tanh, reciprocal, fma, max;
     hw::Array<float, 2> bfloat16, float16;
     std::uint32_t packed, permuted, ones;
-    int lowest_bit, bits;
+    int lowest_bit, bits, max_of_three, zero;
+    float set;
   };
   struct Params {
     const float* inputs;
@@ -30,13 +31,17 @@ struct Arithmetic {
     const int index = hw::block_index() * kThreads + hw::thread_index();
     const float x = hw::load_constant(params.inputs + index);
     const std::uint32_t word = scramble(index);
+    float set = x;
+    hw::set_to_sum_if(word & 4, set, x, 3);
     hw::store_global(
         params.results + index,
         Results{hw::exp2(x), hw::log2(x), hw::tanh(x), hw::reciprocal(x), hw::fma(x, x, -1.0F),
                 hw::max(x, 0.5F), hw::unpack<BFloat16>(hw::pack<BFloat16>(x, -x)),
                 hw::unpack<Float16>(hw::pack<Float16>(x, -x)), hw::pack<BFloat16>(1.0F, 2.0F),
                 hw::permute_bytes(0x33221100, 0x77665544, word & 0x7777), hw::ones_from(index % 40),
-                hw::lowest_bit(word | 1U << 20), hw::count_bits(word)});
+                hw::lowest_bit(word | 1U << 20), hw::count_bits(word),
+                hw::max_of_three(static_cast<int>(word), index, 1000 - index),
+                hw::zero_after(hw::exp2(x)), set});
   }
 };
 
@@ -78,6 +83,8 @@ void expect_functions(const Arithmetic::Results& got, float input, int i) {
   relative(got.reciprocal, flushed(1 / flushed(x)), 0x1p-23, "reciprocal");
   expect_equal(got.fma, std::fma(input, input, -1.0F), "fma", i);
   expect_equal(got.max, std::fmax(x, 0.5), "max", i);
+  expect_equal(got.zero, 0, "zero_after", i);
+  expect_equal(got.set, (scramble(i) & 4) != 0 ? input + 3 : input, "set_to_sum_if", i);
   for (int half = 0; half < 2; ++half) {
     const double value = half == 0 ? x : -x;
     expect_equal(got.bfloat16[half], rounded(value, 8, -126, 127), "bf16", i);
@@ -94,6 +101,8 @@ void expect_bits(const Arithmetic::Results& got, int i) {
   expect_equal(got.ones, static_cast<std::uint32_t>(~std::uint64_t{0} << i % 40), "ones_from", i);
   expect_equal(got.lowest_bit, std::countr_zero(word | 1U << 20), "lowest_bit", i);
   expect_equal(got.bits, std::popcount(word), "count_bits", i);
+  expect_equal(got.max_of_three, std::max({static_cast<int>(word), i, 1000 - i}), "max_of_three",
+               i);
 }
 
 const Case kArithmetic("special functions and conversions", [] {

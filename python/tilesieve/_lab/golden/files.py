@@ -13,17 +13,20 @@ from tilesieve._lab.files import read_json, write_atomically
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "truth"
 # A release whose kernels give other bits takes the next number; the old file stays beside it.
-GENERATIONS = {"sm90": 1, "sm80": 1, "sim": 1, "cpu": 1}
+GENERATIONS = {"sm90": 2, "sm80": 1, "sim": 2, "sim-sm80": 1, "cpu": 2}
 
 Hashes = dict[str, dict[str, str]]  # by case and tensor
+
+
+def _kernels_of(backend: str) -> str:
+    return "sim-sm80" if backend == "sim" and machine.kernels_of(backend) == "sm80" else backend
 
 
 def path_of(backend: str, folder: Path) -> Path:
     """AVX2 and AVX-512 agree with each other, but not with code that has no fused multiply-add."""
     portable = backend == "cpu" and _native.library().cpu_instruction_set() == "portable"
-    simulates_sm80 = backend == "sim" and machine.kernels_of(backend) == "sm80"
-    variant = "-portable" * portable + "-sm80" * simulates_sm80
-    return folder / f"{backend}{variant}-{GENERATIONS[backend]}.json"
+    kernels = _kernels_of(backend)
+    return folder / f"{kernels}{'-portable' * portable}-{GENERATIONS[kernels]}.json"
 
 
 def read(path: Path, backend: str) -> Hashes:
@@ -47,7 +50,7 @@ def write(path: Path, backend: str, cases: Hashes) -> None:
     about = {
         "version": FORMAT_VERSION,
         "backend": backend,
-        "generation": GENERATIONS[backend],
+        "generation": GENERATIONS[_kernels_of(backend)],
         "device": machine.device_name(backend),
         "toolchain": ", ".join(toolchain),
     }

@@ -15,11 +15,6 @@ void fence_barrier_init(Site site = {});
 void arrive(Barrier& barrier, Site site = {});
 void arrive_expecting(Barrier& barrier, int bytes, Site site = {});
 void wait(Barrier& barrier, int parity, Site site = {});
-inline void wait_for_both(Barrier& first, int first_parity, Barrier& second, int second_parity,
-                          Site site = {}) {
-  wait(first, first_parity, site);
-  wait(second, second_parity, site);
-}
 
 void fence_async_shared(Site site = {});
 void fence_async_global(Site site = {});

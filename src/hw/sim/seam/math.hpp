@@ -15,6 +15,12 @@ float reciprocal(float x);
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max(float a, float b) { return a > b || __builtin_isnan(b) != 0 ? a : b; }
+inline int max_of_three(int a, int b, int c) { return max_of(a, max_of(b, c)); }
+inline int zero_after(float x) { return x < 0 ? 1 : 0; }
+
+inline void set_to_sum_if(std::uint32_t condition, float& x, float a, float b) {
+  if (condition != 0) x = a + b;
+}
 
 template <class Element>
 std::uint32_t pack(float low, float high) {

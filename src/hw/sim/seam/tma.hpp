@@ -30,7 +30,7 @@ inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<3> /*at*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<4> /*at*/) {}
 
 inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, Barrier& filled,
-                     Site site = {}) {
+                     Eviction /*eviction*/ = Eviction::kNormal, Site site = {}) {
   sim::load_box(to, map, at.values, filled, site);
 }
 
