@@ -140,7 +140,7 @@ def test_operands_with_nothing_to_scale(backend, precision, flat):
 
 
 def test_the_error_stays_within_its_limit_on_many_keys(fast_backend, precision):
-    check(fast_backend, precision, *inputs(fast_backend, 1, 256, 32768, heads=2, dims=128))
+    check(fast_backend, precision, *inputs(fast_backend, 1, 32, 32768, heads=12, dims=128))
 
 
 def test_a_long_sum_of_ones(fast_backend, precision):
