@@ -2,6 +2,8 @@
 
 The model is Transformers' own, with random weights; only `attn_implementation` changes. A step
 builds the mask from `position_ids`, runs forward and backward in bf16, and applies AdamW.
+FlexAttention gets its mask ready-made, outside the timing: at 16K tokens, the one that Transformers
+would build takes minutes to compile.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import time
 
 import numpy as np
 import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tilesieve as ts
@@ -33,6 +36,19 @@ def packed_positions(length: int, median: int, seed: int) -> torch.Tensor:
     sizes = np.ceil(np.random.default_rng(seed).lognormal(np.log(median), 1, length)).astype(int)
     used = sizes[: np.searchsorted(sizes.cumsum(), length) + 1]
     return torch.cat([torch.arange(size) for size in used])[None, :length]
+
+
+def flex_mask(positions: torch.Tensor) -> BlockMask:
+    documents = (positions[0] == 0).cumsum(0).int()
+    length = len(documents)
+    return create_block_mask(
+        lambda b, h, i, j: (documents[i] == documents[j]) & (j <= i),
+        1,
+        None,
+        length,
+        length,
+        positions.device,
+    )
 
 
 def parse_options() -> argparse.Namespace:
@@ -70,10 +86,13 @@ def main() -> int:
         for seed in range(options.steps + 1)
     ]
 
-    def step(positions: torch.Tensor) -> float:
+    def step(name: str, positions: torch.Tensor) -> float:
+        mask = flex_mask(positions) if name == "flex_attention" else None
+        if on_gpu:
+            torch.cuda.synchronize()
         start = time.perf_counter()
         optimizer.zero_grad()
-        model(tokens, position_ids=positions, labels=tokens).loss.backward()
+        model(tokens, mask, position_ids=positions, labels=tokens).loss.backward()
         optimizer.step()
         if on_gpu:
             torch.cuda.synchronize()
@@ -85,10 +104,10 @@ def main() -> int:
     ours, worst = None, 0.0
     for name in ("tilesieve", *options.peers):
         model.set_attn_implementation(name)
-        step(packings[0])  # warms up, and compiles FlexAttention
+        step(name, packings[0])  # warms up, and compiles FlexAttention
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        seconds = statistics.mean(step(positions) for positions in packings[1:])
+        seconds = statistics.mean(step(name, positions) for positions in packings[1:])
         peak = f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if on_gpu else ""
         gradient = model.model.layers[0].self_attn.v_proj.weight.grad.float()
         ours = ours or (seconds, gradient)
