@@ -123,6 +123,14 @@ def test_each_kernel_is_recorded(capsys, kernel, stage):
     assert len(result["waiting"]) > 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kernel", "steps"), [("forward", 8), ("int8", 8), ("backward", 16)])
+def test_every_tile_counts_as_a_step(capsys, monkeypatch, kernel, steps):
+    monkeypatch.setenv("TILESIEVE_SMS", "1")
+    result = as_json(capsys, "trace", kernel, "--mask", "full", "--length", "1K", "--heads", "1")
+    assert result["steps"] == 8 * steps  # for each of 8 items
+
+
 def test_the_schedule_takes_a_traces_costs(capsys, trace):
     result = as_json(capsys, "schedule", "--trace", trace)
     assert result["depth"] == 0

@@ -35,7 +35,6 @@ class ForwardMath {
     ForwardStep next = steps.next();  // its QK is
     await_queries(next);
     keys_to_score_.wait_filled();
-    hw::stamp(hw::Stage::kQk);
     start_scores(next);
     hw::wgmma_commit();  // stands for a PV
 
@@ -90,15 +89,13 @@ class ForwardMath {
 
  private:
   using Element = typename F::Element;
-  // Where all exponentials come before the wait for PV, that wait is as short as its stamps.
-  static constexpr bool kStampsPv = hw::kTracesDetail || F::kEarlyKeys < F::kKeys;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
 
   TS_DEVICE void await_queries(const ForwardStep& step) {
-    hw::stamp(hw::Stage::kWaitForOperands);
     if (step.flags.first()) {
+      hw::stamp(hw::Stage::kQk);
       const auto& tile = shared_.queries[queries_.wait_filled()];
       if constexpr (F::kQueriesInRegisters) {
         score_product_.hold_queries(params_, step, tile, first_row());
@@ -152,6 +149,7 @@ class ForwardMath {
   template <class Score>
   TS_DEVICE void weigh(Score score, bool opening) {
     softmax_.template weigh<0, F::kEarlyKeys>(scores_, score, exponent_);
+    hw::stamp(hw::Stage::kWaitForOperands);
     // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
       hw::pin(scores_);
@@ -159,9 +157,9 @@ class ForwardMath {
     } else {
       keys_to_score_.wait_filled();
     }
-    if (kStampsPv) hw::stamp(hw::Stage::kPv);
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
-    if (kStampsPv) hw::stamp(hw::Stage::kSoftmax);
+    stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
     if (!opening) values_.release_after_wgmma();
     softmax_.template weigh<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
