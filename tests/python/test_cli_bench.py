@@ -141,6 +141,15 @@ def test_a_run_resumes_and_never_replaces_rows_unasked(tmp_path, bench):
     assert "name another --output" in bench("--resume", status=2).err
 
 
+def test_a_run_resumes_from_a_table_that_spells_its_packing_as_a_float(tmp_path, bench):
+    bench("--mask", "document")
+    table = (tmp_path / "b.csv").read_text()
+    assert table.count(",2,ok,") == 2
+    (tmp_path / "b.csv").write_text(table.replace(",2,ok,", ",2.0,ok,"))
+    assert "[1/1] causal" in bench("--mask", "document,causal", "--resume").err
+    assert len((tmp_path / "b.csv").read_text().splitlines()) == 5
+
+
 def test_a_case_too_large_for_memory_is_skipped(bench):
     rows = json.loads(bench("--mask", "full", "--batch", "16000000", "--json").out)["rows"]
     assert {row["status"] for row in rows} == {"skipped"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilesieve._lab.files import write_atomically
-from tilesieve._lab.tables import Row, format_csv, parse_table
+from tilesieve._lab.tables import Row, format_csv, parse_table, readings
 from tilesieve._lab.workloads.cases import BACKWARD_COST, Case, heads_label, length_label
 
 FORMAT_VERSION = 1
@@ -121,6 +121,9 @@ def _result(row: Row) -> Result:
         field.name: row.integer(field.name) if field.type == "int" else row.text(field.name)
         for field in fields(Setting)
     }
+    # Some rows have no packing, so pandas saves the others' as 2.0.
+    if readings(setting["packing"]):
+        setting["packing"] = str(row.integer("packing"))
     figures = {
         name: row.number(name) if row.has(name) else None for name in ("spread", "plan_us", "error")
     }
