@@ -72,7 +72,7 @@ def report(results: Sequence[Result], which: str) -> list[str]:
     times = {
         result.setting: time
         for result in results
-        if simplified(result.method) == OURS and " sm90;" in result.software
+        if simplified(result.method) == OURS and result.backend == "sm90"
         if result.setting in suite and (time := result.milliseconds(which))
     }
     if len(times) < FEWEST_ROWS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -14,6 +15,7 @@ from tilesieve._lab.workloads.cases import BACKWARD_COST, Case, heads_label, len
 FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "total")
 OK, SKIPPED, WRONG, FAILED = "ok", "skipped", "wrong", "failed"
+_BACKEND = re.compile(r"tilesieve \S+ (\w+);")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Result:
     measured: Measurement
     device: str
     software: str
+
+    @property
+    def backend(self) -> str | None:
+        """The back end that tilesieve used in this row's run, if the table says."""
+        return named[1] if (named := _BACKEND.match(self.software)) else None
 
     def milliseconds(self, which: str) -> float | None:
         forward, backward = self.measured.forward_ms, self.measured.backward_ms

@@ -24,7 +24,6 @@ from tilesieve._lab.workloads import masks
 from tilesieve._lab.workloads.cases import BACKWARD_COST, length_label
 
 FEWEST_SPOKES = 3
-_BACKEND = re.compile(r"tilesieve \S+ (\w+);")
 _FLASHMASK_NAME = re.compile(r"(.+?)_(\d+)_(\d+)_(\d+)_(\d+)_(\d+)(?![\d_])")
 
 
@@ -74,8 +73,7 @@ def _read(path: Path) -> list[Result]:
 
 def _labels(files: dict[Path, list[Result]]) -> dict[Path, str]:
     """What tells the files apart: their back ends, or else their names."""
-    found = {path: _BACKEND.match(results[0].software) for path, results in files.items()}
-    backends = {path: match[1] for path, match in found.items() if match}
+    backends = {path: name for path, results in files.items() if (name := results[0].backend)}
     for labels in (backends, {path: path.stem for path in files}):
         if len(set(labels.values())) == len(files):
             return labels
