@@ -26,7 +26,8 @@ struct alignas(16) TileRun {
   RowWork work;
 };
 
-using RunQueue = Queue<TileRun, 4>;
+// A deeper queue would let a block claim items long before it can start them.
+using RunQueue = Queue<TileRun, 2>;
 
 struct ForwardStep : RowWork {
   StepFlags flags;

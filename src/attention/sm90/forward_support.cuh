@@ -17,14 +17,12 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     const int kv_head = head / params.size.group_size();
     const int slice = plan.slice_of(batch, head, params.size.heads);
     const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
-    if (hw::elect_one()) {
-      prefetch_tile<typename F::QueryTile>(
-          params.maps.q, corner(batch, rows.begin, head, params.division.pack_shift));
-    }
     const mask::Range tiles = key_tiles_of(params, live_span, split);
     if (params.starts_early && ticket < hw::block_count()) {
       // Only hints may come before the wait. All other roles wait for the first step.
       if (hw::elect_one()) {
+        prefetch_tile<typename F::QueryTile>(
+            params.maps.q, corner(batch, rows.begin, head, params.division.pack_shift));
         const auto keys_at = corner(batch, tiles.begin * F::kKeys, kv_head);
         prefetch_tile<typename F::KeyTile>(params.maps.k, keys_at);
         prefetch_tile<typename F::ValueTile>(params.maps.v, keys_at);
@@ -75,7 +73,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   const auto load_queries = [&](const ForwardStep& step, bool again = true) {
     refill(queries, shared.queries, params.maps.q,
            corner(step.batch, step.first_row, step.head, params.division.pack_shift),
-           hw::Eviction::kNormal, F::kQueriesInRegisters && again);
+           hw::Eviction::kFirst, F::kQueriesInRegisters && again);
   };
   // A lone stage of queries is busy until the last scores of the item before: it must not hold
   // up the other loads.
@@ -86,6 +84,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   load_keys(step);
   while (!step.flags.stop()) {
     const ForwardStep next = steps.next();
+    if (kQueriesFirst && next.flags.first()) load_queries(next);
     if (next.flags.stop()) {
       // The math warps wait for a step's keys before they look whether there is one.
       keys.acquire();
@@ -93,7 +92,6 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     } else {
       load_keys(next);
     }
-    if (kQueriesFirst && next.flags.first()) load_queries(next);
     refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step),
            params.eviction);
     if (!kQueriesFirst && next.flags.first()) load_queries(next);

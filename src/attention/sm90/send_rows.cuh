@@ -35,7 +35,7 @@ TS_DEVICE void send_rows(const hw::Accumulator<kColumns>& values, const RowPair&
       TS_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         corner[0] = first + panel * kStagedColumns;
-        hw::tma_store(map, corner, staging[panel].panel(0));
+        hw::tma_store(map, corner, staging[panel].panel(0), hw::Eviction::kFirst);
       }
       hw::commit_stores();
     }

@@ -67,11 +67,13 @@ TS_DEVICE void tma_prefetch(const TensorMap& map, Coordinates<4> at) {
                : "memory");
 }
 
-TS_DEVICE void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress from, Site = {}) {
+TS_DEVICE void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress from,
+                         Eviction eviction = Eviction::kNormal, Site = {}) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(from.offset)
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(from.offset),
+      "l"(static_cast<std::uint64_t>(eviction))
       : "memory");
 }
 

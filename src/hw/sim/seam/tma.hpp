@@ -34,7 +34,8 @@ inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, 
   sim::load_box(to, map, at.values, filled, site);
 }
 
-inline void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress from, Site site = {}) {
+inline void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress from,
+                      Eviction /*eviction*/ = Eviction::kNormal, Site site = {}) {
   sim::store_box(map, at.values, from, site);
 }
 
