@@ -11,6 +11,11 @@ namespace tilesieve::hw {
 // The bytes that one wgmma sums over, in each row of a K-major operand.
 inline constexpr int kWgmmaDepthBytes = 32;
 
+// An operand's address as a descriptor holds it. In a cluster, the upper bits would name the block.
+TS_DEVICE std::uint32_t descriptor_start(SharedAddress address) {
+  return opaque((address.offset & 0x3ffffU) / 16);
+}
+
 // Columns are cut into panels of 128 bytes, one TMA box each. Within a panel, a row's eight
 // 16-byte chunks are permuted by the row's number, so that a column spreads over all banks.
 template <class Element, int kRowCount, int kColumnCount>
@@ -63,11 +68,6 @@ class alignas(1024) Tile {
   }
 
  private:
-  // In a cluster, an address's upper bits name the block.
-  static TS_DEVICE std::uint32_t descriptor_start(SharedAddress address) {
-    return opaque((address.offset & 0x3ffffU) / 16);
-  }
-
   [[maybe_unused]] std::byte bytes_[kBytes];
 };
 

@@ -21,6 +21,18 @@ struct TileShape {
 // Errs only towards kPartial, whose pairs are tested one by one.
 enum class TileClass : std::uint8_t { kEmpty, kWhole, kPartial };
 
+// What may hide pairs of a tile.
+struct Cuts {
+  static constexpr std::uint32_t kBand = 1;  // or the end of the keys
+  static constexpr std::uint32_t kFirstRun = 2;
+  static constexpr std::uint32_t kSecondRun = 4;
+  static constexpr std::uint32_t kCells = 8;
+
+  std::uint32_t bits;
+
+  [[nodiscard]] TS_HOST_DEVICE bool by(std::uint32_t any_of) const { return (bits & any_of) != 0; }
+};
+
 // What the keys of one tile have in common.
 struct alignas(16) KeyTileBounds {
   HiddenRows from_all;  // rows hidden from every key
@@ -131,11 +143,13 @@ struct Plan {
     if (trim(intersection(rows, tile_bounds.seen_by), tile_bounds.from_all).empty()) {
       return TileClass::kEmpty;
     }
-    const Range keys = keys_of(key_tile);
-    const bool whole = keys.end <= kv_len && band.covers(rows, keys) &&
-                       intersection(rows, tile_bounds.from_any.first).empty() &&
-                       intersection(rows, tile_bounds.from_any.second).empty();
-    return whole ? TileClass::kWhole : TileClass::kPartial;
+    return cuts(tile_bounds, rows, key_tile).bits == 0 ? TileClass::kWhole : TileClass::kPartial;
+  }
+
+  // Of a tile that is not whole.
+  [[nodiscard]] TS_HOST_DEVICE Cuts cuts_of(int slice, Range rows, int key_tile) const {
+    if (has_cells()) return {cuts({}, rows, key_tile).bits | Cuts::kCells};
+    return cuts(bounds_of(slice, key_tile), rows, key_tile);
   }
 
   // `rows` lie in one row block.
@@ -188,10 +202,15 @@ struct Plan {
   // unspecified.
   [[nodiscard]] TS_HOST_DEVICE std::uint32_t hidden_bits(const HiddenRows& runs, int key,
                                                          int first_row) const {
-    const auto from = [first_row](int row) { return hw::ones_from(max_of(row - first_row, 0)); };
-    const auto within = [&](Range rows) { return from(rows.begin) & ~from(rows.end); };
     const Range in_band = {key < kv_len ? key + band.min_lag : kFar, key + 1 + band.max_lag};
-    return within(runs.first) | within(runs.second) | ~within(in_band);
+    return bits_of(runs.first, first_row) | bits_of(runs.second, first_row) |
+           ~bits_of(in_band, first_row);
+  }
+
+  // Bit r says whether `rows` hold row `first_row + r`.
+  [[nodiscard]] static TS_HOST_DEVICE std::uint32_t bits_of(Range rows, int first_row) {
+    const auto from = [first_row](int row) { return hw::ones_from(max_of(row - first_row, 0)); };
+    return from(rows.begin) & ~from(rows.end);
   }
 
   // `rows` without the hidden rows at either end.
@@ -201,6 +220,14 @@ struct Plan {
   }
 
  private:
+  [[nodiscard]] TS_HOST_DEVICE Cuts cuts(const KeyTileBounds& tile_bounds, Range rows,
+                                         int key_tile) const {
+    const Range keys = keys_of(key_tile);
+    return {(keys.end <= kv_len && band.covers(rows, keys) ? 0 : Cuts::kBand) |
+            (intersection(rows, tile_bounds.from_any.first).empty() ? 0 : Cuts::kFirstRun) |
+            (intersection(rows, tile_bounds.from_any.second).empty() ? 0 : Cuts::kSecondRun)};
+  }
+
   [[nodiscard]] TS_HOST_DEVICE const TileWord* words_of(int slice, Range rows) const {
     return tile_words +
            (std::int64_t{slice} * row_block_count() + rows.begin / tile.rows) * words_across();

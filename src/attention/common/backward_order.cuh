@@ -47,17 +47,33 @@ struct KeyItem {
   int key_tile;
 };
 
+// As where all rows see a few global tokens.
+TS_DEVICE bool has_long_first_tile(const mask::Plan& plan) {
+  return plan.key_tile_count() > 1 &&
+         plan.bounds_of(0, 0).seen_by.size() > 4 * plan.bounds_of(0, 1).seen_by.size();
+}
+
+// Heads come in sets of about `together`, whose members take turns. A long first tile would end
+// the call alone, so those of all heads come last, side by side.
 template <class Params>
 TS_DEVICE KeyItem key_item_of(const Params& params, int together, int ticket) {
-  const int tiles = params.plan.key_tile_count();
+  const int last_tile = params.plan.key_tile_count() - 1;
   const int heads = params.size.batch * params.size.kv_heads;
-  // The last set of heads takes in those left over.
-  const int last_set = (heads / together - 1) * together;
-  const int first_head = min_of(ticket / (together * tiles) * together, last_set);
-  const int count = first_head == last_set ? heads - last_set : together;
+  const auto item = [&](int head, int key_tile) {
+    return KeyItem{head / params.size.kv_heads, head % params.size.kv_heads, key_tile};
+  };
+  const int tiles = has_long_first_tile(params.plan) ? last_tile : last_tile + 1;
+  if (ticket >= heads * tiles) return item(ticket - heads * tiles, 0);
+
+  // The last sets take one each of the heads left over.
+  const int sets = (heads + together / 2) / together;
+  const int size = heads / sets;
+  const int in_small_sets = (sets - heads % sets) * size;
+  const int base = ticket < in_small_sets * tiles ? 0 : in_small_sets;
+  const int members = ticket < in_small_sets * tiles ? size : size + 1;
+  const int first_head = base + (ticket / tiles - base) / members * members;
   const int within = ticket - first_head * tiles;
-  const int head = first_head + within % count;
-  return {head / params.size.kv_heads, head % params.size.kv_heads, tiles - 1 - within / count};
+  return item(first_head + within % members, last_tile - within / members);
 }
 
 // The row blocks that any query head of the item's group may have to visit; at least one.

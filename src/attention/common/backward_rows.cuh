@@ -14,6 +14,7 @@ struct RowParams {
   BackwardProblem problem;
   mask::Plan plan;
   BackwardWorkspace workspace;
+  float lse_to_score = 0;  // for RowTerms: the score that has a weight of one, over lse
 };
 
 // Writes each row's statistics, clears the counters, and zeroes dQ where no key tile will write it.
@@ -36,7 +37,7 @@ struct PrepareRowsKernel {
   }
 
   static TS_DEVICE void run(const Params& params, SharedMemory& /*shared*/) {
-    const auto& [problem, plan, workspace] = params;
+    const auto& [problem, plan, workspace, lse_to_score] = params;
     const Extents& size = problem.forward.size;
     const int slab = hw::block_index() * kWarps + hw::warp_index();
     if (slab >= slabs(params)) return;
@@ -63,7 +64,14 @@ struct PrepareRowsKernel {
           workspace.statistics(batch, head, row_block) + statistic_position(row % plan.tile.rows);
       // +inf makes every weight of a missing or blind row zero.
       hw::store_global(at, lse == -kInfinity ? kInfinity : lse * kLog2E);
-      hw::store_global(at + plan.tile.rows, row < size.q_len ? dot - d_lse : 0.0F);
+      const float delta = row < size.q_len ? dot - d_lse : 0.0F;
+      hw::store_global(at + plan.tile.rows, delta);
+      if (lse_to_score != 0) {
+        // Any term will do where all pairs are hidden, or the operands are zeros.
+        const float score = lse == -kInfinity ? 0 : lse * lse_to_score;
+        hw::store_global(workspace.terms(batch, head, row_block) + row % plan.tile.rows,
+                         RowTerms{RowTerms::split(-score), RowTerms::split(-delta)});
+      }
     }
 
     if (slab == 0 && lane == 0) hw::store_global(workspace.tickets(), 0);
@@ -132,7 +140,7 @@ struct SinkGradientKernel {
   };
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
-    const auto& [problem, plan, workspace] = params;
+    const auto& [problem, plan, workspace, lse_to_score] = params;
     const int head = hw::block_index();
     const int rows = plan.tile.rows;
     const float sink = hw::load_global(problem.forward.sinks + head) * kLog2E;

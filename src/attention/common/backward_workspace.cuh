@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/common/row_terms.cuh"
 #include "attention/common/work.cuh"
 #include "attention/problem.hpp"
 
@@ -29,7 +30,8 @@ class BackwardWorkspace {
         heads_(size.heads),
         head_dim_(size.head_dim) {
     const std::int64_t heads = std::int64_t{size.batch} * size.heads;
-    statistics_at_ = heads * slabs_ * kWarpRows * head_dim_ * kWord;
+    terms_at_ = heads * slabs_ * kWarpRows * head_dim_ * kWord;
+    statistics_at_ = terms_at_ + heads * row_blocks_ * tile_rows * int{sizeof(RowTerms)};
     turns_at_ = statistics_at_ + heads * row_blocks_ * 2 * tile_rows * kWord;
     tickets_at_ = turns_at_ + heads * row_blocks_ * kBackwardGroups * kWord;
   }
@@ -46,6 +48,12 @@ class BackwardWorkspace {
   [[nodiscard]] TS_DEVICE float* statistics(int batch, int head, int row_block) const {
     return reinterpret_cast<float*>(memory_ + statistics_at_) +
            (flat(batch, head) * row_blocks_ + row_block) * 2 * tile_rows_;
+  }
+
+  // The same two numbers, negated, for the tensor cores.
+  [[nodiscard]] TS_DEVICE RowTerms* terms(int batch, int head, int row_block) const {
+    return reinterpret_cast<RowTerms*>(memory_ + terms_at_) +
+           (flat(batch, head) * row_blocks_ + row_block) * tile_rows_;
   }
 
   // 1 + the key tile whose share of dQ this warpgroup's columns received last.
@@ -66,6 +74,7 @@ class BackwardWorkspace {
   }
 
   std::byte* memory_ = nullptr;
+  std::int64_t terms_at_ = 0;
   std::int64_t statistics_at_ = 0;
   std::int64_t turns_at_ = 0;
   std::int64_t tickets_at_ = 0;

@@ -180,8 +180,9 @@ class KeyBits {
   using Source = hw::Array<std::uint32_t, 2 * kSourceWords>;
 
   // Nothing here waits for a load. `first_row` is a multiple of kRows; `first_key` is the warp's.
-  static TS_DEVICE Source fetch(const mask::Plan& plan, int slice, int first_row, int first_key) {
-    const int key = first_key + late_lane() / 4;
+  static TS_DEVICE Source fetch(const mask::Plan& plan, int slice, int first_row, int first_key,
+                                int lane) {
+    const int key = first_key + lane / 4;
     Source source{};
     if (plan.has_cells()) {
       TS_UNROLL
@@ -203,35 +204,43 @@ class KeyBits {
     return source;
   }
 
-  static TS_DEVICE KeyBits make(const mask::Plan& plan, const Source& source, int first_row,
-                                int first_key) {
-    const int lane = late_lane();
+  // Most tiles have one cut, and pay for that alone.
+  static TS_DEVICE KeyBits make(const mask::Plan& plan, const Source& source, mask::Cuts cuts,
+                                int first_row, int first_key, int lane) {
     const int row = first_row + lane % 4 * 2;
     KeyBits bits{};
-    TS_UNROLL
-    for (int k = 0; k < 2; ++k) {
-      const int key = first_key + lane / 4 + 8 * k;
-      const auto word = [&](int index) { return source[k * kSourceWords + index]; };
-      // Takes `count` rows from the tile's row `top` on. Of every eight, the lane holds two.
-      const auto keep = [&](int top, int count, std::uint32_t hidden) {
-        const std::uint32_t held = (hidden & 0x03030303U >> (32 - count)) << top % 32;
+    // hidden(k, top) has a bit for each row from the lane's first in the piece at `top`.
+    const auto add = [&](auto hidden) {
+      TS_UNROLL
+      for (int i = 0; i < 2 * kRows / kPiece; ++i) {
+        const int k = i % 2;
+        const int top = i / 2 * kPiece;
+        // Of every eight rows, the lane holds two.
+        const std::uint32_t held = (hidden(k, top) & 0x03030303U >> (32 - kPiece)) << top % 32;
         bits.words_[top / 64] |= held << (top / 32 % 2 * 4 + k * 2);
-      };
-      if (plan.has_cells()) {
-        TS_UNROLL
-        for (int top = 0; top < kRows; top += kPiece) {
-          keep(top, kPiece,
-               word(top / kPiece) >> ((row + top) & (mask::kWordRows - 1)) |
-                   plan.hidden_bits({}, key, row + top));
-        }
-      } else {
-        const auto bound = [&](int index) { return static_cast<int>(word(index)); };
-        const mask::HiddenRows runs{{bound(0), bound(1)}, {bound(2), bound(3)}};
-        TS_UNROLL
-        for (int top = 0; top < kRows; top += 32) {
-          keep(top, 32, plan.hidden_bits(runs, key, row + top));
-        }
       }
+    };
+    const auto add_run = [&](int first_word) {
+      hw::keep_branch();
+      add([&](int k, int top) {
+        const int at = k * kSourceWords + first_word;
+        return mask::Plan::bits_of({static_cast<int>(source[at]), static_cast<int>(source[at + 1])},
+                                   row + top);
+      });
+    };
+    if (cuts.by(mask::Cuts::kBand)) {
+      hw::keep_branch();
+      add([&](int k, int top) {
+        return plan.hidden_bits({}, first_key + lane / 4 + 8 * k, row + top);
+      });
+    }
+    if (cuts.by(mask::Cuts::kFirstRun)) add_run(0);
+    if (cuts.by(mask::Cuts::kSecondRun)) add_run(2);
+    if (cuts.by(mask::Cuts::kCells)) {
+      hw::keep_branch();
+      add([&](int k, int top) {
+        return source[k * kSourceWords + top / kPiece] >> ((row + top) & (mask::kWordRows - 1));
+      });
     }
     return bits;
   }

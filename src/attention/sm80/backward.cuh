@@ -235,13 +235,19 @@ class BackwardKernel {
 
   [[nodiscard]] TS_DEVICE typename Bits::Source fetch_hidden(const BackwardStep& step) const {
     if (!step.partial()) return {};
-    return Bits::fetch(params_.plan, step.mask_slice, step.row_block * kRows, first_key());
+    return Bits::fetch(params_.plan, step.mask_slice, step.row_block * kRows, first_key(),
+                       late_lane());
   }
 
   [[nodiscard]] TS_DEVICE Bits find_hidden(const BackwardStep& step,
                                            const typename Bits::Source& source) const {
     if (!step.partial()) return {};
-    return Bits::make(params_.plan, source, step.row_block * kRows, first_key());
+    const auto make = [&](std::uint32_t cuts) {
+      return Bits::make(params_.plan, source, {mask::Cuts::kBand | cuts}, step.row_block * kRows,
+                        first_key(), late_lane());
+    };
+    return params_.plan.has_cells() ? make(mask::Cuts::kCells)
+                                    : make(mask::Cuts::kFirstRun | mask::Cuts::kSecondRun);
   }
 
   // Minus each row's lse or delta, for each element of the scores from row `top`.

@@ -3,13 +3,17 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "attention/common/backward_rows.cuh"
-#include "attention/sm90/backward_copies.cuh"
 #include "attention/sm90/backward_layout.cuh"
+#include "attention/sm90/backward_loader.cuh"
 #include "attention/sm90/backward_math.cuh"
 #include "attention/sm90/backward_schedule.cuh"
+#include "attention/sm90/backward_writer.cuh"
+#include "attention/sm90/send_rows.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -20,7 +24,19 @@ struct BackwardKernel {
   static constexpr int kThreads = (1 + kBackwardGroups) * hw::kWarpgroupSize;
   static constexpr const char* kName = "attention_backward";
 
+  // A running sum fills only the part of a tray that lies inside dQ, but all of it is read.
+  static TS_DEVICE void fill_constants(SharedMemory& shared) {
+    constexpr int kChunkBytes = sizeof(Chunk);
+    for (int at = hw::thread_index() * kChunkBytes; at < kBackwardGroups * B::Tray::kBytes;
+         at += kThreads * kChunkBytes) {
+      hw::store_shared(hw::address_of(shared.trays[0]) + at, Chunk{});
+    }
+    if (hw::warp_index() == 0) shared.pickers.fill();
+    hw::fence_async_shared();
+  }
+
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
+    fill_constants(shared);
     start_block(params.maps, shared);
     const int warp = hw::warp_index();
     if (warp < hw::kWarpsPerWarpgroup) {
@@ -34,7 +50,7 @@ struct BackwardKernel {
           load_key_tile_operands<B>(params, shared);
         } else {
           hw::name_role("writer");
-          write_query_gradients<B>(params, shared, warp - 2);
+          GradientWriter<B>(params, shared, warp - 2).run();
         }
       }
     } else {
@@ -46,30 +62,43 @@ struct BackwardKernel {
   }
 };
 
+// lse is subtracted before the scale applies, which a vanishing scale does not allow. Under a soft
+// cap it is subtracted later, and a cap of 1 changes no such score.
+inline ScoreScale gradient_score_scale(ForwardProblem problem) {
+  constexpr float kVanishing = 0x1p-100F;
+  if (problem.softcap == 0 && std::abs(problem.scale) < kVanishing) problem.softcap = 1;
+  return ScoreScale::of(problem);
+}
+
 template <class B>
 void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, void* memory,
                      Stream stream) {
   const ForwardProblem& forward = problem.forward;
   const Extents& size = forward.size;
   const BackwardWorkspace workspace(size, B::kRows, memory);
+  const ScoreScale scale = gradient_score_scale(forward);
   const BackwardParams params{
       .maps = {map_q<typename B::QueryTile>(forward), map_k<typename B::KeyTile>(forward),
                map_v<typename B::ValueTile>(forward)},
       .d_out_map = map_operand<typename B::DOutTile>(problem.d_out, size.batch, size.q_len,
                                                      size.heads, size.value_dim),
+      .d_q_map = map_operand<SentPanel<typename B::Element>>(problem.d_q, size.batch, size.q_len,
+                                                             size.heads, size.head_dim),
+      .d_k_map = map_operand<typename B::KeyPanel>(problem.d_k, size.batch, size.kv_len,
+                                                   size.kv_heads, size.head_dim),
+      .d_v_map = map_operand<typename B::KeyPanel>(problem.d_v, size.batch, size.kv_len,
+                                                   size.kv_heads, size.value_dim),
       .plan = plan,
       .size = size,
-      .scale = ScoreScale::of(forward),
+      .scale = scale,
       .gradient_scale = forward.scale,
-      .d_q = problem.d_q,
-      .d_k = problem.d_k,
-      .d_v = problem.d_v,
       .workspace = workspace,
       .items = checked_item_count(std::int64_t{size.batch} * size.kv_heads * plan.key_tile_count()),
   };
 
   using Prepare = PrepareRowsKernel<typename B::Element>;
-  const RowParams rows{problem, plan, workspace};
+  const RowParams rows{problem, plan, workspace,
+                       static_cast<float>(std::numbers::log2e / scale.to_exponent)};
   hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
                       stream);
   hw::launch<BackwardKernel<B>>(std::min(params.items, hw::multiprocessor_count()), params, stream);

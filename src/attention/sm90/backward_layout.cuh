@@ -31,33 +31,40 @@ struct alignas(16) BackwardStep {
   // What becomes of the step's share of dQ. With neither bit set, it is added to the running sum.
   static constexpr std::uint32_t kCloses = StepFlags::kFirstFree;  // the last: round and store dQ
   static constexpr std::uint32_t kNoShare = 2 * kCloses;           // the tile is empty
+  static constexpr std::uint32_t kFollows = 4 * kCloses;           // there is a running sum
+  static constexpr int kCutsShift = 8;                             // of a partial tile's mask::Cuts
 
+  // The math warps read these four alone.
   StepFlags flags;
-  int batch;
-  int head;
   int row_block;
-  int kv_head;
   int key_tile;
   int mask_slice;
-  int turn;  // 1 + the key tile whose share comes just before, or 0 if this is the first
+
+  int batch;
+  int head;
+  int kv_head;
+  int turn;  // 1 + the key tile whose share comes just before
 
   static TS_DEVICE bool closes(StepFlags flags) { return (flags.bits & kCloses) != 0; }
   static TS_DEVICE bool adds(StepFlags flags) { return (flags.bits & (kCloses | kNoShare)) == 0; }
+  static TS_DEVICE bool has_share(StepFlags flags) { return (flags.bits & kNoShare) == 0; }
+  static TS_DEVICE bool follows(StepFlags flags) { return (flags.bits & kFollows) != 0; }
+  TS_DEVICE void set(mask::Cuts cuts) { flags.bits |= cuts.bits << kCutsShift; }
+  [[nodiscard]] TS_DEVICE mask::Cuts cuts() const { return {flags.bits >> kCutsShift}; }
   [[nodiscard]] TS_DEVICE bool closes() const { return closes(flags); }
   [[nodiscard]] TS_DEVICE bool adds() const { return adds(flags); }
-  [[nodiscard]] TS_DEVICE bool follows() const { return turn != 0; }
+  [[nodiscard]] TS_DEVICE bool follows() const { return follows(flags); }
 };
 
-inline constexpr int kBackwardQueueDepth = 16;
+inline constexpr int kBackwardQueueDepth = 8;
 
 struct BackwardParams {
   InputMaps maps;
-  hw::TensorMap d_out_map;
+  hw::TensorMap d_out_map, d_q_map, d_k_map, d_v_map;
   mask::Plan plan;
   Extents size;
   ScoreScale scale;
   float gradient_scale;
-  Operand d_q, d_k, d_v;
   BackwardWorkspace workspace;
   int items;
 };
@@ -81,6 +88,12 @@ struct Backward {
   static constexpr int kKeyChannels = kSplitChannels ? kHeadDim / 2 : kHeadDim;
   static constexpr int kValueChannels = kSplitChannels ? kValueDim / 2 : kValueDim;
   static_assert(kSplitChannels || kKeys == kBackwardGroups * kWarpgroupRows);
+  static TS_DEVICE int first_key_of(int group) {
+    return kSplitChannels ? 0 : group * kWarpgroupRows;
+  }
+  static TS_DEVICE int first_channel_of(int group, int channels) {
+    return kSplitChannels ? group * channels : 0;
+  }
 
   // A tile's share of dQ is made in square pieces, which the warpgroups take in turn.
   static constexpr int kPieceSide = 64;
@@ -88,7 +101,6 @@ struct Backward {
   static constexpr int kPieces = kPiecesAcross * ceil_div(kRows, kPieceSide);
   static_assert(kPieces >= kBackwardGroups && kRows % kWarpRows == 0);
   // Whether a step's dQ is made one step late, so that neither warpgroup waits for the other's dS.
-  // The queue then opens with a step that stands for none.
   static constexpr bool kLateShares = kPieces == kBackwardGroups && kKeyStages > 1;
   static constexpr int kDScoreStages = kLateShares ? 2 : 1;
   static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
@@ -98,10 +110,15 @@ struct Backward {
   using DOutTile = hw::Tile<Element, kRows, kValueDim>;
   using KeyTile = hw::Tile<Element, kKeys, kHeadDim>;
   using ValueTile = hw::Tile<Element, kKeys, kValueDim>;
-  using Statistics = hw::Shared<hw::Array<float, 2 * kRows, 16>>;
-  // Holds a warp's 16 rows of a piece in fp32; also its staging for store_rows.
-  using Slab = hw::Tile<Element, 2 * kWarpRows, kStagedColumns>;
-  static_assert(Slab::kBytes == kWarpRows * kPieceSide * sizeof(float));
+
+  // All that a warpgroup makes leaves through its tray, one load at a time: a piece of dQ, of which
+  // each warp has a slab, or two panels of dK or dV.
+  static constexpr int kTrayPanels = 2;
+  static constexpr int kSlabRows = kTrayPanels * kWarpRows;
+  static constexpr int kSlabBytes = kWarpRows * kPieceSide * sizeof(float);
+  using KeyPanel = hw::Tile<Element, kWarpgroupRows, kStagedColumns>;
+  using Tray = hw::Tile<Element, kTrayPanels * kWarpgroupRows, kStagedColumns>;
+  static_assert(Tray::kBytes == hw::kWarpsPerWarpgroup * kSlabBytes);
 
   struct SharedMemory {
     KeyTile keys[kKeyStages];
@@ -109,17 +126,18 @@ struct Backward {
     QueryTile queries[kQueryStages];
     DOutTile d_outs[kDOutStages];
     hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores[kDScoreStages];  // transposed
-    Slab slabs[kMathWarps];
-    Statistics statistics[kQueryStages];  // travel with the queries
+    Tray trays[kBackwardGroups];
+    TermTile<kRows> terms[kQueryStages];  // travel with the queries
+    TermPickers pickers;
 
     Queue<BackwardStep, kBackwardQueueDepth> queue;
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<1> value_ring;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kDOutStages> d_out_ring;
-    hw::Ring<kDScoreStages> d_score_ring;     // the math warps both fill and read it
-    hw::Ring<1> piece_ring[kBackwardGroups];  // a warpgroup's slabs, on their way to its writer
-    hw::Barrier sum_loaded[kBackwardGroups];  // the running sum has reached those slabs
+    hw::Ring<kDScoreStages> d_score_ring;  // the math warps both fill and read it
+    hw::Ring<1> tray_ring[kBackwardGroups];
+    hw::Barrier sum_loaded[kBackwardGroups];  // the running sum has reached the tray
 
     TS_DEVICE void init_barriers() {
       queue.ring.init(1, 1 + kBackwardGroups + kMathWarps);
@@ -129,7 +147,7 @@ struct Backward {
       d_out_ring.init(1, kMathWarps);
       d_score_ring.init(kMathWarps, kMathWarps);
       for (int group = 0; group < kBackwardGroups; ++group) {
-        piece_ring[group].init(hw::kWarpsPerWarpgroup, 1);
+        tray_ring[group].init(hw::kWarpsPerWarpgroup, 1);
         hw::init_barrier(sum_loaded[group], 1);
       }
     }
