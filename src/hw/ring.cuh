@@ -104,13 +104,6 @@ class RingReader : public RingCursor<kDepth> {
     wait(this->filled(), this->lap() | zero_after(sum), site);
   }
 
-  // A cursor at the stage after this one, to wait on before this one is released.
-  [[nodiscard]] TS_DEVICE RingReader ahead() const {
-    RingReader next = *this;
-    next.advance();
-    return next;
-  }
-
   // Moves on, and leaves the release to another cursor.
   TS_DEVICE void skip() { this->advance(); }
 

@@ -57,7 +57,7 @@ struct BackwardKernel {
       hw::grow_registers<B::kMathRegisters>();
       hw::name_role("math");
       // The mask changes nothing, but tells the compiler that the index is not negative.
-      BackwardMath<B>(params, shared, (warp - hw::kWarpsPerWarpgroup) & 15).run();
+      differentiate_key_tiles<B>(params, shared, (warp - hw::kWarpsPerWarpgroup) & 15);
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/common/backward_workspace.cuh"
 #include "attention/common/scores.cuh"
@@ -19,7 +20,7 @@ struct BackwardShape {
   int head_dim;
   int value_dim;
   int rows;        // of a tile
-  int keys = 128;  // 128: a math warpgroup takes half the keys. 64: half the channels.
+  int keys = 128;  // 128: a math warpgroup takes half the keys. 64: one makes dV, the other dK.
   int key_stages = 2;
   int query_stages = 2;
   int d_out_stages = 2;
@@ -56,6 +57,8 @@ struct alignas(16) BackwardStep {
   [[nodiscard]] TS_DEVICE bool follows() const { return follows(flags); }
 };
 
+using Quad = hw::Vector<float, 4>;
+
 inline constexpr int kBackwardQueueDepth = 8;
 
 struct BackwardParams {
@@ -83,16 +86,12 @@ struct Backward {
   static constexpr int kSupportRegisters = kShape.support_registers;
   static constexpr int kMathRegisters = (504 - kSupportRegisters) / kBackwardGroups;
 
-  // Where one warpgroup cannot hold all channels of dK and dV, both compute the same scores.
-  static constexpr bool kSplitChannels = kKeys == kWarpgroupRows;
-  static constexpr int kKeyChannels = kSplitChannels ? kHeadDim / 2 : kHeadDim;
-  static constexpr int kValueChannels = kSplitChannels ? kValueDim / 2 : kValueDim;
-  static_assert(kSplitChannels || kKeys == kBackwardGroups * kWarpgroupRows);
+  // Where one warpgroup cannot hold both dK and dV, the first makes P and dV, and the second dS and
+  // dK.
+  static constexpr bool kSplitProducts = kKeys == kWarpgroupRows;
+  static_assert(kSplitProducts || kKeys == kBackwardGroups * kWarpgroupRows);
   static TS_DEVICE int first_key_of(int group) {
-    return kSplitChannels ? 0 : group * kWarpgroupRows;
-  }
-  static TS_DEVICE int first_channel_of(int group, int channels) {
-    return kSplitChannels ? group * channels : 0;
+    return kSplitProducts ? 0 : group * kWarpgroupRows;
   }
 
   // A tile's share of dQ is made in square pieces, which the warpgroups take in turn.
@@ -109,7 +108,9 @@ struct Backward {
   using QueryTile = hw::Tile<Element, kRows, kHeadDim>;
   using DOutTile = hw::Tile<Element, kRows, kValueDim>;
   using KeyTile = hw::Tile<Element, kKeys, kHeadDim>;
-  using ValueTile = hw::Tile<Element, kKeys, kValueDim>;
+  // Each warpgroup's values are loaded apart, as soon as it is done with the item before.
+  using ValueTile = hw::Tile<Element, kWarpgroupRows, kValueDim>;
+  static constexpr int kValueTiles = kKeys / kWarpgroupRows;
 
   // All that a warpgroup makes leaves through its tray, one load at a time: a piece of dQ, of which
   // each warp has a slab, or two panels of dK or dV.
@@ -120,19 +121,28 @@ struct Backward {
   using Tray = hw::Tile<Element, kTrayPanels * kWarpgroupRows, kStagedColumns>;
   static_assert(Tray::kBytes == hw::kWarpsPerWarpgroup * kSlabBytes);
 
+  // With split products, P goes from each thread of one warpgroup to its like in the other.
+  struct SharedWeights {
+    hw::Shared<Quad> quads[kRows / 8][hw::kWarpgroupSize];
+    hw::Barrier written;
+  };
+  struct Nothing {};
+  using Weights = std::conditional_t<kSplitProducts, SharedWeights, Nothing>;
+
   struct SharedMemory {
     KeyTile keys[kKeyStages];
-    ValueTile values[1];
+    ValueTile values[kValueTiles][1];
     QueryTile queries[kQueryStages];
     DOutTile d_outs[kDOutStages];
     hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores[kDScoreStages];  // transposed
     Tray trays[kBackwardGroups];
     TermTile<kRows> terms[kQueryStages];  // travel with the queries
     TermPickers pickers;
+    Weights weights;
 
     Queue<BackwardStep, kBackwardQueueDepth> queue;
     hw::Ring<kKeyStages> key_ring;
-    hw::Ring<1> value_ring;
+    hw::Ring<1> value_ring[kValueTiles];
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kDOutStages> d_out_ring;
     hw::Ring<kDScoreStages> d_score_ring;  // the math warps both fill and read it
@@ -142,16 +152,39 @@ struct Backward {
     TS_DEVICE void init_barriers() {
       queue.ring.init(1, 1 + kBackwardGroups + kMathWarps);
       key_ring.init(1, kMathWarps);
-      value_ring.init(1, kMathWarps);
+      for (auto& ring : value_ring) ring.init(1, hw::kWarpsPerWarpgroup);
       query_ring.init(1, kMathWarps);
       d_out_ring.init(1, kMathWarps);
-      d_score_ring.init(kMathWarps, kMathWarps);
+      d_score_ring.init(kKeys / kWarpRows, kMathWarps);
+      if constexpr (kSplitProducts) hw::init_barrier(weights.written, hw::kWarpgroupSize);
       for (int group = 0; group < kBackwardGroups; ++group) {
         tray_ring[group].init(hw::kWarpsPerWarpgroup, 1);
         hw::init_barrier(sum_loaded[group], 1);
       }
     }
   };
+};
+
+// Where a math warp stands in its block.
+template <class B>
+class MathWarp {
+ public:
+  // `index` counts through the math warps.
+  TS_DEVICE explicit MathWarp(int index) : index_(index) {}
+
+  [[nodiscard]] TS_DEVICE int lane() const {
+    return B::kLateShares ? hw::opaque(lane_) & (hw::kWarpSize - 1) : late_lane();
+  }
+  [[nodiscard]] TS_DEVICE int group() const { return index_ / hw::kWarpsPerWarpgroup; }
+  [[nodiscard]] TS_DEVICE int in_group() const { return index_ % hw::kWarpsPerWarpgroup; }
+  [[nodiscard]] TS_DEVICE int first_key() const {
+    return B::first_key_of(group()) + in_group() * kWarpRows;
+  }
+
+ private:
+  int index_;
+  // Through a shuffle, or ptxas would read the slow special register again at each use.
+  int lane_ = hw::shuffle_xor(hw::lane_index() ^ 1, 1);
 };
 
 }  // namespace tilesieve::attn::sm90

@@ -12,7 +12,8 @@ TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
   hw::RingReader queue(shared.queue.ring);
   const auto next_step = [&] { return pop<Readers::kThread>(shared.queue, queue); };
   hw::RingWriter keys(shared.key_ring);
-  hw::RingWriter values(shared.value_ring);
+  hw::RingWriter values(shared.value_ring[0]);
+  hw::RingWriter later_values(shared.value_ring[B::kValueTiles - 1]);
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter d_outs(shared.d_out_ring);
   constexpr int kTermBytes = TermTile<B::kRows>::kBytes;
@@ -25,6 +26,7 @@ TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
     constexpr auto kOnce = hw::Eviction::kFirst;
     const auto rows_again = step.closes() ? kOnce : hw::Eviction::kNormal;
     if (first && B::kKeyStages > 1) refill(keys, shared.keys, params.maps.k, keys_at, kOnce);
+    if (first) refill(values, shared.values[0], params.maps.v, keys_at, kOnce);
 
     hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = queries.acquire();
@@ -36,7 +38,10 @@ TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
                   filled);
     refill(d_outs, shared.d_outs, params.d_out_map, rows_at, rows_again);
 
-    if (first) refill(values, shared.values, params.maps.v, keys_at, kOnce);
+    if (first && B::kValueTiles > 1) {
+      refill(later_values, shared.values[B::kValueTiles - 1], params.maps.v,
+             corner(step.batch, keys_at[1] + kWarpgroupRows, step.kv_head), kOnce);
+    }
     if (first && B::kKeyStages == 1) refill(keys, shared.keys, params.maps.k, keys_at, kOnce);
   }
 }

@@ -167,8 +167,8 @@ class GradientWriter {
 
   TS_DEVICE void send_key_gradients(const BackwardStep& step) {
     pass_turn();
-    send_panels<B::kKeyChannels>(params_.d_k_map, step);
-    send_panels<B::kValueChannels>(params_.d_v_map, step);
+    if (!B::kSplitProducts || group_ == 1) send_panels<B::kHeadDim>(params_.d_k_map, step);
+    if (!B::kSplitProducts || group_ == 0) send_panels<B::kValueDim>(params_.d_v_map, step);
   }
 
   template <int kChannels>
@@ -178,8 +178,7 @@ class GradientWriter {
     for (int panel = 0; panel < kPanels; ++panel) {
       if (panel % B::kTrayPanels == 0) await_load();
       send(map, step.batch, step.key_tile * B::kKeys + B::first_key_of(group_), step.kv_head,
-           B::first_channel_of(group_, kChannels) + panel * kStagedColumns,
-           panel % B::kTrayPanels * kWarpgroupRows);
+           panel * kStagedColumns, panel % B::kTrayPanels * kWarpgroupRows);
       if (panel % B::kTrayPanels == B::kTrayPanels - 1 || panel == kPanels - 1) {
         hw::commit_stores();
         release_tray();
