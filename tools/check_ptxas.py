@@ -27,6 +27,7 @@ TRACED_TARGET = "tilesieve_trace.dir"
 @dataclass(frozen=True)
 class Allowance:
     most_bytes: int
+    most_in_main_loops: int
     name: re.Pattern[str]
 
 
@@ -42,10 +43,11 @@ def read_allowances(path: Path) -> list[Allowance]:
     for number, line in enumerate(path.read_text().splitlines(), 1):
         if not line.strip() or line.startswith("#"):
             continue
-        fields = [field.strip() for field in line.split(" | ", 2)]
-        if len(fields) != 3 or not fields[0].isdigit() or not all(fields):
-            raise ValueError(f"{path}:{number}: expected 'bytes | name | reason', got {line!r}")
-        allowances.append(Allowance(int(fields[0]), re.compile(fields[1])))
+        fields = [field.strip() for field in line.split(" | ", 3)]
+        if len(fields) != 4 or not all(map(str.isdigit, fields[:2])) or not all(fields):
+            expected = "bytes | accesses | name | reason"
+            raise ValueError(f"{path}:{number}: expected {expected!r}, got {line!r}")
+        allowances.append(Allowance(int(fields[0]), int(fields[1]), re.compile(fields[2])))
     return allowances
 
 
@@ -62,11 +64,19 @@ def cuda_objects(build: Path) -> dict[Path, Path]:
 
 def spill_faults(kernel: Kernel, allowances: list[Allowance]) -> Iterator[str]:
     name = subprocess.check_output(["c++filt", kernel.symbol], text=True).strip()
-    allowed = max((a.most_bytes for a in allowances if a.name.search(name)), default=0)
+    listed = [a for a in allowances if a.name.search(name)]
+    allowed = max((a.most_bytes for a in listed), default=0)
     if kernel.spilled_bytes > allowed:
         yield f"{name} spills {kernel.spilled_bytes} bytes; {allowed} are allowed"
-    elif spills := sass.main_loop_spills(sass.disassemble(kernel.object_file, kernel.symbol)):
-        yield f"{name} spills in a main loop, at {spills[0].address:#x}: {spills[0].text}"
+        return
+    allowed = max(a.most_in_main_loops for a in listed)
+    listings = sass.disassemble(kernel.object_file, kernel.symbol)
+    spills = max(map(sass.main_loop_spills, listings), key=len)
+    if len(spills) > allowed:
+        yield (
+            f"{name} touches local memory {len(spills)} times in a main loop, first at "
+            f"{spills[0].address:#x}: {spills[0].text}; {allowed} are allowed"
+        )
 
 
 def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int, list[str]]:

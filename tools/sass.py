@@ -23,9 +23,13 @@ class Instruction(NamedTuple):
     text: str
 
 
-def disassemble(object_file: Path, symbol: str) -> str:
+def disassemble(object_file: Path, symbol: str) -> list[str]:
+    """A listing for each architecture. Their addresses overlap, so they must stay apart."""
     command = ["cuobjdump", "--dump-sass", "--function", symbol, str(object_file)]
-    return subprocess.check_output(command, text=True)
+    listings = subprocess.check_output(command, text=True).split("Function : ")[1:]
+    if not listings:
+        raise ValueError(f"{object_file} holds no machine code for {symbol}")
+    return listings
 
 
 def reachable(edges: Graph, starts: Iterable[int], barrier: int | None = None) -> set[int]:

@@ -73,13 +73,18 @@ def check(tmp_path, capsys):
         (CLEAN, "", 0, "1 kernels, 0 faults"),
         ("int no_kernel;", "", 1, "no report names a kernel"),
         (IGNORED_SETMAXNREG, "", 1, "C75"),
-        (SPILLS_AFTER_LOOP, "999 | another | a reason", 1, "0 are allowed"),
-        (SPILLS_AFTER_LOOP, "8 | hoard | a reason", 1, "8 are allowed"),
-        (CLEAN, "999 | hoard", 2, "allowed.txt:1"),
-        pytest.param(SPILLS_AFTER_LOOP, "999 | hoard | a", 0, "0 faults", marks=needs_cuobjdump),
-        pytest.param(SPILLS_IN_LOOP, "9999 | hoard | a", 1, "main loop", marks=needs_cuobjdump),
+        (SPILLS_AFTER_LOOP, "999 | 0 | another | a reason", 1, "0 are allowed"),
+        (SPILLS_AFTER_LOOP, "8 | 0 | hoard | a reason", 1, "8 are allowed"),
+        (CLEAN, "999 | 0 | hoard", 2, "allowed.txt:1"),
+        pytest.param(
+            SPILLS_AFTER_LOOP, "999 | 0 | hoard | a", 0, "0 faults", marks=needs_cuobjdump
+        ),
+        pytest.param(SPILLS_IN_LOOP, "9999 | 0 | hoard | a", 1, "main loop", marks=needs_cuobjdump),
+        pytest.param(
+            SPILLS_IN_LOOP, "9999 | 999 | hoard | a", 0, "0 faults", marks=needs_cuobjdump
+        ),
     ],
-    ids=["clean", "empty", "c75", "unlisted", "too_many", "no_reason", "listed", "in_loop"],
+    ids=["clean", "empty", "c75", "unlisted", "too_many", "no_reason", "listed", "in_loop", "both"],
 )
 def test_verdict(check, source, allowed, status, message):
     actual_status, output = check(source, allowed)
@@ -93,6 +98,16 @@ def test_a_kernel_file_left_out_of_the_build_fails(check, tmp_path):
     status, output = check(CLEAN)
     assert "forgotten.cu is not compiled" in output
     assert status == 1
+
+
+@needs_nvcc
+@needs_cuobjdump
+def test_each_architecture_has_a_listing_of_its_own(tmp_path):
+    (tmp_path / "kernel.cu").write_text(CLEAN)
+    command = [NVCC, "-gencode=arch=compute_80,code=[sm_80,sm_90]", "-c", "kernel.cu", "-o", "k.o"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    listings = sass.disassemble(tmp_path / "k.o", "_Z5cleanPf")
+    assert [listing.count("/*0000*/") for listing in listings] == [1, 1]
 
 
 def test_the_main_loop_is_the_innermost_with_a_product_and_owns_its_slow_path():
