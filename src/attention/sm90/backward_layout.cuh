@@ -101,6 +101,7 @@ struct Backward {
   static_assert(kPieces >= kBackwardGroups && kRows % kWarpRows == 0);
   // Whether a step's dQ is made one step late, so that neither warpgroup waits for the other's dS.
   static constexpr bool kLateShares = kPieces == kBackwardGroups && kKeyStages > 1;
+  static constexpr bool kOddPiece = kPieces == kBackwardGroups + 1;
   static constexpr int kDScoreStages = kLateShares ? 2 : 1;
   static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
   static TS_DEVICE int piece_column(int piece) { return piece % kPiecesAcross * kPieceSide; }

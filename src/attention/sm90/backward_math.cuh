@@ -9,28 +9,35 @@
 
 namespace tilesieve::attn::sm90 {
 
-// The registers hold a piece of dQ only once dV and dK are done.
+// The first warpgroup makes two pieces of dQ, and the second one. A piece leaves during the product
+// for dV or dK.
 template <class B>
-TS_DEVICE void run_in_order(BackwardStages<B>& math, StepFlags step) {
+TS_DEVICE void run_with_odd_piece(BackwardStages<B>& math, StepFlags step) {
   while (!step.stop()) {
     math.await_queries(step);
     math.start_scores(step);
     math.start_weight_gradients(step);
     const BackwardStep next = math.differentiate(step);
     math.share_d_scores();
+    math.start_query_gradients(math.group());
     math.start_value_gradients(step);
-    math.start_key_gradients(step);
-    math.fetch_hidden(next);
+    math.template await_query_gradients<1>();
+    math.hand_over_piece(step);
+    // Survives "weaken wgmma_wait": Q is released later and refilled first. It frees P's registers.
     hw::wgmma_wait<0>();
     math.release_d_outs();
-    math.release_queries();
-    TS_NO_UNROLL
-    for (int piece = math.group(); piece < B::kPieces; piece += kBackwardGroups) {
-      math.start_query_gradients(piece);
-      math.template await_query_gradients<0>();
-      if (piece + kBackwardGroups >= B::kPieces) math.release_keys(step);
+    math.fetch_hidden(next);
+    if (math.group() == 0) {
+      math.start_query_gradients(kBackwardGroups);
+      math.start_key_gradients_from_shared(step);
+      math.template await_query_gradients<1>();
       math.hand_over_piece(step);
+    } else {
+      math.start_key_gradients_from_shared(step);
     }
+    hw::wgmma_wait<0>();
+    math.release_queries();
+    math.release_keys(step);
     if (step.last()) {
       math.hand_over_d_keys();
       math.hand_over_d_values();
@@ -46,7 +53,7 @@ enum class Makes : std::uint8_t { kValueGradients, kKeyGradients };
 // empty the tray.
 template <Makes kMakes, class B>
 TS_DEVICE void run_with_split_products(BackwardStages<B>& math, StepFlags step) {
-  static_assert(B::kPieces == 2 * kBackwardGroups);
+  static_assert(B::kSplitProducts && B::kPieces == 2 * kBackwardGroups);
   constexpr bool kWeighs = kMakes == Makes::kValueGradients;
   const auto start_step = [&](StepFlags flags) {
     math.await_queries(flags);
@@ -165,8 +172,8 @@ TS_DEVICE void differentiate_key_tiles(const BackwardParams& params,
   math.find_hidden(first);
   if constexpr (B::kLateShares) {
     run_with_late_shares(math, first.flags);
-  } else if constexpr (!B::kSplitProducts) {
-    run_in_order(math, first.flags);
+  } else if constexpr (B::kOddPiece) {
+    run_with_odd_piece(math, first.flags);
   } else if (math.group() == 0) {
     run_with_split_products<Makes::kValueGradients>(math, first.flags);
   } else {

@@ -157,6 +157,16 @@ class BackwardStages {
     hw::start_product<kRowSteps>(d_keys_, d_scores_, queries, !flags.first());
   }
 
+  // The same from the shared dS, which frees its registers for a piece of dQ.
+  TS_DEVICE void start_key_gradients_from_shared(StepFlags flags) {
+    const auto d_scores =
+        shared_.d_scores[d_scores_in_.stage()].rows_from(B::first_key_of(group()));
+    const auto queries = shared_.queries[queries_.stage()].columns_from(0);
+    hw::pin(d_keys_);
+    // Survives "skip wgmma_fence": as above.
+    hw::start_product<kRowSteps>(d_keys_, d_scores, queries, !flags.first());
+  }
+
   // With no product under way.
   TS_DEVICE void pin_key_gradients() { hw::pin(d_keys_, d_values_); }
 
@@ -166,7 +176,8 @@ class BackwardStages {
   }
 
   TS_DEVICE void release_queries() {
-    hw::pin(d_keys_, d_scores_);
+    hw::pin(d_keys_);
+    if constexpr (!B::kOddPiece) hw::pin(d_scores_);
     queries_.release_after_wgmma();
   }
 

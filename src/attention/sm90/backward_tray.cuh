@@ -50,6 +50,7 @@ class GradientTray {
       } else {
         hw::stamp(hw::Stage::kStore);
         Piece sums = share;
+        if constexpr (B::kOddPiece) hw::pin(sums);  // or ptxas spills the addresses below
         if (BackwardStep::follows(flags)) add_running_sum(sums, slab);
         stage_panel<Element>(sums, {factor, factor}, 0, tray, lane,
                              warp_.in_group() * B::kSlabRows);

@@ -39,6 +39,9 @@ std::vector<Scenario> scenarios() {
       false, [](int, int key) { return key < 140 ? Indices{140, 0} : Indices{300, 140}; }};
   const IndexMask leading_keys_hidden{
       true, [](int, int key) { return Indices{0, key < 128 ? INT_MAX : INT_MIN}; }};
+  // The first key tile is long, and the last rows' next live tile lies more than a warp away.
+  const IndexMask global_tokens{true,
+                                [](int, int key) { return Indices{key < 4 ? INT_MAX : key + 40}; }};
   return {
       {.name = "full", .batch = 2, .q_len = 256, .head_dim = 128},
       {.name = "causal", .q_len = 520, .head_dim = 128, .causal = true},
@@ -56,9 +59,13 @@ std::vector<Scenario> scenarios() {
       {.name = "grouped", .batch = 2, .q_len = 140, .heads = 6, .kv_heads = 2, .causal = true},
       {.name = "window", .q_len = 500, .kv_len = 450, .window = {70, 9}},
       {.name = "softcap", .head_dim = 128, .causal = true, .softcap = 5, .deviation = 2},
+      {.name = "softcap_192", .head_dim = 192, .value_dim = 128, .softcap = 5, .deviation = 2},
+      {.name = "softcap_256", .head_dim = 256, .causal = true, .softcap = 5, .deviation = 2},
       {.name = "sinks", .heads = 3, .causal = true, .sinks = {2, -INFINITY, -1}},
       {.name = "through_lse", .batch = 2, .causal = true, .sinks = {1}, .through_lse = true},
       {.name = "zero_scale", .causal = true, .scale = 0},
+      {.name = "tiny_scale", .causal = true, .scale = 1e-29},
+      {.name = "vanishing_scale", .causal = true, .scale = 1e-36},
       {.name = "negative_scale", .causal = true, .scale = -0.2, .softcap = 20},
       {.name = "large_scale", .causal = true, .scale = 4},
       {.name = "aligned_gaps", .batch = 2, .q_len = 130, .heads = 2, .causal = true, .gap = 8},
@@ -68,6 +75,19 @@ std::vector<Scenario> scenarios() {
        .head_dim = 128,
        .mask = causal_documents({3, 128, 129, 450, 700})},
       {.name = "open_documents", .q_len = 300, .mask = two_documents, .window = {100, 50}},
+      {.name = "documents_192",
+       .q_len = 400,
+       .head_dim = 192,
+       .value_dim = 128,
+       .mask = causal_documents({3, 128, 129, 400})},
+      {.name = "documents_256",
+       .q_len = 300,
+       .heads = 2,
+       .kv_heads = 1,
+       .head_dim = 256,
+       .mask = causal_documents({3, 64, 65, 300})},
+      {.name = "global_tokens", .q_len = 1100, .heads = 3, .mask = global_tokens},
+      {.name = "global_tokens_far_ahead", .q_len = 4400, .mask = global_tokens},
       {.name = "eviction", .q_len = 400, .mask = eviction},
       {.name = "mask_for_each_head",
        .batch = 2,

@@ -78,6 +78,22 @@ TileClass true_class(const Plan& plan, int slice, Range rows, int key_tile) {
   return visible == rows.size() * plan.tile.keys ? TileClass::kWhole : TileClass::kPartial;
 }
 
+// Pairs that come out wrong if only the tile's cuts are tested.
+int missed_by_cuts(const Plan& plan, int slice, Range rows, int key_tile) {
+  const Cuts cuts = plan.cuts_of(slice, rows, key_tile);
+  int missed = 0;
+  for (int key = key_tile * plan.tile.keys; key < (key_tile + 1) * plan.tile.keys; ++key) {
+    const HiddenRows runs = plan.hidden_rows(slice, key);
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const bool hidden = (cuts.by(Cuts::kBand) && (plan.hidden_bits({}, key, row) & 1U) != 0) ||
+                          (cuts.by(Cuts::kFirstRun) && runs.first.contains(row)) ||
+                          (cuts.by(Cuts::kSecondRun) && runs.second.contains(row));
+      missed += hidden == sees(plan, slice, row, key);
+    }
+  }
+  return missed;
+}
+
 // Tiles by their class: what the plan says, then the truth.
 using Census = std::map<std::pair<TileClass, TileClass>, int>;
 
@@ -93,6 +109,7 @@ int check_row_block(const Plan& plan, int slice, const RowBlock& block, Census& 
     if (planned == TileClass::kEmpty) continue;
     ++live;
     EXPECT_TRUE(block.key_tiles.contains(key_tile));
+    EXPECT_EQ(missed_by_cuts(plan, slice, block.rows, key_tile), 0);
   }
   return live;
 }
