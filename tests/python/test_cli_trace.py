@@ -131,6 +131,15 @@ def test_every_tile_counts_as_a_step(capsys, monkeypatch, kernel, steps):
     assert result["steps"] == 8 * steps  # for each of 8 items
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [["128"], ["192", "--dv", "128"], ["256"]], ids=" ".join)
+def test_backward_products_do_not_count_as_waiting_for_a_step(capsys, head_dim):
+    problem = ["--mask", "full", "--length", "2K", "--head-dim", *head_dim]
+    stages = as_json(capsys, "trace", "backward", *problem)["stages"]
+    shares = {time["stage"]: time["share"] for time in stages if time["role"] == "math"}
+    assert shares["wait for step"] < shares["dV, dK and dQ"]
+
+
 def test_the_schedule_takes_a_traces_costs(capsys, trace):
     result = as_json(capsys, "schedule", "--trace", trace)
     assert result["depth"] == 0

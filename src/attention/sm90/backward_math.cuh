@@ -121,6 +121,7 @@ TS_DEVICE void run_with_late_shares(BackwardStages<B>& math, StepFlags step) {
   math.share_d_scores();
 
   for (;;) {
+    hw::stamp(hw::Stage::kWaitForTurn);
     turns.take();
     math.start_query_gradients(math.group());
     math.start_key_gradients(step);

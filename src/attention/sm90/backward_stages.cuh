@@ -103,6 +103,7 @@ class BackwardStages {
     apply_weights(flags);
     store_quads(d_weights_, own_weights(), hw::kWarpgroupSize);
     hw::arrive(shared_.weights.written);
+    stamp_gradients(hw::Stage::kKeyGradients);
   }
 
   TS_DEVICE void take_weights(StepFlags flags) {
@@ -142,7 +143,7 @@ class BackwardStages {
 
   // dV += P^T dO
   TS_DEVICE void start_value_gradients(StepFlags flags) {
-    hw::stamp(hw::kTracesDetail ? hw::Stage::kKeyGradients : hw::Stage::kGradients);
+    stamp_detail(hw::Stage::kKeyGradients);
     if constexpr (B::kSplitProducts) d_outs_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.stage()].columns_from(0);
     hw::pin(d_values_, weights_);
@@ -183,7 +184,7 @@ class BackwardStages {
 
   // A piece of dQ = dS K.
   TS_DEVICE void start_query_gradients(int piece) {
-    stamp_detail(hw::Stage::kWaitForShare);
+    stamp_gradients(hw::Stage::kWaitForShare);
     const auto& d_scores = shared_.d_scores[d_scores_in_.wait_filled()];
     stamp_detail(hw::Stage::kQueryGradients);
     hw::start_product<B::kKeys / kProductDepth>(
@@ -209,6 +210,7 @@ class BackwardStages {
 
   TS_DEVICE void hand_over_piece(StepFlags flags) {
     tray_.hand_over_piece(d_queries_, flags, params_.gradient_scale);
+    stamp_gradients(hw::Stage::kKeyGradients);
   }
   TS_DEVICE void hand_over_d_keys() { tray_.hand_over(d_keys_, params_.gradient_scale); }
   TS_DEVICE void hand_over_d_values() { tray_.hand_over(d_values_, 1); }
@@ -218,6 +220,10 @@ class BackwardStages {
   using Scores = hw::Accumulator<B::kRows>;
   using Bits = KeyBits<B::kRows>;
   static constexpr int kRowSteps = B::kRows / kProductDepth;
+
+  static TS_DEVICE void stamp_gradients(hw::Stage detail) {
+    hw::stamp(hw::kTracesDetail ? detail : hw::Stage::kGradients);
+  }
 
   template <int kDepth, class KeySide, class RowSide>
   TS_DEVICE void start_with_terms(Scores& product, const KeySide& keys, const RowSide& rows,
@@ -270,7 +276,7 @@ class BackwardStages {
   }
 
   TS_DEVICE void await_weight_gradients(StepFlags flags) {
-    stamp_detail(hw::Stage::kWeightGradients);
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kWeightGradients : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
     hw::pin(d_weights_);
     stamp_detail(hw::Stage::kScoreGradients);
