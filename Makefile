@@ -1,5 +1,5 @@
 # Each target installs what it needs: system packages with apt, everything else into .venv.
-# docs/building.md describes them.
+# docs/using/building.md describes them.
 
 PYTHON ?= python3
 VENV ?= .venv

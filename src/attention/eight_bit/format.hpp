@@ -1,4 +1,4 @@
-// The rules by which 8-bit attention rounds its operands, on every back end. docs/eight-bit.md
+// The rules by which 8-bit attention rounds its operands, on every back end. docs/using/eight-bit.md
 // explains them.
 #pragma once
 

@@ -1,6 +1,6 @@
 // The backward kernel: a block for each work item. It works on transposed tiles, 16 keys to a warp,
 // so that the weights and their gradients feed the products for dV and dK straight from registers.
-// docs/sm80.md explains it.
+// docs/internals/sm80.md explains it.
 #pragma once
 
 #include <cstdint>

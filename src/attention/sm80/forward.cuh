@@ -1,5 +1,5 @@
 // The forward kernel: a block for each work item, whose warps all copy and all multiply. Two blocks
-// share an SM, and each fills the other's gaps. docs/sm80.md explains it.
+// share an SM, and each fills the other's gaps. docs/internals/sm80.md explains it.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The backward kernel: one persistent block on each SM, split into roles. docs/kernels.md explains
+// The backward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md explains
 // it.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The forward kernel: one persistent block on each SM, split into roles. docs/kernels.md explains
+// The forward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md explains
 // it.
 #pragma once
 

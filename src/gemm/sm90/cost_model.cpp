@@ -1,5 +1,5 @@
 // Blocks run in waves, each at the pace of its slowest resource. The constants that are not the
-// hardware's own were fitted to timings of all candidates: see docs/fp8-kernels.md.
+// hardware's own were fitted to timings of all candidates: see docs/internals/fp8-kernels.md.
 #include "gemm/common/cost_model.hpp"
 
 #include <algorithm>

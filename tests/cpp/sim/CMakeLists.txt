@@ -15,5 +15,5 @@ target_link_libraries(racy_kernel PRIVATE tilesieve_simulator)
 add_test(NAME racy_kernel.fixed COMMAND racy_kernel --fixed)
 add_test(NAME racy_kernel.reports_what_the_docs_show
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:racy_kernel>
-                 -DPAGE=${PROJECT_SOURCE_DIR}/docs/checking.md
+                 -DPAGE=${PROJECT_SOURCE_DIR}/docs/tools/checking.md
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/page_shows_output.cmake)
