@@ -31,7 +31,7 @@ struct AttentionGradients {
   std::optional<TensorView> d_sinks;  ///< computed if present
 };
 
-/// The 8-bit modes take ordinary tensors and quantise them inside the call. They are forward only,
+/// The 8-bit modes take ordinary tensors and quantize them inside the call. They are forward only,
 /// at head dims up to 128.
 enum class Precision {
   kNative,

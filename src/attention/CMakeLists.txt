@@ -1,9 +1,9 @@
-tilesieve_add_sources(attention.cpp call.cpp execution.cpp provider.cpp staging.cpp
-                      transfer_cpu.cpp)
-target_sources(tilesieve_sim_objects PRIVATE sim_entry.cpp)
+tilesieve_add_sources(api/attention.cpp api/backend_ops.cpp api/call.cpp api/execution.cpp
+                      api/staging.cpp transfer_cpu.cpp)
+target_sources(tilesieve_sim_objects PRIVATE api/sim_entry.cpp)
 tilesieve_add_kernels(ARCHITECTURE 80 transfer_gpu.cu)
 
 add_subdirectory(cpu)
-add_subdirectory(eight_bit)
+add_subdirectory(quantize)
 add_subdirectory(sm80)
 add_subdirectory(sm90)

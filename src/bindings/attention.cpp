@@ -3,8 +3,8 @@
 
 #include <tvm/ffi/container/array.h>
 
-#include "attention/call.hpp"
-#include "attention/execution.hpp"
+#include "attention/api/call.hpp"
+#include "attention/api/execution.hpp"
 #include "bindings/mask_object.hpp"
 #include "tilesieve/runtime.hpp"
 

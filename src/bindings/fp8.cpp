@@ -1,4 +1,4 @@
-// FP8 products, the quantiser and the tuner.
+// FP8 products, the quantizer and the tuner.
 #include "tilesieve/fp8.hpp"
 
 #include <tvm/ffi/any.h>
@@ -12,7 +12,7 @@
 #include "bindings/ffi.hpp"
 #include "core/device.hpp"
 #include "core/errors.hpp"
-#include "gemm/scales.hpp"
+#include "gemm/api/scales.hpp"
 #include "tilesieve/fp8_tuning.hpp"
 #include "tilesieve/runtime.hpp"
 #include "tune/cache.hpp"

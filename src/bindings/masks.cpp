@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "bindings/mask_object.hpp"
-#include "mask/piecewise.hpp"
+#include "mask/bitmaps/piecewise.hpp"
 #include "mask/select.hpp"
 
 namespace tilesieve::bindings {

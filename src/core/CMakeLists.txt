@@ -1,5 +1,5 @@
 set(shared_with_sim dtype.cpp tensor.cpp views.cpp)
-tilesieve_add_sources(${shared_with_sim} backend.cpp buffer.cpp companion.cpp device.cpp
+tilesieve_add_sources(${shared_with_sim} backend.cpp buffer.cpp device.cpp dynamic_library.cpp
                       sim_library.cpp)
 tilesieve_add_cuda_sources(gpu_buffer.cpp)
 target_sources(tilesieve_sim_objects PRIVATE ${shared_with_sim})

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <iomanip>
 
-#include "core/companion.hpp"
+#include "core/dynamic_library.hpp"
 #include "core/errors.hpp"
 
 namespace tilesieve {
@@ -15,7 +15,7 @@ constexpr const char* kFileName = "libtilesieve_sim.so";
 
 bool has_sim_library() {
   std::error_code ignored;
-  return std::filesystem::exists(Companion::path_of(kFileName), ignored);
+  return std::filesystem::exists(DynamicLibrary::path_of(kFileName), ignored);
 }
 
 void require_simulable(double tiles, std::string_view problem) {
@@ -27,7 +27,7 @@ void require_simulable(double tiles, std::string_view problem) {
 }
 
 void* sim_symbol(const char* name) {
-  static const Companion library(kFileName, "the simulator");
+  static const DynamicLibrary library(kFileName, "the simulator");
   return library.symbol(name);
 }
 

@@ -1,4 +1,5 @@
-tilesieve_add_sources(product.cpp quantize.cpp scales.cpp common/cost_model.cpp common/engine.cpp
+tilesieve_add_sources(api/product.cpp api/quantize.cpp api/scales.cpp)
+tilesieve_add_sources(common/cost_model.cpp common/engine.cpp
                       common/planner.cpp cpu/engine.cpp cpu/multiply.cpp cpu/quantize.cpp
                       sm80/cost_model.cpp sm90/cost_model.cpp)
 tilesieve_add_traced_kernels(sm90/kernels.cu sm90/fast_products.cu sm90/precise_products.cu

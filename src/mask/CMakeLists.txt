@@ -1,6 +1,7 @@
-tilesieve_add_sources(arguments.cpp cell_table.cpp combine.cpp constructors.cpp fill_cpu.cpp mask.cpp
-                      pattern_constructors.cpp pattern_cpu.cpp piecewise.cpp planner_cpu.cpp
-                      planner_layout.cpp routines.cpp runs.cpp select.cpp serialize.cpp
-                      state.cpp)
+tilesieve_add_sources(arguments.cpp combine.cpp mask.cpp planner_cpu.cpp planner_layout.cpp
+                      routines.cpp select.cpp serialize.cpp state.cpp)
+tilesieve_add_sources(intervals/constructors.cpp intervals/fill_cpu.cpp intervals/runs.cpp)
+tilesieve_add_sources(bitmaps/cell_table.cpp bitmaps/pattern_constructors.cpp
+                      bitmaps/pattern_cpu.cpp bitmaps/piecewise.cpp)
 target_sources(tilesieve_sim_objects PRIVATE planner_layout.cpp)
-tilesieve_add_kernels(ARCHITECTURE 80 fill_gpu.cu pattern_gpu.cu planner_gpu.cu)
+tilesieve_add_kernels(ARCHITECTURE 80 intervals/fill_gpu.cu bitmaps/pattern_gpu.cu planner_gpu.cu)

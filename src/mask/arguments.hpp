@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "mask/pattern.hpp"
-#include "mask/rules.hpp"
+#include "mask/bitmaps/pattern.hpp"
+#include "mask/intervals/rules.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::mask {

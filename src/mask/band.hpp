@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "core/errors.hpp"
-#include "mask/intervals.hpp"
-#include "mask/rules.hpp"
+#include "mask/intervals/intervals.hpp"
+#include "mask/intervals/rules.hpp"
 #include "tilesieve/mask.hpp"
 
 namespace tilesieve::mask {

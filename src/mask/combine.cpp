@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "mask/runs.hpp"
+#include "mask/intervals/runs.hpp"
 
 namespace tilesieve::mask {
 namespace {

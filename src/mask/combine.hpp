@@ -1,7 +1,7 @@
 // Work on masks of any form that needs their values on the host, and so waits for their device.
 #pragma once
 
-#include "mask/cell_table.hpp"
+#include "mask/bitmaps/cell_table.hpp"
 #include "mask/state.hpp"
 
 namespace tilesieve::mask {

@@ -7,8 +7,8 @@
 
 #include "core/portable.hpp"
 #include "hw/host_or_device.hpp"
-#include "mask/cells.hpp"
-#include "mask/intervals.hpp"
+#include "mask/bitmaps/cells.hpp"
+#include "mask/intervals/intervals.hpp"
 
 namespace tilesieve::mask {
 

@@ -10,7 +10,7 @@
 #include "mask/arguments.hpp"
 #include "mask/band.hpp"
 #include "mask/combine.hpp"
-#include "mask/runs.hpp"
+#include "mask/intervals/runs.hpp"
 
 namespace tilesieve::mask {
 namespace {

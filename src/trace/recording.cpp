@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/buffer.hpp"
-#include "core/companion.hpp"
+#include "core/dynamic_library.hpp"
 #include "core/cuda.hpp"
 #include "core/device.hpp"
 #include "trace/kernels.hpp"
@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kSlotBytes = hw::StampTarget::kWarps * sizeof(hw::WarpStamps);
 
 const Kernels& traced_kernels() {
-  static const Companion library("libtilesieve_trace.so", "the kernels with stamps");
+  static const DynamicLibrary library("libtilesieve_trace.so", "the kernels with stamps");
   using Export = decltype(&tilesieve_traced_kernels);
   return *reinterpret_cast<Export>(library.symbol("tilesieve_traced_kernels"))();
 }

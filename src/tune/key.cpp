@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "core/dtype.hpp"
-#include "gemm/product.hpp"
-#include "gemm/scales.hpp"
+#include "gemm/api/product.hpp"
+#include "gemm/api/scales.hpp"
 
 namespace tilesieve::tune {
 

@@ -3,7 +3,7 @@
 #include "core/buffer.hpp"
 #include "core/device.hpp"
 #include "core/errors.hpp"
-#include "gemm/scales.hpp"
+#include "gemm/api/scales.hpp"
 #include "tune/cache.hpp"
 #include "tune/tuner.hpp"
 

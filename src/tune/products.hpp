@@ -2,7 +2,7 @@
 // to run, and for that reason are not in gemm/.
 #pragma once
 
-#include "gemm/product.hpp"
+#include "gemm/api/product.hpp"
 #include "tilesieve/fp8_tuning.hpp"
 
 namespace tilesieve::tune {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "gemm/cpu/elements.hpp"
-#include "gemm/product.hpp"
+#include "gemm/api/product.hpp"
 #include "tune/trial.hpp"
 
 namespace tilesieve {
@@ -103,7 +103,7 @@ Quantized quantized_on(Backend backend, Device device, const std::vector<std::by
   return result;
 }
 
-TEST_P(Fp8Kernels, TheQuantiserHasTheBitsOfTheCpu) {
+TEST_P(Fp8Kernels, TheQuantizerHasTheBitsOfTheCpu) {
   using enum fp8::Scaling;
   std::minstd_rand random(1);  // NOLINT(*-msc32-c, *-msc51-cpp, *-random-generator-seed)
   std::normal_distribution<float> gaussian;

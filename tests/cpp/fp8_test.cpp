@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/float8.hpp"
-#include "gemm/product.hpp"
+#include "gemm/api/product.hpp"
 #include "tune/tuner.hpp"
 
 namespace tilesieve {

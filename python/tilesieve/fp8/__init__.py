@@ -1,4 +1,4 @@
-"""FP8 matrix products, their quantisers, and their tuner."""
+"""FP8 matrix products, their quantizers, and their tuner."""
 
 from __future__ import annotations
 

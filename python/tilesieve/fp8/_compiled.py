@@ -1,4 +1,4 @@
-"""The products and the quantiser as PyTorch operators, which `torch.compile` does not look into."""
+"""The products and the quantizer as PyTorch operators, which `torch.compile` does not look into."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _scale_tensor(scale: Any, name: str, weight: Tensor) -> Tensor:
 class Linear(torch.nn.Module):
     """`x @ weight.T + bias` through FP8, forward only. The result has the dtype of `x`.
 
-    Each call quantises `x`: with `input_scale` if there is one, else by group for block-scaled
+    Each call quantizes `x`: with `input_scale` if there is one, else by group for block-scaled
     weights, else by row. `.to(dtype)` leaves the weight and the scales alone.
     """
 
@@ -68,7 +68,7 @@ class Linear(torch.nn.Module):
         if dtype_of(weight) not in options.FP8_DTYPES.values():
             raise TypeError(
                 f"weight must be float8_e4m3fn or float8_e5m2, got {weight.dtype}; "
-                "Linear.from_float quantises other weights"
+                "Linear.from_float quantizes other weights"
             )
         if weight.dim() != 2:
             raise ValueError(f"weight must have shape [N, K], got {list(weight.shape)}")
@@ -106,7 +106,7 @@ class Linear(torch.nn.Module):
     def from_float(
         cls, linear: torch.nn.Linear, *, scaling: str = "row", dtype: Any = "e4m3", **more: Any
     ) -> Linear:
-        """Quantise a layer's weight by "tensor", "row" or "block". The layer is left as it was."""
+        """Quantize a layer's weight by "tensor", "row" or "block". The layer is left as it was."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         options.one_of(scaling, "scaling", options.OF_WEIGHTS)

@@ -14,7 +14,7 @@
 
 namespace tilesieve::attn {
 
-struct Division {
+struct SplitKv {
   int pack_shift = 0;  // tile row r is query r >> pack_shift; the bits shifted out pick its head
   int splits = 1;
 
@@ -25,12 +25,12 @@ struct Division {
   }
 
   // From the shape alone, never from the device: the result's bits depend on it.
-  static Division of(const Extents& size, mask::TileShape tile, bool group_shares_mask) {
+  static SplitKv of(const Extents& size, mask::TileShape tile, bool group_shares_mask) {
     constexpr std::int64_t kNominalBlocks = 132;
     constexpr int kMostSplits = 64;
     constexpr int kItemCost = 1;  // in tiles, like the next
     constexpr int kMergeCost = 2;
-    Division best;
+    SplitKv best;
     if (size.q_len > tile.rows) return best;
     const int shift = std::bit_width(static_cast<unsigned>(size.group_size() - 1));
     if (group_shares_mask && (std::int64_t{size.q_len} << shift) <= tile.rows)
@@ -38,14 +38,14 @@ struct Division {
 
     const std::int64_t items = std::int64_t{size.batch} * size.heads / best.heads_per_tile(size);
     const int tiles = ceil_div(size.kv_len, tile.keys);
-    const auto cost = [&](Division division) {
+    const auto cost = [&](SplitKv division) {
       return ceil_div(items * division.splits, kNominalBlocks) *
                  (ceil_div(tiles, division.splits) + kItemCost) +
              (division.needs_merge() ? kMergeCost : 0);
     };
     if (items >= 4 * kNominalBlocks) return best;
     for (int splits = 2; splits <= std::min(tiles, kMostSplits); ++splits) {
-      const Division candidate{best.pack_shift, splits};
+      const SplitKv candidate{best.pack_shift, splits};
       if (cost(candidate) < cost(best)) best = candidate;
     }
     return best;
@@ -60,7 +60,7 @@ struct PartialResults {
   std::size_t bytes;
 
   // With a null `memory`, good only for `bytes`.
-  static PartialResults in(void* memory, const Extents& size, Division division) {
+  static PartialResults in(void* memory, const Extents& size, SplitKv division) {
     const std::int64_t rows =
         ceil_div(size.q_len << division.pack_shift, division.heads_per_tile(size));
     const std::int64_t batch_rows = rows * size.heads;
@@ -79,7 +79,7 @@ inline constexpr int kTicketBytes = 256;
 
 inline std::size_t forward_workspace_bytes(const Extents& size, mask::TileShape tile) {
   const auto partial_bytes = [&](bool group_shares_mask) {
-    return PartialResults::in(nullptr, size, Division::of(size, tile, group_shares_mask)).bytes;
+    return PartialResults::in(nullptr, size, SplitKv::of(size, tile, group_shares_mask)).bytes;
   };
   return kTicketBytes + std::max(partial_bytes(false), partial_bytes(true));
 }
@@ -89,7 +89,7 @@ template <class Element, bool kStartsEarly>
 struct MergeKernel {
   struct Params {
     ForwardProblem problem;
-    Division division;
+    SplitKv division;
     PartialResults partial;
   };
   using SharedMemory = hw::NoSharedMemory;

@@ -13,7 +13,7 @@ namespace tilesieve::attn {
 
 // How a call is cut into items, and where those put their results.
 struct ForwardWork {
-  Division division;
+  SplitKv division;
   bool merges;
   PartialResults partial;
   Operand out;
@@ -29,8 +29,8 @@ struct ForwardWork {
     constexpr int kClosingItems = 1024;
     const Extents& size = problem.size;
     const auto division = problem.precision == Precision::kNative
-                              ? Division::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
-                              : Division{};
+                              ? SplitKv::of(size, plan.tile, plan.mask_heads <= size.kv_heads)
+                              : SplitKv{};
     const auto partial =
         PartialResults::in(static_cast<std::byte*>(workspace) + kTicketBytes, size, division);
     const bool is_whole = division.splits == 1 && problem.sinks == nullptr &&

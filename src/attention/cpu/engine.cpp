@@ -1,5 +1,5 @@
 #include "attention/cpu/passes.hpp"
-#include "attention/eight_bit/cpu_rounding.hpp"
+#include "attention/quantize/cpu_rounding.hpp"
 
 namespace tilesieve::attn {
 namespace {

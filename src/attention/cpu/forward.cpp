@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "attention/cpu/passes.hpp"
-#include "attention/eight_bit/cpu_rounding.hpp"
+#include "attention/quantize/cpu_rounding.hpp"
 
 namespace tilesieve::attn::cpu {
 namespace {

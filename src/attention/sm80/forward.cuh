@@ -34,7 +34,7 @@ struct ForwardParams {
   mask::Plan plan;
   Extents size;
   ScoreScale scale;
-  Division division;
+  SplitKv division;
   int items;
   int closing_heads;  // see item_of
 };

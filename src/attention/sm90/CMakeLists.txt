@@ -1,1 +1,1 @@
-tilesieve_add_traced_kernels(backward.cu engine.cu forward.cu)
+tilesieve_add_traced_kernels(backward/launch.cu engine.cu forward/eight_bit.cu forward/launch.cu)

@@ -24,7 +24,7 @@ class HopperEngine final : public Engine {
 
   [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
     if (problem.precision != Precision::kNative) {
-      return kTicketBytes + eight_bit::Quantised::in(nullptr, problem).bytes;
+      return kTicketBytes + eight_bit::Quantized::in(nullptr, problem).bytes;
     }
     return forward_workspace_bytes(problem.size, forward_tile(problem));
   }

@@ -5,8 +5,8 @@
 #include <array>
 
 #include "attention/problem.hpp"
-#include "attention/sm90/backward_layout.cuh"
-#include "attention/sm90/forward_layout.cuh"
+#include "attention/sm90/backward/layout.cuh"
+#include "attention/sm90/forward/layout.cuh"
 #include "core/errors.hpp"
 #include "hw/stages.hpp"
 

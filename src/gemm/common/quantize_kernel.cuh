@@ -1,4 +1,4 @@
-// The quantiser. A team of threads takes a region that has one scale: a row, a group, a block, or a
+// The quantizer. A team of threads takes a region that has one scale: a row, a group, a block, or a
 // piece of a tensor. It keeps what it loads in registers while it agrees on the largest magnitude,
 // so memory is read once; only regions that are too large or unaligned are read again, from L2.
 #pragma once

@@ -1,4 +1,4 @@
-// Sizes the quantiser's teams, and starts it.
+// Sizes the quantizer's teams, and starts it.
 #pragma once
 
 #include <bit>

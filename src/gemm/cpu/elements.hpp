@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "core/float8.hpp"
-#include "gemm/scales.hpp"
+#include "gemm/api/scales.hpp"
 
 namespace tilesieve::gemm::cpu {
 

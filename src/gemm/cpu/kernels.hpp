@@ -1,4 +1,4 @@
-// Products and the quantiser on the CPU.
+// Products and the quantizer on the CPU.
 #pragma once
 
 #include "gemm/problem.hpp"

@@ -1,4 +1,4 @@
-// The FP8 products and the quantiser, for `check` and `banks`.
+// The FP8 products and the quantizer, for `check` and `banks`.
 #include <algorithm>
 #include <array>
 #include <span>

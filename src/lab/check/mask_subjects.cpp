@@ -3,7 +3,7 @@
 
 #include "hw/sim/fault.hpp"
 #include "lab/check/subject.hpp"
-#include "mask/fill.hpp"
+#include "mask/intervals/fill.hpp"
 
 namespace tilesieve::lab {
 namespace {

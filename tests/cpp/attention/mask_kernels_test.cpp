@@ -9,14 +9,14 @@
 #include <tuple>
 #include <vector>
 
-#include "attention/provider.hpp"
+#include "attention/api/backend_ops.hpp"
 
 namespace tilesieve::mask {
 namespace {
 
 constexpr int kBatch = 2;
 
-const Routines& simulated() { return attn::provider_of(Backend::kSim).masks; }
+const Routines& simulated() { return attn::ops_of(Backend::kSim).masks; }
 
 // Numbers runs of about `mean` tokens.
 std::vector<std::int32_t> run_numbers(int count, int mean, std::mt19937& random) {

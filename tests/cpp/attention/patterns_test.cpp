@@ -7,13 +7,13 @@
 #include <random>
 #include <vector>
 
-#include "attention/provider.hpp"
+#include "attention/api/backend_ops.hpp"
 #include "mask/state.hpp"
 
 namespace tilesieve::mask {
 namespace {
 
-const Routines& simulated() { return attn::provider_of(Backend::kSim).masks; }
+const Routines& simulated() { return attn::ops_of(Backend::kSim).masks; }
 
 TEST(PatternKernels, AgreeWithTheCpu) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)

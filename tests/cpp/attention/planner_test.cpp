@@ -6,7 +6,7 @@
 #include <cstring>
 #include <random>
 
-#include "attention/provider.hpp"
+#include "attention/api/backend_ops.hpp"
 #include "scenario.hpp"
 
 namespace tilesieve::mask {
@@ -204,7 +204,7 @@ TEST_P(GpuPlanner, AgreesWithTheCpus) {
     mask.outline.hidden = static_cast<const HiddenRows*>(hidden.view().data);
     Guarded storage = Guarded::of_bytes(plan_bytes(mask.outline), device);
     const Plan actual =
-        attn::provider_of(GetParam()).masks.plan(mask.outline, storage.view().data, nullptr);
+        attn::ops_of(GetParam()).masks.plan(mask.outline, storage.view().data, nullptr);
 
     EXPECT_TRUE(contents(actual, storage) == contents(expected, host_storage)) << "seed " << seed;
   }

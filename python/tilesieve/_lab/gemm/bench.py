@@ -1,4 +1,4 @@
-"""Times FP8 products and the quantiser beside what PyTorch ships.
+"""Times FP8 products and the quantizer beside what PyTorch ships.
 
 On a GPU each contender is a CUDA graph whose calls take turns with 350 MB of weights or inputs, so
 that those come from memory. Contenders are checked first, and then timed in turns.

@@ -1,4 +1,4 @@
-"""The FP8 cases of the ground truth: operands are quantised, then multiplied."""
+"""The FP8 cases of the ground truth: operands are quantized, then multiplied."""
 
 from __future__ import annotations
 

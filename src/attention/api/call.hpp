@@ -1,0 +1,41 @@
+// An attention call whose arguments have been checked.
+#pragma once
+
+#include <optional>
+
+#include "attention/problem.hpp"
+#include "mask/plan.hpp"
+#include "mask/intervals/rules.hpp"
+#include "tilesieve/attention.hpp"
+
+namespace tilesieve::attn {
+
+// What a public function received.
+struct Arguments {
+  const AttentionTensors& tensors;
+  const AttentionOptions& options;
+  const AttentionGradients* gradients = nullptr;  // in a backward call
+  const PackedSequences* sequences = nullptr;     // in a varlen call
+};
+
+struct Call : Arguments {
+  Extents size;  // any of them may be 0 here
+  float scale = 1;
+  float softcap = 0;
+  mask::Reach reach;  // `causal` and `window`
+  std::optional<mask::rule::Sequences> packing;
+  Backend backend = Backend::kCpu;
+  // Of the forward kernel, for experiments. 0 leaves a side open.
+  mask::TileShape wanted_tile{0, 0};
+};
+
+// Checks q, k and v alone, so that results can be allocated for them. `packed`: no batch axis.
+Extents check_inputs(const TensorView& q, const TensorView& k, const TensorView& v, bool packed);
+
+// Checks everything but the tensors' memory, and chooses the back end.
+Call check_call(const Arguments& arguments);
+
+// Checks the rest: addresses, and offsets that the host can read.
+void check_memory(const Call& call);
+
+}  // namespace tilesieve::attn

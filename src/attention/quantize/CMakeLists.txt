@@ -1,0 +1,2 @@
+tilesieve_add_sources(cpu_rounding.cpp)
+tilesieve_add_traced_kernels(quantize.cu)

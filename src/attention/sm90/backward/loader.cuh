@@ -1,0 +1,49 @@
+// The backward kernel's loader.
+#pragma once
+
+#include "attention/sm90/backward/layout.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+// Refills the rings in the order in which the math warps release them.
+template <class B>
+TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
+                                      typename B::SharedMemory& shared) {
+  hw::RingReader queue(shared.queue.ring);
+  const auto next_step = [&] { return pop<Readers::kThread>(shared.queue, queue); };
+  hw::RingWriter keys(shared.key_ring);
+  hw::RingWriter values(shared.value_ring[0]);
+  hw::RingWriter later_values(shared.value_ring[B::kValueTiles - 1]);
+  hw::RingWriter queries(shared.query_ring);
+  hw::RingWriter d_outs(shared.d_out_ring);
+  constexpr int kTermBytes = TermTile<B::kRows>::kBytes;
+
+  for (BackwardStep step = next_step(); !step.flags.stop(); step = next_step()) {
+    const auto keys_at = corner(step.batch, step.key_tile * B::kKeys, step.kv_head);
+    const auto rows_at = corner(step.batch, step.row_block * B::kRows, step.head);
+    const bool first = step.flags.first();
+    // What no later step reads should make room in L2 for the sums of dQ.
+    constexpr auto kOnce = hw::Eviction::kFirst;
+    const auto rows_again = step.closes() ? kOnce : hw::Eviction::kNormal;
+    if (first && B::kKeyStages > 1) refill(keys, shared.keys, params.maps.k, keys_at, kOnce);
+    if (first) refill(values, shared.values[0], params.maps.v, keys_at, kOnce);
+
+    hw::stamp(hw::Stage::kWaitForReaders);
+    const int stage = queries.acquire();
+    hw::stamp(hw::Stage::kLoad);
+    hw::Barrier& filled = queries.expect(B::QueryTile::kBytes + kTermBytes);
+    hw::load_tile(shared.queries[stage], params.maps.q, rows_at, filled, rows_again);
+    hw::bulk_load(hw::address_of(shared.terms[stage]),
+                  params.workspace.terms(step.batch, step.head, step.row_block), kTermBytes,
+                  filled);
+    refill(d_outs, shared.d_outs, params.d_out_map, rows_at, rows_again);
+
+    if (first && B::kValueTiles > 1) {
+      refill(later_values, shared.values[B::kValueTiles - 1], params.maps.v,
+             corner(step.batch, keys_at[1] + kWarpgroupRows, step.kv_head), kOnce);
+    }
+    if (first && B::kKeyStages == 1) refill(keys, shared.keys, params.maps.k, keys_at, kOnce);
+  }
+}
+
+}  // namespace tilesieve::attn::sm90

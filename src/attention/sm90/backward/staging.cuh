@@ -1,0 +1,107 @@
+// How gradients leave a math warpgroup of the backward kernel: through its tray in shared memory,
+// which a writer empties.
+#pragma once
+
+#include "attention/sm90/backward/layout.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+// An accumulator lies in shared memory as the quads of its registers, `threads` quads apart.
+template <class Registers>
+TS_DEVICE void store_quads(const Registers& values, hw::SharedAddress first, int threads,
+                           hw::Site site = {}) {
+  TS_UNROLL
+  for (int i = 0; i < Registers::kSize; i += 4) {
+    hw::store_shared(first + i * threads * int{sizeof(float)},
+                     Quad{values[i], values[i + 1], values[i + 2], values[i + 3]}, site);
+  }
+}
+
+template <class Registers>
+TS_DEVICE Registers load_quads(hw::SharedAddress first, int threads, hw::Site site = {}) {
+  Registers values;
+  TS_UNROLL
+  for (int i = 0; i < Registers::kSize; i += 4) {
+    const auto quad = hw::load_shared<Quad>(first + i * threads * int{sizeof(float)}, site);
+    TS_UNROLL
+    for (int j = 0; j < 4; ++j) values[i + j] = quad[j];
+  }
+  return values;
+}
+
+template <class B>
+class GradientTray {
+ public:
+  using Piece = hw::Accumulator<B::kPieceSide>;
+
+  TS_DEVICE GradientTray(typename B::SharedMemory& shared, const MathWarp<B>& warp)
+      : shared_(shared), warp_(warp), loads_(shared.tray_ring[warp.group()]) {}
+
+  // A piece of dQ leaves as a share of the running sum, or with that sum as a result.
+  TS_DEVICE void hand_over_piece(const Piece& share, StepFlags flags, float factor) {
+    if (!BackwardStep::has_share(flags)) return;
+    load([&](auto& tray) {
+      const int lane = warp_.lane();
+      const hw::SharedAddress slab = hw::address_of(tray) + warp_.in_group() * B::kSlabBytes +
+                                     lane * static_cast<int>(sizeof(Quad));
+      if (BackwardStep::adds(flags)) {
+        stamp_detail(hw::Stage::kAdd);
+        store_quads(share, slab, hw::kWarpSize);
+      } else {
+        hw::stamp(hw::Stage::kStore);
+        Piece sums = share;
+        if constexpr (B::kOddPiece) hw::pin(sums);  // or ptxas spills the addresses below
+        if (BackwardStep::follows(flags)) add_running_sum(sums, slab);
+        stage_panel<Element>(sums, {factor, factor}, 0, tray, lane,
+                             warp_.in_group() * B::kSlabRows);
+      }
+    });
+  }
+
+  // dK or dV, at the end of an item.
+  template <int kChannels>
+  TS_DEVICE void hand_over(const hw::Accumulator<kChannels>& sums, float factor) {
+    TS_UNROLL
+    for (int first = 0; first < kChannels; first += B::kTrayPanels * kStagedColumns) {
+      load([&](auto& tray) {
+        hw::stamp(hw::Stage::kStore);
+        const int lane = warp_.lane();
+        TS_UNROLL
+        for (int panel = 0; panel < B::kTrayPanels; ++panel) {
+          if (first + panel * kStagedColumns >= kChannels) break;
+          stage_panel<Element>(sums, {factor, factor}, first + panel * kStagedColumns, tray, lane,
+                               panel * kWarpgroupRows + warp_.in_group() * kWarpRows);
+        }
+      });
+    }
+  }
+
+ private:
+  using Element = typename B::Element;
+
+  // Calls fill(tray) once the writer has emptied the tray, and passes it back.
+  template <class Fill>
+  TS_DEVICE void load(Fill fill, hw::Site site = {}) {
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
+    loads_.acquire(site);
+    fill(shared_.trays[warp_.group()]);
+    loads_.publish_as_warp(site);
+  }
+
+  // Leaves the slab free for the result.
+  TS_DEVICE void add_running_sum(Piece& sums, hw::SharedAddress slab) {
+    hw::wait(shared_.sum_loaded[warp_.group()], sum_parity_);
+    sum_parity_ ^= 1;
+    const auto before = load_quads<Piece>(slab, hw::kWarpSize);
+    TS_UNROLL
+    for (int i = 0; i < Piece::kSize; ++i) sums[i] += before[i];
+    hw::sync_warp();
+  }
+
+  typename B::SharedMemory& shared_;
+  MathWarp<B> warp_;
+  hw::RingWriter<1> loads_;
+  int sum_parity_ = 0;
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,48 @@
+// What the forward kernel is told: at compile time and at launch.
+#pragma once
+
+#include "attention/common/few_queries.cuh"
+#include "attention/common/scores.cuh"
+#include "attention/quantize/quantized.hpp"
+#include "attention/problem.hpp"
+#include "attention/sm90/forward/steps.cuh"
+#include "attention/sm90/operands.cuh"
+#include "mask/plan.hpp"
+
+namespace tilesieve::attn::sm90 {
+
+struct ForwardShape {
+  int head_dim;
+  int value_dim;
+  int keys;             // of a tile
+  int math_groups = 2;  // warpgroups, each with 64 rows of a tile
+  int query_stages = 2;
+  int key_stages = 2;  // and value stages
+  int bit_stages = 4;
+  int sent_panels = 2;         // of 64 channels, that a warp stages for one store
+  int support_registers = 56;  // a thread, in the warpgroup that does no math
+  bool queries_in_registers = false;
+  int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
+
+  [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
+};
+
+struct ForwardParams {
+  InputMaps maps;
+  hw::TensorMap out_map;
+  mask::Plan plan;
+  Extents size;
+  ScoreScale scale;
+  SplitKv division;
+  int out_shift;          // the pack shift of the output: 0 if that is partial results
+  bool starts_early;      // beside the end of the kernel before it
+  hw::Eviction eviction;  // of keys and values
+  Operand lse;            // with no data, if it is not wanted
+  const float* sinks;
+  int items;
+  int closing_heads;  // see item_of
+  int* tickets;       // zero at launch; null if the blocks take the items in rotation
+  eight_bit::Quantized quantized;
+};
+
+}  // namespace tilesieve::attn::sm90
