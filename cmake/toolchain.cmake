@@ -12,6 +12,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# Multiplies and adds fuse only where the source says. Otherwise the bits of the cpu back end and of
+# the simulator would depend on the processor: compilers for aarch64 fuse by default.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 # The static CUDA runtime must not meet another copy, such as PyTorch's, in the same process.
 add_link_options(LINKER:--exclude-libs,ALL)
 

@@ -1,12 +1,12 @@
 tilesieve_add_sources(backward.cpp engine.cpp forward.cpp instruction_set.cpp tiles.cpp)
 
-# Builds tile_math.cpp for one instruction set. Multiplies and adds fuse only where the source says.
+# Builds tile_math.cpp for one instruction set.
 function(tilesieve_add_tile_math name symbol)
   add_library(tilesieve_${name} OBJECT tile_math.cpp)
   target_include_directories(tilesieve_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                        ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(tilesieve_${name} PRIVATE TILESIEVE_TILE_MATH=${symbol})
-  target_compile_options(tilesieve_${name} PRIVATE -O3 -ffp-contract=off ${ARGN})
+  target_compile_options(tilesieve_${name} PRIVATE -O3 ${ARGN})
   target_sources(tilesieve_objects INTERFACE $<TARGET_OBJECTS:tilesieve_${name}>)
   add_dependencies(tilesieve_objects tilesieve_${name})
 endfunction()
