@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "hw/sim/fault.hpp"
-#include "lab/check/subject.hpp"
+#include "lab/check/kernel_under_test.hpp"
 
 namespace tilesieve::lab {
 namespace {
@@ -61,9 +61,9 @@ bool is_explained(const Mutation& mutation) {
 
 std::vector<const CheckCase*> cases_of(const std::string& kernel) {
   std::multimap<std::size_t, const CheckCase*> by_cost;
-  for (const Subject& subject : subjects()) {
-    if (!subject.distinct || subject.kernel() != kernel) continue;
-    for (std::size_t i = 0; i < subject.cases.size(); ++i) by_cost.emplace(i, &subject.cases[i]);
+  for (const KernelUnderTest& tested : kernels_under_test()) {
+    if (!tested.distinct || tested.kernel() != kernel) continue;
+    for (std::size_t i = 0; i < tested.cases.size(); ++i) by_cost.emplace(i, &tested.cases[i]);
   }
   std::vector<const CheckCase*> cases;
   for (const auto& [cost, which] : by_cost) cases.push_back(which);
@@ -139,7 +139,7 @@ TEST_P(Mutants, AreReportedOrExplained) {
 
 std::set<std::string> kernels() {
   std::set<std::string> names;
-  for (const Subject& subject : subjects()) names.insert(subject.kernel());
+  for (const KernelUnderTest& tested : kernels_under_test()) names.insert(tested.kernel());
   return names;
 }
 

@@ -64,7 +64,7 @@ struct CheckCase {
   std::function<void(Tensors&)> launch;
 };
 
-struct Subject {
+struct KernelUnderTest {
   std::string name;              // the kernel, then its variant: "forward/bf16/128"
   std::vector<CheckCase> cases;  // the quickest first
   bool distinct = true;          // false if an earlier variant synchronises in the same way
@@ -75,14 +75,14 @@ struct Subject {
 
 // Adds a kernel's variants to `check`, `banks` and the mutation test, from a variable at namespace
 // scope in the simulator's library.
-struct RegisterSubjects {
-  explicit RegisterSubjects(std::vector<Subject> (*make)()) noexcept;
+struct RegisterKernels {
+  explicit RegisterKernels(std::vector<KernelUnderTest> (*make)()) noexcept;
 
-  std::vector<Subject> (*make)();
-  const RegisterSubjects* previous;
+  std::vector<KernelUnderTest> (*make)();
+  const RegisterKernels* previous;
 };
 
-const std::vector<Subject>& subjects();
+const std::vector<KernelUnderTest>& kernels_under_test();
 
 // The seed picks the schedule, the SM count and how many blocks are resident.
 hw::sim::Options options_for_seed(std::uint64_t seed);

@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "hw/sim/fault.hpp"
-#include "lab/check/subject.hpp"
+#include "lab/check/kernel_under_test.hpp"
 #include "mask/intervals/fill.hpp"
 
 namespace tilesieve::lab {
@@ -22,13 +22,13 @@ void fill_shared_prefix(Tensors& tensors, int length) {
                     tensors.scratch("the notes", mask::fill_scratch_bytes(1, length)), nullptr);
 }
 
-const RegisterSubjects kMasks([] {
-  Subject subject{.name = "masks"};
+const RegisterKernels kMasks([] {
+  KernelUnderTest tested{.name = "masks"};
   for (const int length : {100, 2 * mask::kChunkTokens + 5}) {
-    subject.cases.push_back({hw::sim::text(length, "-tokens"),
-                             [length](Tensors& tensors) { fill_shared_prefix(tensors, length); }});
+    tested.cases.push_back({hw::sim::text(length, "-tokens"),
+                            [length](Tensors& tensors) { fill_shared_prefix(tensors, length); }});
   }
-  return std::vector{subject};
+  return std::vector{tested};
 });
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "lab/check/subject.hpp"
+#include "lab/check/kernel_under_test.hpp"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 namespace tilesieve::lab {
 namespace {
 
-const RegisterSubjects* last_registered = nullptr;
+const RegisterKernels* last_registered = nullptr;
 
 }  // namespace
 
@@ -43,16 +43,16 @@ std::uint64_t Tensors::digest() const {
   return digest;
 }
 
-RegisterSubjects::RegisterSubjects(std::vector<Subject> (*make)()) noexcept
+RegisterKernels::RegisterKernels(std::vector<KernelUnderTest> (*make)()) noexcept
     : make(make), previous(std::exchange(last_registered, this)) {}
 
-const std::vector<Subject>& subjects() {
-  static const std::vector<Subject> all = [] {
-    std::vector<Subject> found;
+const std::vector<KernelUnderTest>& kernels_under_test() {
+  static const std::vector<KernelUnderTest> all = [] {
+    std::vector<KernelUnderTest> found;
     for (const auto* entry = last_registered; entry != nullptr; entry = entry->previous) {
       std::ranges::move(entry->make(), std::back_inserter(found));
     }
-    std::ranges::stable_sort(found, {}, &Subject::kernel);
+    std::ranges::stable_sort(found, {}, &KernelUnderTest::kernel);
     return found;
   }();
   return all;

@@ -9,7 +9,7 @@
 #include "gemm/common/kernels.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
-#include "lab/check/subject.hpp"
+#include "lab/check/kernel_under_test.hpp"
 
 namespace tilesieve::lab {
 namespace {
@@ -99,23 +99,24 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
            true}};
 }
 
-std::vector<Subject> product_subjects(const std::string& kernel, const Kernels& kernels,
-                                      std::span<const Variant> variants) {
-  std::vector<Subject> all;
+std::vector<KernelUnderTest> products_under_test(const std::string& kernel, const Kernels& kernels,
+                                                 std::span<const Variant> variants) {
+  std::vector<KernelUnderTest> all;
   for (int index = 0; index < std::ssize(variants); ++index) {
     const Variant& variant = variants[index];
     const auto synchronises_alike = [&](const Variant& other) {
       return other.layout == variant.layout && other.summation == variant.summation;
     };
     constexpr std::array kPrefixes{"/fast/", "/precise/", "/scaled/"};
-    Subject subject{kernel + kPrefixes[static_cast<int>(variant.summation)] + variant.name()};
-    subject.distinct = std::none_of(variants.begin(), variants.begin() + index, synchronises_alike);
+    KernelUnderTest tested{kernel + kPrefixes[static_cast<int>(variant.summation)] +
+                           variant.name()};
+    tested.distinct = std::none_of(variants.begin(), variants.begin() + index, synchronises_alike);
     for (const ProductCase& shape : cases_for(variant)) {
-      subject.cases.push_back({shape.name, [=](Tensors& tensors) {
-                                 launch_product(tensors, kernels, index, variant, shape);
-                               }});
+      tested.cases.push_back({shape.name, [=](Tensors& tensors) {
+                                launch_product(tensors, kernels, index, variant, shape);
+                              }});
     }
-    all.push_back(subject);
+    all.push_back(tested);
   }
   return all;
 }
@@ -135,8 +136,9 @@ CheckCase quantize_case(const Kernels& kernels, const char* name, DType dtype, Q
           }};
 }
 
-std::vector<Subject> quantize_subjects(const std::string& kernel, const Kernels& kernels) {
-  std::vector<Subject> all;
+std::vector<KernelUnderTest> quantizers_under_test(const std::string& kernel,
+                                                   const Kernels& kernels) {
+  std::vector<KernelUnderTest> all;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     all.push_back(
         {kernel + "/" + std::string(name_of(dtype)),
@@ -151,15 +153,17 @@ std::vector<Subject> quantize_subjects(const std::string& kernel, const Kernels&
   return all;
 }
 
-const RegisterSubjects kProducts([] {
-  return product_subjects("fp8", sm90::kernels(), sm90::kVariants);
+const RegisterKernels kProducts([] {
+  return products_under_test("fp8", sm90::kernels(), sm90::kVariants);
 });
-const RegisterSubjects kQuantizers([] { return quantize_subjects("quantize", sm90::kernels()); });
-const RegisterSubjects kSm80Products([] {
-  return product_subjects("sm80_fp8", sm80::kernels(), sm80::kVariants);
+const RegisterKernels kQuantizers([] {
+  return quantizers_under_test("quantize", sm90::kernels());
 });
-const RegisterSubjects kSm80Quantizers([] {
-  return quantize_subjects("sm80_quantize", sm80::kernels());
+const RegisterKernels kSm80Products([] {
+  return products_under_test("sm80_fp8", sm80::kernels(), sm80::kVariants);
+});
+const RegisterKernels kSm80Quantizers([] {
+  return quantizers_under_test("sm80_quantize", sm80::kernels());
 });
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 #include "attention/problem.hpp"
 #include "hw/sim/fault.hpp"
-#include "lab/check/subject.hpp"
+#include "lab/check/kernel_under_test.hpp"
 #include "mask/planner.hpp"
 
 namespace tilesieve::lab {
@@ -197,55 +197,57 @@ class Call {
   attn::ForwardProblem call_;
 };
 
-Subject attention_subject(const char* kernel, void (Call::*pass)(), const Variant& variant) {
+KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
+                                     const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
-  Subject subject{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim, 'x',
-                               variant.value_dim),
-                  .distinct = is_bfloat16};
+  KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
+                                      'x', variant.value_dim),
+                         .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
     const bool has_mask =
         workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
     if (variant.tall_tiles && has_mask) continue;
-    subject.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
-                               (Call(tensors, variant, workload).*pass)();
-                             }});
+    tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
+                              (Call(tensors, variant, workload).*pass)();
+                            }});
   }
-  return subject;
+  return tested;
 }
 
-Subject planner_subject() {
-  Subject subject{.name = "planner"};
+KernelUnderTest planner_under_test() {
+  KernelUnderTest tested{.name = "planner"};
   for (const int length : {100, 5000, 70000}) {
-    subject.cases.push_back({text(length, "-tokens"), [length](Tensors& tensors) {
-                               make_plan(tensors, Pattern::kDocuments, length, length, {64, 128});
-                             }});
+    tested.cases.push_back({text(length, "-tokens"), [length](Tensors& tensors) {
+                              make_plan(tensors, Pattern::kDocuments, length, length, {64, 128});
+                            }});
   }
-  subject.cases.push_back({"bitmaps", [](Tensors& tensors) {
-                             make_plan(tensors, Pattern::kCells, 2500, 5000, {48, 128});
-                           }});
-  return subject;
+  tested.cases.push_back({"bitmaps", [](Tensors& tensors) {
+                            make_plan(tensors, Pattern::kCells, 2500, 5000, {48, 128});
+                          }});
+  return tested;
 }
 
-const RegisterSubjects kAttention([] {
-  std::vector<Subject> all = {planner_subject()};
+const RegisterKernels kAttention([] {
+  std::vector<KernelUnderTest> all = {planner_under_test()};
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const auto& [head_dim, value_dim] :
          {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
-      all.push_back(attention_subject("forward", &Call::forward, {dtype, head_dim, value_dim}));
-      all.push_back(attention_subject("backward", &Call::backward, {dtype, head_dim, value_dim}));
+      all.push_back(attention_under_test("forward", &Call::forward, {dtype, head_dim, value_dim}));
+      all.push_back(
+          attention_under_test("backward", &Call::backward, {dtype, head_dim, value_dim}));
       const Variant sm80{dtype, head_dim, value_dim, Precision::kNative, attn::sm80_engine};
-      all.push_back(attention_subject("sm80_forward", &Call::forward, sm80));
-      all.push_back(attention_subject("sm80_backward", &Call::backward, sm80));
+      all.push_back(attention_under_test("sm80_forward", &Call::forward, sm80));
+      all.push_back(attention_under_test("sm80_backward", &Call::backward, sm80));
     }
-    all.push_back(
-        attention_subject("tall_forward", &Call::forward,
-                          {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
+    all.push_back(attention_under_test(
+        "tall_forward", &Call::forward,
+        {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
   }
   for (const auto& [kernel, precision] :
        {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       for (const int dim : {64, 128}) {
-        all.push_back(attention_subject(kernel, &Call::forward, {dtype, dim, dim, precision}));
+        all.push_back(attention_under_test(kernel, &Call::forward, {dtype, dim, dim, precision}));
         all.back().distinct &= dim == 128;
       }
     }
