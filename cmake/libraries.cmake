@@ -74,7 +74,7 @@ function(tilesieve_add_kernels)
   tilesieve_simulate(tilesieve_sim_objects ${kernels_UNPARSED_ARGUMENTS})
 endfunction()
 
-# Kernels with clock stamps are built a third time, for `tilesieve trace`: see src/trace.
+# Kernels with clock stamps are built a third time, for `tilesieve trace`: see src/lab/trace.
 function(tilesieve_add_traced_kernels)
   tilesieve_add_kernels(${ARGN})
   list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

@@ -7,7 +7,7 @@
 #include "bindings/ffi.hpp"
 #include "core/device.hpp"
 #include "core/errors.hpp"
-#include "trace/recording.hpp"
+#include "lab/trace/recording.hpp"
 
 namespace tilesieve::bindings {
 namespace {

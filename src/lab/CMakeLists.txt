@@ -1,2 +1,6 @@
-tilesieve_add_sources(inputs.cpp reference.cpp)
+# The workbench's native code. The Python library and the tests hold it; libtilesieve does not.
+add_library(tilesieve_lab_objects OBJECT inputs.cpp reference.cpp)
+target_link_libraries(tilesieve_lab_objects PUBLIC tilesieve_objects)
+
 add_subdirectory(check)
+add_subdirectory(trace)

@@ -4,7 +4,7 @@ include(GoogleTest)
 # A GoogleTest program that sees the library's private parts, and finds the simulator beside it.
 function(tilesieve_add_test name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE tilesieve_objects GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE tilesieve_objects tilesieve_lab_objects GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 600)

@@ -1,25 +1,29 @@
 #include "attention/api/backend_ops.hpp"
 
+#include <optional>
+
 #include "core/backend.hpp"
 #include "core/device.hpp"
+#include "core/override.hpp"
 #include "core/sim_library.hpp"
-#include "trace/kernels.hpp"
 
 namespace tilesieve::attn {
 namespace {
 
-// Only attention itself has stamps.
-[[maybe_unused]] const BackendOps& with_traced_engine(const BackendOps& plain) {
-  static const BackendOps traced{trace::in_use->attention, plain.masks, plain.transfer};
-  return traced;
+// Holds until this thread asks for another engine.
+[[maybe_unused]] const BackendOps& with_engine(const Engine& engine, const BackendOps& plain) {
+  thread_local std::optional<BackendOps> ops;
+  if (!ops || &ops->engine != &engine) ops.emplace(BackendOps{engine, plain.masks, plain.transfer});
+  return *ops;
 }
 
 }  // namespace
 
 const BackendOps& ops_of(Backend backend) {
   if constexpr (kHasCuda) {
-    if (backend == Backend::kSm90 && trace::in_use != nullptr) {
-      return with_traced_engine(kernel_ops(backend));
+    const Engine* const other = Override<Engine>::current();
+    if (backend == Backend::kSm90 && other != nullptr) {
+      return with_engine(*other, kernel_ops(backend));
     }
     if (backend == Backend::kSm90 || backend == Backend::kSm80) return kernel_ops(backend);
   }

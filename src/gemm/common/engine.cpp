@@ -5,12 +5,12 @@
 
 #include "core/backend.hpp"
 #include "core/device.hpp"
+#include "core/override.hpp"
 #include "core/sim_library.hpp"
 #include "gemm/common/kernels.hpp"
 #include "gemm/common/planner.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
-#include "trace/kernels.hpp"
 
 namespace tilesieve::gemm {
 namespace {
@@ -98,8 +98,8 @@ class KernelEngine final : public Engine {
     Problem readable = problem;
     const Repacking repacking(architecture_, readable, workspace);
     for (const RowCopy& copy : repacking.copies()) kernels_.copy_rows(copy, stream);
-    const bool traced = trace::in_use != nullptr && &architecture_ == &kSm90;
-    const Kernels& kernels = traced ? trace::in_use->products : kernels_;
+    const Kernels* const other = &architecture_ == &kSm90 ? Override<Kernels>::current() : nullptr;
+    const Kernels& kernels = other != nullptr ? *other : kernels_;
     kernels.multiply(readable, choice.variant, choice.schedule, stream);
   }
 

@@ -1,9 +1,9 @@
-tilesieve_add_cuda_sources(recording.cpp)
-
 # The Hopper kernels again, with their stamps. Loaded on demand, from beside the main library.
 if(TILESIEVE_HAS_CUDA)
+  target_sources(tilesieve_lab_objects PRIVATE recording.cpp)
   get_property(kernels GLOBAL PROPERTY TILESIEVE_TRACED_SOURCES)
-  add_library(tilesieve_trace MODULE entry.cu ../core/dtype.cpp ../hw/ptx/runtime.cu ${kernels})
+  add_library(tilesieve_trace MODULE entry.cu ../../core/dtype.cpp ../../hw/ptx/runtime.cu
+                                     ${kernels})
   target_include_directories(tilesieve_trace PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                      ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(tilesieve_trace PRIVATE TILESIEVE_HAS_CUDA TILESIEVE_TRACE

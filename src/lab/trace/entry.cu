@@ -1,5 +1,5 @@
 #include "hw/ptx/stamps.cuh"
-#include "trace/kernels.hpp"
+#include "lab/trace/kernels.hpp"
 
 const tilesieve::trace::Kernels* tilesieve_traced_kernels() {
   using namespace tilesieve;

@@ -14,9 +14,6 @@ struct Kernels {
   void (*aim)(hw::StampTarget target);
 };
 
-// While it is set, this thread's sm90 calls run these in place of the ordinary kernels.
-inline thread_local const Kernels* in_use = nullptr;
-
 }  // namespace tilesieve::trace
 
 extern "C" TILESIEVE_API const tilesieve::trace::Kernels* tilesieve_traced_kernels();

@@ -1,13 +1,14 @@
-#include "trace/recording.hpp"
+#include "lab/trace/recording.hpp"
 
 #include <cstddef>
 #include <memory>
 
 #include "core/buffer.hpp"
-#include "core/dynamic_library.hpp"
 #include "core/cuda.hpp"
 #include "core/device.hpp"
-#include "trace/kernels.hpp"
+#include "core/dynamic_library.hpp"
+#include "core/override.hpp"
+#include "lab/trace/kernels.hpp"
 
 namespace tilesieve::trace {
 namespace {
@@ -19,17 +20,6 @@ const Kernels& traced_kernels() {
   using Export = decltype(&tilesieve_traced_kernels);
   return *reinterpret_cast<Export>(library.symbol("tilesieve_traced_kernels"))();
 }
-
-class InUse {
- public:
-  InUse(const Kernels& kernels, hw::StampTarget target) {
-    kernels.aim(target);
-    in_use = &kernels;
-  }
-  InUse(const InUse&) = delete;
-  InUse& operator=(const InUse&) = delete;
-  ~InUse() { in_use = nullptr; }
-};
 
 }  // namespace
 
@@ -44,7 +34,10 @@ std::vector<hw::WarpStamps> record(Device device, unsigned block, int calls,
   void* slots = buffer->data();
   std::align(sizeof(hw::WarpStamps), kBytes, slots, room);
 
-  const InUse traced(traced_kernels(), {static_cast<hw::WarpStamps*>(slots), block});
+  const Kernels& traced = traced_kernels();
+  traced.aim({static_cast<hw::WarpStamps*>(slots), block});
+  const Override<attn::Engine> attention(traced.attention);
+  const Override<gemm::Kernels> products(traced.products);
   for (int call = 1; call < calls; ++call) work();
   check_cuda(cudaMemsetAsync(slots, 0, kSlotBytes), "clearing the stamps");
   work();
