@@ -176,9 +176,9 @@ def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) 
     return_lse = flag(return_lse, "return_lse")
     given = Inputs(q, k, v, sinks)
     if is_torch(q) and is_torch(k) and is_torch(v) and (sinks is None or is_torch(sinks)):
-        import tilesieve._torch
+        import tilesieve.torch._dispatch
 
-        out, lse = tilesieve._torch.attend(given, options, return_lse)
+        out, lse = tilesieve.torch._dispatch.attend(given, options, return_lse)
     else:
         out, lse = _attend_arrays(given, options, return_lse)
     return (out, lse) if return_lse else out

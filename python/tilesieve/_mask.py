@@ -12,14 +12,15 @@ import numpy as np
 from tilesieve._arguments import Window, flag, integer, window_sides
 from tilesieve._arrays import Array, adopt_integers, device_of, is_torch
 from tilesieve._devices import CPU, Device, current_stream, parse_device
+from tilesieve._mask_handle import MaskHandle, issue_token, referent_of
 from tilesieve._native import library
 from tilesieve._pieces import PairFunction, evaluate, stream_of
-from tilesieve._tracing import issue_token, referent_of, traceable, untraced
+from tilesieve._tracing import traceable, untraced
 
 _MAX_LENGTH = 2**24
 
 
-class Mask:
+class Mask(MaskHandle):
     """Which rows may see which keys. Build one for a batch and give it to every layer.
 
     A mask lives on its inputs' device (for lists, the CPU). Constructors take a snapshot of their
@@ -28,12 +29,7 @@ class Mask:
     given without it.
     """
 
-    __slots__ = ("__weakref__", "_device", "_from_numpy", "_handle", "_token")
-
-    _handle: Any
-    _device: Device
-    _from_numpy: bool
-    _token: Any  # stands for the mask in a compiled graph
+    __slots__ = ()
 
     ndim = 4  # batch, heads, rows and keys; libraries tell it from a padding mask by this
 
@@ -323,9 +319,6 @@ class Mask:
             f"kv_len={self.kv_len}, device={self._device!r})"
         )
 
-    def __tvm_ffi_object__(self) -> Any:
-        return self._handle
-
     @untraced
     def _shape(self) -> tuple[int, ...]:
         return tuple(library().mask_shape(self._handle))
@@ -348,19 +341,6 @@ class Mask:
         handle = library().mask_take_heads(self._handle, taken, current_stream(self._device))
         return _wrap(handle, self._device, self._from_numpy)
 
-    def _version(self) -> int:
-        """How often `copy_` has overwritten the mask."""
-        return int(library().mask_version(self._handle))
-
-    def _fresh_token(self) -> Any:
-        return issue_token(self._handle, self._device, self._version())
-
-    @staticmethod
-    def _from_token(token: Any) -> Mask:
-        mask = Mask.__new__(Mask)
-        mask._token = token
-        return mask
-
     @untraced
     def __getattr__(self, name: str) -> Any:
         """Completes a mask that a compiled graph has built, and left with only its token."""
@@ -373,6 +353,7 @@ class Mask:
 
 # Pickles name the class by its module, and this one's name is private.
 Mask.__module__ = "tilesieve"
+MaskHandle._public = Mask
 
 
 def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:

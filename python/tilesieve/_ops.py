@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tilesieve._arrays import adopt, adopt_integers, empty_like
+from tilesieve._mask_handle import MaskHandle
 from tilesieve._native import library
-
-if TYPE_CHECKING:
-    from tilesieve._mask import Mask
 
 
 class Options(NamedTuple):
     """What a call takes besides the arrays that have gradients, in the library's order."""
 
-    mask: Mask | None = None
+    mask: MaskHandle | None = None
     cu_seqlens_q: Any = None  # with it, arrays have no batch axis
     cu_seqlens_k: Any = None
     causal: bool = False

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilesieve as ts
-from tilesieve import _ops, _tracing
+from tilesieve import _mask_handle, _ops
 from tilesieve.integrations import torch as operators
 
 LENGTH = 96
@@ -140,7 +140,7 @@ def test_a_graph_keeps_its_mask_until_the_backward_pass_and_no_longer():
     gradients = torch.autograd.grad(out, tensors, torch.ones_like(out))
     torch.testing.assert_close(gradients, expected[1:], rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="no longer exists"):
-        _tracing.referent_of(number)
+        _mask_handle.referent_of(number)
 
 
 def test_a_compiled_backward_pass_notices_copy_():

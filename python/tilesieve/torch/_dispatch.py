@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tilesieve import _ops
-from tilesieve._autograd import Attention
 from tilesieve._ops import Inputs, Options
+from tilesieve.torch._autograd import Attention
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 # `apply` without the Python wrapper that serves torch.func.
@@ -62,7 +62,7 @@ def _autocast(inputs: Inputs) -> Inputs:
 
 
 def _by_operator(inputs: Inputs, options: Options) -> tuple[Any, Any]:
-    from tilesieve import _operators
+    from tilesieve.torch import _operators
 
     mask, rows, keys, *settings = options
     token = None if mask is None else mask._token

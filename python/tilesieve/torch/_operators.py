@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tilesieve import _ops
-from tilesieve._autograd import NO_SECOND_ORDER, require_unchanged, result_gradients
+from tilesieve._mask_handle import referent_of
 from tilesieve._ops import Inputs, Options
-from tilesieve._tracing import referent_of
+from tilesieve.torch._autograd import NO_SECOND_ORDER, require_unchanged, result_gradients
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks"
 _TYPES = {

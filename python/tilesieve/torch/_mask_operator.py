@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilesieve._mask import Mask
+from tilesieve._mask_handle import MaskHandle, mask_of_token
 
 
 # A replayed CUDA graph would skip the host's part, which is to issue the token.
@@ -24,7 +24,7 @@ def build_mask(method: str, arguments: str, tensors: list[Any], integers: list[i
     positional, named = json.loads(arguments)
     positional = _rebuild(positional, *sources)
     named = {name: _rebuild(value, *sources) for name, value in named.items()}
-    return getattr(Mask, method)(*positional, **named)._fresh_token()
+    return getattr(MaskHandle._public, method)(*positional, **named)._fresh_token()
 
 
 @build_mask.register_fake
@@ -32,7 +32,7 @@ def _(method: str, arguments: str, tensors: list[Any], integers: list[int]) -> A
     return torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-def record(method: str, positional: tuple[Any, ...], named: dict[str, Any]) -> Mask | None:
+def record(method: str, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """The call as an operator, or None if it has an argument that no operator can take."""
     tensors: list[Any] = []
     integers: list[int] = []
@@ -43,7 +43,7 @@ def record(method: str, positional: tuple[Any, ...], named: dict[str, Any]) -> M
     arguments = "[" + first + ",{" + ",".join(rest) + "}]"
     if '"unknown"' in arguments:
         return None
-    return Mask._from_token(build_mask(method, arguments, tensors, integers))
+    return mask_of_token(build_mask(method, arguments, tensors, integers))
 
 
 def _describe(value: Any, tensors: list[Any], integers: list[int]) -> str:
@@ -55,7 +55,7 @@ def _describe(value: Any, tensors: list[Any], integers: list[int]) -> str:
     if isinstance(value, (int, torch.SymInt)):
         integers.append(value)  # type: ignore[arg-type]
         return '"integer"'
-    if isinstance(value, Mask):
+    if isinstance(value, MaskHandle):
         tensors.append(value._token)
         return '"mask"'
     if isinstance(value, torch.Tensor):
@@ -72,7 +72,7 @@ def _rebuild(value: Any, tensors: Iterator[Any], integers: Iterator[int]) -> Any
     if isinstance(value, list):
         return [_rebuild(item, tensors, integers) for item in value]
     if value == "mask":
-        return Mask._from_token(next(tensors))
+        return mask_of_token(next(tensors))
     if value == "tensor":
         return next(tensors)
     return next(integers) if value == "integer" else value
