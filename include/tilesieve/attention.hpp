@@ -19,6 +19,9 @@ struct AttentionTensors {
   TensorView v;                   ///< [batch, kv_len, kv_heads, value_dim]
   TensorView out;                 ///< [batch, q_len, heads, value_dim]
   std::optional<TensorView> lse;  ///< fp32 [batch, heads, q_len]; the backward pass needs it
+  /// Contiguous int8, shaped like `out`: more bits of it, in a form of the library's own. The
+  /// backward pass needs them for accurate gradients, and repeats the forward pass if it has none.
+  std::optional<TensorView> out_residual;
 };
 
 /// Each has the shape and dtype of the tensor whose gradient it is. Results are overwritten.

@@ -1,8 +1,8 @@
 // The routines that make and read masks, gathered for each place where they can run.
 #pragma once
 
-#include "mask/intervals/fill.hpp"
 #include "mask/bitmaps/pattern.hpp"
+#include "mask/intervals/fill.hpp"
 #include "mask/planner.hpp"
 
 namespace tilesieve::mask {

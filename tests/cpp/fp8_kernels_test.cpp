@@ -10,8 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "gemm/cpu/elements.hpp"
 #include "gemm/api/product.hpp"
+#include "gemm/cpu/elements.hpp"
 #include "tune/trial.hpp"
 
 namespace tilesieve {

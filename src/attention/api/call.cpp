@@ -64,7 +64,7 @@ void require_like(const TensorView& view, const char* name, const TensorView& mo
 }
 
 void check_results(const Call& call) {
-  const auto& [q, k, v, out, lse] = call.tensors;
+  const auto& [q, k, v, out, lse, residual] = call.tensors;
   TensorView model = q;
   model.shape[q.rank - 1] = call.size.value_dim;
   require_like(out, "out", model, "q");
@@ -76,7 +76,7 @@ void check_results(const Call& call) {
 }
 
 void check_gradients(const Call& call) {
-  const auto& [q, k, v, out, lse] = call.tensors;
+  const auto& [q, k, v, out, lse, residual] = call.tensors;
   const AttentionGradients& gradients = *call.gradients;
   if (!lse) fail_value("the backward pass needs the lse of the forward call");
   require_like(gradients.d_out, "d_out", out, "out");
@@ -221,7 +221,7 @@ Call check_call(const Arguments& arguments) {
 }
 
 void check_memory(const Call& call) {
-  const auto& [q, k, v, out, lse] = call.tensors;
+  const auto& [q, k, v, out, lse, residual] = call.tensors;
   require_readable(q, "q");
   require_readable(k, "k");
   require_readable(v, "v");

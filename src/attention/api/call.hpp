@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "attention/problem.hpp"
-#include "mask/plan.hpp"
 #include "mask/intervals/rules.hpp"
+#include "mask/plan.hpp"
 #include "tilesieve/attention.hpp"
 
 namespace tilesieve::attn {

@@ -71,7 +71,7 @@ void Execution::clear_gradients() {
 // Zeros pad the channels to the engine's alignment, and to at least one. A call without keys gets
 // one key, which its band hides: the engine then treats sinks and their gradient as it always does.
 void Execution::lay_out_forward_tensors() {
-  const auto& [q, k, v, out, lse] = call_.tensors;
+  const auto& [q, k, v, out, lse, residual] = call_.tensors;
   const Requirements needs = ops_.engine.requirements();
   const int multiple = std::max(needs.alignment / size_of(q.dtype), 1);
   ForwardProblem& problem = problem_.forward;

@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "attention/api/call.hpp"
 #include "attention/api/backend_ops.hpp"
+#include "attention/api/call.hpp"
 #include "attention/api/staging.hpp"
 
 namespace tilesieve::attn {

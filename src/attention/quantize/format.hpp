@@ -1,5 +1,5 @@
-// The rules by which 8-bit attention rounds its operands, on every back end. docs/using/eight-bit.md
-// explains them.
+// The rules by which 8-bit attention rounds its operands, on every back end.
+// docs/using/eight-bit.md explains them.
 #pragma once
 
 #include <cstdint>

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "attention/quantize/format.hpp"
 #include "attention/problem.hpp"
+#include "attention/quantize/format.hpp"
 
 namespace tilesieve::attn::eight_bit {
 

@@ -9,8 +9,8 @@
 #include "core/errors.hpp"
 #include "core/sim_library.hpp"
 #include "core/views.hpp"
-#include "gemm/axes.hpp"
 #include "gemm/api/scales.hpp"
+#include "gemm/axes.hpp"
 
 namespace tilesieve::gemm {
 namespace {

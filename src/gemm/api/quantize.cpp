@@ -10,9 +10,9 @@
 #include "core/float8.hpp"
 #include "core/sim_library.hpp"
 #include "core/views.hpp"
-#include "gemm/axes.hpp"
 #include "gemm/api/product.hpp"
 #include "gemm/api/scales.hpp"
+#include "gemm/axes.hpp"
 
 namespace tilesieve::gemm {
 namespace {

@@ -44,6 +44,9 @@ TS_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // Passes over a NaN.
 TS_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 
+// Into [0, 1], on the floating-point pipe. NaN becomes 0.
+TS_DEVICE float saturate(float x) { return __saturatef(x); }
+
 TS_DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }
 
 // Zero, but not before `x` is known: what uses it stays behind x's arithmetic. `x` is a result of

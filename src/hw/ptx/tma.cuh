@@ -77,6 +77,32 @@ TS_DEVICE void tma_store(const TensorMap& map, Coordinates<4> at, SharedAddress 
       : "memory");
 }
 
+TS_DEVICE void tma_load(SharedAddress to, const TensorMap& map, Coordinates<5> at, Barrier& filled,
+                        Eviction eviction, Site = {}) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to.offset),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "r"(address_of(filled).offset), "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
+TS_DEVICE void tma_prefetch(const TensorMap& map, Coordinates<5> at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
+TS_DEVICE void tma_store(const TensorMap& map, Coordinates<5> at, SharedAddress from,
+                         Eviction eviction, Site = {}) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from.offset),
+      "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
 // Plain runs of bytes. Addresses and sizes are multiples of 16.
 TS_DEVICE void bulk_load(SharedAddress to, const void* from, int bytes, Barrier& filled,
                          Site = {}) {

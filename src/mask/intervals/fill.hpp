@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "mask/plan.hpp"
 #include "mask/intervals/rules.hpp"
+#include "mask/plan.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::mask {

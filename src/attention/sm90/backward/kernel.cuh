@@ -1,5 +1,5 @@
-// The backward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md explains
-// it.
+// The backward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md
+// explains it.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// The forward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md explains
-// it.
+// The forward kernel: one persistent block on each SM, split into roles. docs/internals/kernels.md
+// explains it.
 #pragma once
 
 #include <algorithm>

@@ -3,8 +3,8 @@
 
 #include "attention/common/few_queries.cuh"
 #include "attention/common/scores.cuh"
-#include "attention/quantize/quantized.hpp"
 #include "attention/problem.hpp"
+#include "attention/quantize/quantized.hpp"
 #include "attention/sm90/forward/steps.cuh"
 #include "attention/sm90/operands.cuh"
 #include "mask/plan.hpp"

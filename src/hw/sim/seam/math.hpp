@@ -15,6 +15,7 @@ float reciprocal(float x);
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max(float a, float b) { return a > b || __builtin_isnan(b) != 0 ? a : b; }
+inline float saturate(float x) { return min_of(max(x, 0), 1.0F); }
 inline int max_of_three(int a, int b, int c) { return max_of(a, max_of(b, c)); }
 inline int zero_after(float x) { return x < 0 ? 1 : 0; }
 

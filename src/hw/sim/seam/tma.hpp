@@ -28,6 +28,7 @@ inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 
 inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<3> /*at*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<4> /*at*/) {}
+inline void tma_prefetch(const TensorMap& /*map*/, Coordinates<5> /*at*/) {}
 
 inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<4> at, Barrier& filled,
                      Eviction /*eviction*/ = Eviction::kNormal, Site site = {}) {
@@ -45,6 +46,16 @@ inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<3> at, 
 }
 
 inline void tma_store(const TensorMap& map, Coordinates<3> at, SharedAddress from, Site site = {}) {
+  sim::store_box(map, at.values, from, site);
+}
+
+inline void tma_load(SharedAddress to, const TensorMap& map, Coordinates<5> at, Barrier& filled,
+                     Eviction /*eviction*/, Site site = {}) {
+  sim::load_box(to, map, at.values, filled, site);
+}
+
+inline void tma_store(const TensorMap& map, Coordinates<5> at, SharedAddress from,
+                      Eviction /*eviction*/, Site site = {}) {
   sim::store_box(map, at.values, from, site);
 }
 
