@@ -6,8 +6,20 @@
 #include "hw/types.hpp"
 #include "tilesieve/tensor.hpp"
 
+// Under the thread sanitizer's instrumentation, the simulator sees plain accesses too. GCC leaves
+// out the structs that a call takes or returns, so a kernel's calls are all inlined.
+#ifdef __SANITIZE_THREAD__
+#define TS_SIM_INSTRUMENTED true
+#define TS_SIM_KERNEL __attribute__((flatten, noinline))
+#else
+#define TS_SIM_INSTRUMENTED false
+#define TS_SIM_KERNEL
+#endif
+
 namespace tilesieve::hw {
 namespace sim {
+
+struct CudaShape;
 
 struct Grid {
   const char* name;
@@ -17,6 +29,9 @@ struct Grid {
   const void* params;
   void (*run)(const void* params, void* shared);
   LaunchOptions options;
+  int params_bytes = 0;
+  bool instrumented = false;
+  const CudaShape* cuda_shape = nullptr;  // of a launch with <<<...>>>
 };
 
 void run_grid(const Grid& grid);
@@ -35,11 +50,11 @@ void launch(int blocks, const typename Kernel::Params& params, Stream /*stream*/
   static_assert(kBytes <= kMaxSharedBytes);
   static_assert(Kernel::kThreads % kWarpSize == 0 && Kernel::kThreads <= 1024);
   sim::run_grid({Kernel::kName, blocks, Kernel::kThreads, kBytes, static_cast<const void*>(&params),
-                 [](const void* erased, void* shared) {
+                 [](const void* erased, void* shared) TS_SIM_KERNEL {
                    Kernel::run(*static_cast<const typename Kernel::Params*>(erased),
                                *static_cast<SharedMemory*>(shared));
                  },
-                 options});
+                 options, sizeof(params), TS_SIM_INSTRUMENTED});
 }
 
 template <class Kernel>
