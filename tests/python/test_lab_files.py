@@ -32,6 +32,13 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
         read_json(tmp_path / "file")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["7", "12", "# Länge\nMüller;1\u2019934\n", "[[],{}]--||"])
+def test_a_short_text_is_not_taken_for_another_encoding(tmp_path, encoding, text):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "text") == text
+
+
 def test_pasted_text_loses_its_fence_and_colours_but_keeps_its_lines(tmp_path):
     (tmp_path / "pasted").write_text("```csv\n\x1b[1;32msize\x1b[0m\n```\n")
     assert read_text(tmp_path / "pasted") == "\nsize\n\n"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -12,15 +11,12 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 MAX_INPUT_BYTES = 256 << 20
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# In order of preference, since a short file makes sense in several.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]
 # What comes along from a terminal or a chat: colour codes, and the fence of a code block.
 _PASTED = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
@@ -36,29 +32,15 @@ def read_bytes(path: Path) -> bytes:
     raise ValueError(f"{path} is larger than the {MAX_INPUT_BYTES >> 20} MB that an input may be")
 
 
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    # UTF-16 without its mark: ASCII text has a zero in every other byte.
-    even, odd = data[0:200:2], data[1:200:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(zeros) and 0 not in letters:
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 def read_text(path: Path) -> str:
     """Text in UTF-8, -16, -32 or Windows-1252, with plain line ends, spaces and digits."""
     data = read_bytes(path)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive, not text: save it as CSV")
-    text = _decode(data).rstrip("\0")
-    if "\0" in text:
-        raise ValueError(f"{path} is a binary file, not text")
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
+    reading = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    if reading is None or "\0" in (text := str(reading).rstrip("\0")):
+        raise ValueError(f"{path} is binary, or text in an unknown encoding: save it as UTF-8")
     text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE))
     return _PASTED.sub("", re.sub(r"\r{0,2}\n|\r", "\n", text))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,13 +12,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tilesieve._lab.files import read_text
-
-_SEPARATORS = ",\t;| "
+# Spaces come last, or a title's words would pass for a header.
+_SEPARATORS = (",\t;|", " ")
 _HEADER_WITHIN_LINES = 50
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _NO_VALUE = {"", "-", "--", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "none", "null"}
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # not a spreadsheet's error
+_NUMBERED = re.compile(r"#\d")
+
+# A name, or a name and then its synonyms, the best first.
+Column = str | tuple[str, ...]
 
 
 def simplified(name: str) -> str:
@@ -65,8 +70,10 @@ class Row:
     """A line of a table. Its errors name the file, the line and the column."""
 
     where: str
+    line: int
     cells: Mapping[str, str]
     decimal_marks: Mapping[str, str | None]
+    is_called_total: bool
 
     def text(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -96,6 +103,16 @@ class Row:
                 f"{values[',']:g}: save the table without thousands separators"
             )
         return values[mark]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows, and an account of all that they leave out."""
+
+    rows: list[Row]
+    header_line: int
+    other_columns: list[str]  # that hold something
+    comments: list[str]  # where they are
 
 
 def _evident_marks(cells: Iterable[str]) -> set[str]:
@@ -129,23 +146,32 @@ def _records(lines: Sequence[str], separator: str, path: Path) -> Iterator[tuple
         raise ValueError(f"{path}: not a table ({error})") from None
 
 
-def _find_header(lines: Sequence[str], required: Sequence[str], path: Path) -> tuple[int, str]:
-    missing = list(required)
-    for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        for separator in _SEPARATORS:
+def _names(column: Column) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else column
+
+
+def _heading_of(column: Column, headings: Sequence[str]) -> str | None:
+    return next((name for name in map(simplified, _names(column)) if name in headings), None)
+
+
+def _find_header(lines: Sequence[str], required: Sequence[Column], path: Path) -> tuple[int, str]:
+    missing = wanted = [_names(column)[0] for column in required]
+    for separators in _SEPARATORS:
+        numbered = enumerate(lines[:_HEADER_WITHIN_LINES])
+        for (index, line), separator in itertools.product(numbered, separators):
             for _, cells in _records([line], separator, path):
-                found = set(map(simplified, cells))
-                absent = [name for name in required if simplified(name) not in found]
+                found = list(map(simplified, cells))
+                absent = [_names(each)[0] for each in required if not _heading_of(each, found)]
                 if not absent:
                     return index, separator
                 missing = min(missing, absent, key=len)
-    message = f"{path}: found no header line with the columns {', '.join(required)}"
+    message = f"{path}: found no header line with the columns {', '.join(wanted)}"
     if len(missing) < len(required):
         message += f"; the nearest lacks {', '.join(missing)}"
     raise ValueError(message)
 
 
-def has_columns(text: str, columns: Sequence[str]) -> bool:
+def has_columns(text: str, columns: Sequence[Column]) -> bool:
     """Whether `text` is a table with these columns."""
     try:
         _find_header(text.split("\n", _HEADER_WITHIN_LINES), columns, Path())
@@ -154,53 +180,71 @@ def has_columns(text: str, columns: Sequence[str]) -> bool:
     return True
 
 
-def parse_table(
+def _positions(columns: Iterable[Column], header: Sequence[str], where: str) -> dict[str, int]:
+    positions = {}
+    for column in columns:
+        if heading := _heading_of(column, header):
+            if header.count(heading) > 1:
+                raise ValueError(f"{where}: the column {_names(column)[0]} appears twice")
+            positions[_names(column)[0]] = header.index(heading)
+    return positions
+
+
+def parse_whole_table(
     text: str,
     path: Path,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
+    required: Sequence[Column],
+    optional: Sequence[Column] = (),
     *,
     skipped: int = 0,
-) -> list[Row]:
+) -> Table:
     """The rows under the first line that names all `required` columns.
 
-    Columns match in any order, case and punctuation. Other columns, blank lines, `#` comments,
-    rules, a row of totals and repeats of the header are passed over.
-    `skipped` lines of the file precede `text`.
+    Columns match in any order, case and punctuation. Blank lines, rules and repeats of the header
+    are passed over. `skipped` lines of the file precede `text`.
     """
-    lines = text.splitlines(keepends=True)
+    lines = io.StringIO(text, newline="").readlines()
     start, separator = _find_header(lines, required, path)
+    lines[start] = lines[start].removeprefix("# ")  # as numpy.savetxt writes it
     records = _records(lines[start:], separator, path)
-    header = [simplified(cell) for cell in next(records)[1]]
-    positions = {}
-    for name in (*required, *optional):
-        if header.count(simplified(name)) > 1:
-            raise ValueError(f"{path}, line {skipped + start + 1}: the column {name} appears twice")
-        if simplified(name) in header:
-            positions[name] = header.index(simplified(name))
+    headings = next(records)[1]
+    header = [simplified(cell) for cell in headings]
+    header_line = skipped + start + 1
+    positions = _positions((*required, *optional), header, f"{path}, line {header_line}")
+    starts_with_names = 0 not in positions.values()
 
-    found = {}
-    for line, cells in records:
-        where = f"{path}, line {skipped + start + line}"
-        is_comment = bool(cells) and re.match(r"#(?!N/A|[A-Z/0]+[!?])", cells[0]) is not None
-        is_blank_or_rule = not re.search(r"[^-=:+\s]", "".join(cells))
-        is_total = simplified(next(filter(None, cells), "")) in _TOTALS
-        if is_comment or is_blank_or_rule or is_total or list(map(simplified, cells)) == header:
+    found, totals, comments = {}, set(), []
+    filled: set[int] = set()
+    for number, cells in records:
+        line = header_line + number - 1
+        if not re.search(r"[^-=:+\s]", "".join(cells)) or list(map(simplified, cells)) == header:
             continue
-        if any(cell and not cell.startswith("#") for cell in cells[len(header) : len(header) + 1]):
+        is_numbered = starts_with_names and len(cells) == len(header) and _NUMBERED.match(cells[0])
+        if _COMMENT.match(cells[0]) and not is_numbered:
+            comments.append(f"{path}, line {line}")
+            continue
+        if not next(filter(None, cells[len(header) :]), "#").startswith("#"):
             raise ValueError(
-                f"{where}: {len(cells)} cells under {len(header)} headings; "
+                f"{path}, line {line}: {len(cells)} cells under {len(header)} headings; "
                 f"a cell that holds {separator!r} needs quotes"
             )
+        if simplified(next(filter(None, cells))) in _TOTALS:
+            totals.add(line)
         cells.extend([""] * (len(header) - len(cells)))
-        found[where] = {name: cells[position] for name, position in positions.items()}
+        filled.update(position for position in range(len(header)) if cells[position])
+        found[line] = {name: cells[position] for name, position in positions.items()}
     marks = _decimal_marks(list(found.values()), separator)
-    return [Row(where, cells, marks) for where, cells in found.items()]
+    rows = [Row(f"{path}, line {n}", n, cells, marks, n in totals) for n, cells in found.items()]
+    others = [headings[i] or f"number {i + 1}" for i in sorted(filled - set(positions.values()))]
+    return Table(rows, header_line, others, comments)
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
-    """`parse_table` of a file."""
-    return parse_table(read_text(path), path, required, optional)
+def parse_table(
+    text: str, path: Path, required: Sequence[Column], optional: Sequence[Column] = ()
+) -> list[Row]:
+    """The rows of `parse_whole_table`, without a row of totals."""
+    rows = parse_whole_table(text, path, required, optional).rows
+    return [row for row in rows if not row.is_called_total]
 
 
 def _guarded(cell: object) -> object:
@@ -210,7 +254,7 @@ def _guarded(cell: object) -> object:
 
 
 def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    """CSV in which no text can become a spreadsheet's formula. `read_table` undoes the guard."""
+    """CSV in which no text can become a spreadsheet's formula. `parse_table` undoes the guard."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)

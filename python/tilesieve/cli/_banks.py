@@ -11,6 +11,7 @@ import typer
 
 from tilesieve._lab import simulated
 from tilesieve._lab.nsight import logs, metrics, profiling, workload
+from tilesieve._lab.nsight.counts import Kernel
 from tilesieve.cli._output import (
     CHECK_FAILED,
     JsonFlag,
@@ -19,6 +20,7 @@ from tilesieve.cli._output import (
     print_table,
     progress,
     report_error,
+    warn,
 )
 
 
@@ -42,15 +44,17 @@ def _simulate(kernels: Sequence[str], *, every_variant: bool, as_json: bool) -> 
 
 
 def _tabulate(
-    kernels: Sequence[logs.Kernel], predicted: Mapping[str, int], *, as_json: bool
-) -> dict[str, int]:
+    kernels: Sequence[Kernel], predicted: Mapping[str, int], *, as_json: bool
+) -> dict[str, int | None]:
     if as_json:
-        entries = [
-            {**k._asdict(), "total": k.total, "simulated": predicted.get(k.name)} for k in kernels
-        ]
+        entries = [{**k._asdict(), "simulated": predicted.get(k.name)} for k in kernels]
         print_json({"kernels": entries})
     else:
-        kinds = [kind for kind in metrics.KINDS if any(kind in k.conflicts for k in kernels)]
+        kinds = [
+            kind
+            for kind in (*metrics.KINDS, metrics.OTHER)
+            if any(kind in k.conflicts for k in kernels)
+        ]
         extra = ["simulated"] if predicted else []
         rows = [
             [
@@ -64,10 +68,12 @@ def _tabulate(
         ]
         headings = ["launches", *kinds, "total", *extra, "kernel"]
         print_table(headings, rows, left=(len(headings) - 1,))
-    return {kernel.name: kernel.total or 0 for kernel in kernels}
+    for kernel in (kernel for kernel in kernels if kernel.gap):
+        warn(f"{kernel.name}: {kernel.gap}")
+    return {kernel.name: None if kernel.gap else kernel.total for kernel in kernels}
 
 
-def _profile(program: Sequence[str], *, as_json: bool) -> dict[str, int]:
+def _profile(program: Sequence[str], *, as_json: bool) -> dict[str, int | None]:
     if program:
         return _tabulate(profiling.profile(program, note), {}, as_json=as_json)
     kernels = profiling.profile(workload.COMMAND, note)
@@ -102,7 +108,7 @@ def command(
         raise ValueError("--all is for the simulator; it cannot go with --ncu or --log")
     if log is not None and words:
         raise ValueError(f"--log takes no kernels and no command, got {words[0]!r}")
-    totals: Mapping[str, int]
+    totals: Mapping[str, int | None]  # None if the count is incomplete
     if log is not None:
         source = Path("/dev/stdin") if str(log) == "-" else log
         totals = _tabulate(logs.read(source), {}, as_json=as_json)
@@ -110,8 +116,11 @@ def command(
         totals = _profile(words or [], as_json=as_json)
     else:
         totals = _simulate(words or [], every_variant=every_variant, as_json=as_json)
-    over = {name: count for name, count in totals.items() if limit is not None and count > limit}
-    for name, count in over.items():
-        report_error(f"{name} has {count} conflicts; --max is {limit}")
-    if over:
+    if limit is None:
+        return
+    failed = {name: count for name, count in totals.items() if count is None or count > limit}
+    for name, count in failed.items():
+        found = "no complete count" if count is None else f"{count} conflicts"
+        report_error(f"{name} has {found}; --max is {limit}")
+    if failed:
         raise typer.Exit(CHECK_FAILED)

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 KINDS = ("load", "store", "ldmatrix", "stmatrix", "cp.async", "atomic")
-ALL = "all"
+OTHER, ALL = "other", "all"
 
 _KIND_OF_OPERATION = dict(zip(("ld", "st", "ldsm", "stsm", "ldgsts", "atom"), KINDS, strict=True))
 _KINDS_OF_OPCODE = {
@@ -18,30 +18,25 @@ _KINDS_OF_OPCODE = {
     "ATOMS": ("atomic",),
 }
 _METRIC = re.compile(
-    r"(?P<unit>l1tex__|sm(?:sp)?__sass_l1tex_)data_bank_conflicts_pipe_lsu_mem_shared"
-    r"(?:_op_(?P<operation>ld|st|ldsm|stsm|ldgsts|atom))?(?:\.(?P<rollup>sum|avg|min|max))?"
+    r"(?P<name>\w+_data_bank_conflicts_pipe_lsu_mem_shared(?:_op_(?P<operation>[a-z]+))?(?P<part>\w*))"
+    r"(?:\.(?P<rollup>[\w.]+))?"
 )
-
-# From the most trusted source of a count to the least.
-CACHE_COUNTER, INSTRUCTION_COUNTER, SOURCE_PAGE, ADVICE = range(4)
 
 
 class Metric(NamedTuple):
+    name: str
     kind: str
-    source: int
     rollup: str | None
+    is_part: bool  # of its kind, such as the copies that bypass the cache
 
 
 def parse(name: str) -> Metric | None:
     """What a metric counts, if it counts conflicts in shared memory."""
-    match = _METRIC.fullmatch(re.sub(r"\s*[\[(].*", "", name.strip().lower()))
+    match = _METRIC.fullmatch(re.sub(r"\s*[\[(].*", "", name.lower()).strip("*` "))
     if match is None:
         return None
-    return Metric(
-        _KIND_OF_OPERATION.get(match["operation"], ALL),
-        CACHE_COUNTER if match["unit"] == "l1tex__" else INSTRUCTION_COUNTER,
-        match["rollup"],
-    )
+    kind = _KIND_OF_OPERATION.get(match["operation"], OTHER) if match["operation"] else ALL
+    return Metric(match["name"], kind, match["rollup"], bool(match["part"]))
 
 
 def kinds_of_instruction(sass: str) -> tuple[str, ...]:
@@ -51,10 +46,11 @@ def kinds_of_instruction(sass: str) -> tuple[str, ...]:
 
 def choose(offered: list[str]) -> list[str]:
     """Of a device's metrics, the best for each kind, as `--metrics` takes them."""
-    best: dict[str, tuple[int, str]] = {}
+    best: dict[str, tuple[bool, str]] = {}
     for name in offered:
-        if (metric := parse(name)) and metric.rollup is None:
-            candidate = (metric.source, name)
+        metric = parse(name)
+        if metric and metric.rollup is None and not metric.is_part and metric.kind != OTHER:
+            candidate = (not name.startswith("l1tex__"), name)  # the cache's own counter is best
             best[metric.kind] = min(best.get(metric.kind, candidate), candidate)
     if len(best) > 1:
         best.pop(ALL, None)  # on Hopper it also counts the tensor cores' own reads

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tilesieve._lab.files import read_text
 from tilesieve._lab.nsight import logs, metrics
+from tilesieve._lab.nsight.counts import Kernel
 
 _NO_PERMISSION = (
     "Nsight Compute may not read the GPU's counters (ERR_NVGPUCTRPERM). Run it as root, give the "
@@ -55,7 +56,7 @@ def _device_metrics(ncu: str) -> list[str]:
     return chosen
 
 
-def profile(command: Sequence[str], note: Callable[[str], None]) -> list[logs.Kernel]:
+def profile(command: Sequence[str], note: Callable[[str], None]) -> list[Kernel]:
     """The conflicts of each kernel that `command` launches. Its own output goes to stderr."""
     ncu = _find_ncu()
     if shutil.which(command[0]) is None:
