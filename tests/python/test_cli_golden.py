@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tilesieve import _ops
+from tilesieve._lab.golden import files
 from tilesieve.cli import main
 
 CASE = "qk_sparse, 1 x 333/333, 1 x 48 fp32 sinks"
+OLD_CASE = "causal, 1 x 1/700, 1 x 128 bf16"
 
 
 def test_the_bits_are_those_recorded(capsys, backend):
@@ -77,3 +80,18 @@ def test_a_file_of_a_later_version_is_left_alone(tmp_path, golden):
     path.write_text('{"version": 2}')
     assert "version is 2; expected 1" in golden("record", status=2)
     assert path.read_text() == '{"version": 2}'
+
+
+def test_a_file_of_an_older_generation_opens_and_is_named(capsys):
+    folder = Path(__file__).parent / "data" / "truth"
+    main(["golden", "check", "--backend", "sim", "--dir", str(folder), "--only", OLD_CASE])
+    printed = capsys.readouterr().out
+    assert "of 1 cases match" in printed
+    assert "missing" not in printed
+    assert f"generation 1, and these kernels are of generation {files.generation('sim')}" in printed
+
+
+def test_only_todays_generation_is_shipped():
+    for path in files.SHIPPED.iterdir():
+        kernels = path.stem.rpartition("-")[0].removesuffix("-portable")
+        assert files.generation_of(path) == files.GENERATIONS[kernels], path.name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -41,9 +41,16 @@ class Finding:
 class Report:
     backend: str
     file: str
+    generation: int  # of the file
+    kernel_generation: int
     cases: int
     passed: int
     findings: list[Finding]
+
+    @classmethod
+    def of(cls, backend: str, path: Path, cases: int, findings: list[Finding]) -> Report:
+        generations = files.generation_of(path), files.generation(backend)
+        return cls(backend, str(path), *generations, cases, cases - len(findings), findings)
 
 
 @command.command()
@@ -65,7 +72,7 @@ def record(
             else:
                 hashes[case] = run.hashes
         files.write(path, name, hashes)
-        reports.append(Report(name, str(path), len(cases), len(cases) - len(findings), findings))
+        reports.append(Report.of(name, path, len(cases), findings))
     _finish(reports, "recorded in", as_json)
 
 
@@ -77,16 +84,14 @@ def check(
     reports = []
     for name in _backends(backend):
         path, cases = files.path_of(name, folder or files.SHIPPED), _cases(name, only)
-        if path.exists():
-            recorded = files.read(path, name)
+        if found := files.latest_beside(path):
+            recorded = files.read(found, name)
             compared = (_compare(case, run, recorded) for case, run in _runs(name, cases))
-            findings = [finding for finding in compared if finding]
-            reports.append(
-                Report(name, str(path), len(cases), len(cases) - len(findings), findings)
-            )
+            reports.append(Report.of(name, found, len(cases), list(filter(None, compared))))
         else:
             problem = f"{path} does not exist; `tilesieve golden record` makes it"
-            reports.append(Report(name, str(path), len(cases), 0, [Finding("all cases", problem)]))
+            report = Report.of(name, path, len(cases), [Finding("all cases", problem)])
+            reports.append(replace(report, passed=0))
     _finish(reports, "match", as_json)
 
 
@@ -133,5 +138,11 @@ def _finish(reports: Sequence[Report], verb: str, as_json: bool) -> None:
             for finding in report.findings:
                 say(f"{report.backend}: {finding.case}: {finding.problem}", "red")
             say(f"{report.backend}: {report.passed} of {report.cases} cases {verb} {report.file}")
+            if report.generation != report.kernel_generation:
+                say(
+                    f"{report.backend}: that file is of generation {report.generation}, and these "
+                    f"kernels are of generation {report.kernel_generation}, whose bits may differ. "
+                    "`tilesieve golden record` writes a new file beside it."
+                )
     if not passed:
         raise typer.Exit(CHECK_FAILED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import platform
+import re
 from pathlib import Path
 
 from tilesieve import _native
@@ -12,7 +13,7 @@ from tilesieve._lab.files import read_json, write_atomically
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "truth"
-# A release whose kernels give other bits takes the next number; the old file stays beside it.
+# A release whose kernels give other bits takes the next number, and the old file goes.
 GENERATIONS = {"sm90": 3, "sm80": 1, "sim": 3, "sim-sm80": 1, "cpu": 2}
 
 Hashes = dict[str, dict[str, str]]  # by case and tensor
@@ -22,11 +23,27 @@ def _kernels_of(backend: str) -> str:
     return "sim-sm80" if backend == "sim" and machine.kernels_of(backend) == "sm80" else backend
 
 
+def generation(backend: str) -> int:
+    return GENERATIONS[_kernels_of(backend)]
+
+
 def path_of(backend: str, folder: Path) -> Path:
     """AVX2 and AVX-512 agree with each other, but not with code that has no fused multiply-add."""
     portable = backend == "cpu" and _native.library().cpu_instruction_set() == "portable"
-    kernels = _kernels_of(backend)
-    return folder / f"{kernels}{'-portable' * portable}-{GENERATIONS[kernels]}.json"
+    return folder / f"{_kernels_of(backend)}{'-portable' * portable}-{generation(backend)}.json"
+
+
+def latest_beside(path: Path) -> Path | None:
+    """`path`, or else its back end's file of the latest other generation in that folder."""
+    if path.exists():
+        return path
+    name = re.compile(rf"{path.stem.rpartition('-')[0]}-\d+\.json")
+    others = (other for other in path.parent.glob("*.json") if name.fullmatch(other.name))
+    return max(others, key=generation_of, default=None)
+
+
+def generation_of(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
 
 
 def read(path: Path, backend: str) -> Hashes:
@@ -50,7 +67,7 @@ def write(path: Path, backend: str, cases: Hashes) -> None:
     about = {
         "version": FORMAT_VERSION,
         "backend": backend,
-        "generation": GENERATIONS[_kernels_of(backend)],
+        "generation": generation(backend),
         "device": machine.device_name(backend),
         "toolchain": ", ".join(toolchain),
     }
