@@ -1,5 +1,5 @@
 # The workbench's native code. The Python library and the tests hold it; libtilesieve does not.
-add_library(tilesieve_lab_objects OBJECT inputs.cpp reference.cpp)
+add_library(tilesieve_lab_objects OBJECT inputs.cpp reference.cpp visible_tiles.cpp)
 target_link_libraries(tilesieve_lab_objects PUBLIC tilesieve_objects)
 
 add_subdirectory(check)

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/float16.hpp"
+#include "lab/visible_tiles.hpp"
 
 namespace tilesieve::lab {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 using Index = std::int64_t;
 
 constexpr double kInfinity = INFINITY;
+constexpr Index kTile = VisibleTiles::kSide;
 
 float element_at(const TensorView& tensor, Index offset) {
   return with_float_element(tensor.dtype, [&]<class Element>(Element) {
@@ -131,6 +133,8 @@ class Evaluation {
     Real mean_d_p = 0;  // the gradient of the probabilities, averaged under them
   };
 
+  using RowsByTile = std::vector<std::vector<const Row*>>;
+
   struct Pair {
     Index key;
     Real logit;
@@ -152,6 +156,7 @@ class Evaluation {
   }
 
   void evaluate_head(Index batch_position, Index kv_position, Index head_position) {
+    tiles_ = VisibleTiles::of(case_, batch_, head_);
     const std::vector<Index> indices = needed_rows();
     const Rows queries(case_.q, batch_, head_, indices);
     const Rows d_outs = case_.d_out ? Rows(*case_.d_out, batch_, head_, indices) : Rows();
@@ -170,11 +175,13 @@ class Evaluation {
     }
     if (!case_.d_out) return;
 
+    RowsByTile rows_by_tile(tiles_.key_tiles.size());
+    for (const Row& row : rows) rows_by_tile[row.index / kTile].push_back(&row);
     const Index sampled_keys = std::ssize(sample_.keys);
 #pragma omp parallel for schedule(dynamic, 4) if (rows.size() > 32)
     for (Index j = 0; j < sampled_keys; ++j) {
       sum_over_rows(
-          rows, sample_.keys[j],
+          rows_by_tile, sample_.keys[j],
           (batch_position * sampled_keys + j) * std::ssize(sample_.kv_heads) + kv_position);
     }
     if (sink() == -kInfinity) return;
@@ -194,9 +201,8 @@ class Evaluation {
     std::vector<bool> sampled(case_.q.shape[1]);
     for (const Index row : rows) sampled[row] = true;
     for (Index row = 0; row < std::ssize(sampled); ++row) {
-      if (!sampled[row] &&
-          std::ranges::any_of(sample_.keys, [&](Index key) { return sees(row, key); }) &&
-          has_gradient(row)) {
+      if (!sampled[row] && has_gradient(row) &&
+          std::ranges::any_of(sample_.keys, [&](Index key) { return sees(row, key); })) {
         rows.push_back(row);
       }
     }
@@ -212,10 +218,12 @@ class Evaluation {
   std::vector<Pair> normalise(Row& row) const {
     std::vector<Pair> pairs;
     row.top = sink();
-    for (Index key = 0; key < case_.k.shape[1]; ++key) {
-      if (!sees(row.index, key)) continue;
-      pairs.push_back(pair_of(row, key));
-      row.top = std::max(row.top, pairs.back().logit);
+    for (const Index tile : tiles_.key_tiles[row.index / kTile]) {
+      for (Index key = tile * kTile; key < std::min((tile + 1) * kTile, case_.k.shape[1]); ++key) {
+        if (!sees(row.index, key)) continue;
+        pairs.push_back(pair_of(row, key));
+        row.top = std::max(row.top, pairs.back().logit);
+      }
     }
     if (sink() != -kInfinity) row.total = std::exp(sink() - row.top);
     for (const Pair& pair : pairs) row.total += std::exp(pair.logit - row.top);
@@ -233,13 +241,15 @@ class Evaluation {
     }
   }
 
-  void sum_over_rows(const std::vector<Row>& rows, Index key, Index slot) {
-    for (const Row& row : rows) {
-      if (!sees(row.index, key)) continue;
-      const Pair pair = pair_of(row, key);
-      const Real p = probability(row, pair.logit);
-      d_v.add(slot, p, p, row.d_out);
-      add_gradient(row, pair, p, row.query, d_k, slot);
+  void sum_over_rows(const RowsByTile& rows, Index key, Index slot) {
+    for (const int tile : tiles_.row_tiles[key / kTile]) {
+      for (const Row* const row : rows[tile]) {
+        if (!sees(row->index, key)) continue;
+        const Pair pair = pair_of(*row, key);
+        const Real p = probability(*row, pair.logit);
+        d_v.add(slot, p, p, row->d_out);
+        add_gradient(*row, pair, p, row->query, d_k, slot);
+      }
     }
   }
 
@@ -297,6 +307,7 @@ class Evaluation {
 
   Index batch_ = 0;
   Index head_ = 0;
+  VisibleTiles tiles_;
   Rows keys_;
   Rows values_;
 };
@@ -329,6 +340,15 @@ Sample Sample::everything(const AttentionCase& attention) {
           all_below(attention.q.shape[1]), all_below(attention.k.shape[1])};
 }
 
+Index row_index(const AttentionCase& attention, Index batch, Index head, Index key, int column) {
+  const TensorView& indices = *attention.visibility.indices;
+  const auto& shape = indices.shape;
+  const auto& strides = indices.strides;
+  const Index first = (shape[0] == 1 ? 0 : batch) * strides[0] +
+                      head / (attention.q.shape[2] / shape[1]) * strides[1] + key * strides[2];
+  return static_cast<const std::int32_t*>(indices.data)[first + column * strides[3]];
+}
+
 bool is_visible(const AttentionCase& attention, Index batch, Index head, Index row, Index key) {
   const auto& [indices, indices_are_causal, causal, window] = attention.visibility;
   const Index ahead = key - (row + attention.k.shape[1] - attention.q.shape[1]);
@@ -338,12 +358,7 @@ bool is_visible(const AttentionCase& attention, Index batch, Index head, Index r
   if (!indices) return true;
 
   const auto& shape = indices->shape;
-  const auto& strides = indices->strides;
-  const Index first = (shape[0] == 1 ? 0 : batch) * strides[0] +
-                      head / (attention.q.shape[2] / shape[1]) * strides[1] + key * strides[2];
-  const auto r = [&, data = static_cast<const std::int32_t*>(indices->data)](int column) {
-    return data[first + column * strides[3]];
-  };
+  const auto r = [&](int column) { return row_index(attention, batch, head, key, column); };
   const auto between = [&](int column) { return r(column) <= row && row < r(column + 1); };
   if (indices_are_causal) return ahead <= 0 && !(shape[3] == 1 ? row >= r(0) : between(0));
   return !(shape[3] == 2 ? row >= r(0) || row < r(1) : between(0) || between(2));

@@ -59,6 +59,10 @@ using Expectation = std::map<std::string, Expected>;
 
 Expectation expect(const AttentionCase& attention, const Sample& sample);
 
+// One of a key's row indices, in a case that has them.
+std::int64_t row_index(const AttentionCase& attention, std::int64_t batch, std::int64_t head,
+                       std::int64_t key, int column);
+
 bool is_visible(const AttentionCase& attention, std::int64_t batch, std::int64_t head,
                 std::int64_t row, std::int64_t key);
 

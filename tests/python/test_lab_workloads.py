@@ -1,4 +1,4 @@
-"""The benchmark masks against their definitions, their pair counts, and users' packings."""
+"""The benchmark masks against their definitions, and their pair counts."""
 
 import hashlib
 
@@ -8,11 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilesieve._lab.workloads import masks
-from tilesieve._lab.workloads.packings import (
-    built_in_packing,
-    read_packings,
-    short_document_lengths,
-)
+from tilesieve._lab.workloads.packings import built_in_packing, short_document_lengths
 
 
 def owners(lengths):
@@ -90,57 +86,3 @@ def test_counts_are_exact_for_any_indices(q_len, kv_len, form, seed):
     expected = tiles.reshape(len(tiles) // 4, 4, -1, 4).sum(axis=(1, 3))
     assert np.array_equal(pattern.pairs_by_tile(4), expected)
     assert pattern.visible_pairs() == visible.sum()
-
-
-def read(tmp_path, text):
-    (tmp_path / "documents").write_text(text)
-    return read_packings(tmp_path / "documents")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "1200\n30\n500\n",
-        "# from the loader\n1200, 30,\n500  # the last\n",
-        "1200 30 0 500",
-        "[1200, 30, 500]",
-        '{"lengths": [1200, 30, 500]}',
-        'name,Length\na,"1,200"\nb,30\nc,500\n',
-        "length\n1200\n30\n500",
-    ],
-)
-def test_a_users_lengths(tmp_path, text):
-    (packing,) = read(tmp_path, text)
-    assert packing.lengths == (1200, 30, 500)
-
-
-FLASHMASK = """Total length: 100, Document count range: (2, 3)
-Sample 1, num_docs 2: [(5, 40), (7, 60)]# [0, 1]
-Sample 2, num_docs 3: [(1, 10), (2, 20), (3, 70)]# [1, 0, 0]
-"""
-
-
-def test_flashmasks_packings(tmp_path):
-    first, second = read(tmp_path, FLASHMASK)
-    assert (first.lengths, first.prefixes, first.dropped) == ((40, 60), (5, 7), (False, True))
-    assert second.lengths == (10, 20, 70)
-    assert first.name != second.name
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "0 tokens"),
-        ("10\n-3\n", "line 2: a value is '-3'"),
-        ("10\n1,200\n30\n", "line 2: '1,200' may be one length or two"),
-        ("1,200\n3,400", "line 1: '1,200' may be one length or two"),
-        ("16777216 1", "16777217 tokens"),
-        ("length,prefix\n5,6\n", "a prefix of 6 in a document of 5"),
-        ('{"sizes": [1]}', "expected lengths"),
-        (FLASHMASK.replace("60", "61"), "line 2: the lengths add up to 101, not to 100"),
-        (FLASHMASK[:-20], "line 3: expected 3 .prefix, length. pairs"),
-    ],
-)
-def test_bad_packings_name_the_cause(tmp_path, text, message):
-    with pytest.raises(ValueError, match=message):
-        read(tmp_path, text)

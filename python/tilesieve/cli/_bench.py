@@ -30,7 +30,7 @@ from tilesieve._lab.bench.worker import Worker
 from tilesieve._lab.files import read_text, require_writable
 from tilesieve._lab.workloads import irregular
 from tilesieve._lab.workloads.cases import Case, require_dtype
-from tilesieve._lab.workloads.packings import read_packings
+from tilesieve._lab.workloads.own_packings import read_packings
 from tilesieve.cli import _options as options
 from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
@@ -100,7 +100,7 @@ def command(
         dtype=require_dtype(dtype) if dtype else None,
         sinks=sinks,
         packings=options.packing_numbers(packing),
-        own_packings=read_packings(documents) if documents else [],
+        own_packings=read_packings(documents, warn) if documents else [],
     )
     names = _among("--suite", options.words(suite), _ALL_SUITES)
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])

@@ -17,7 +17,7 @@ from tilesieve._lab.files import require_writable
 from tilesieve._lab.reference import Verdict
 from tilesieve._lab.workloads import named
 from tilesieve._lab.workloads.cases import BACKWARD_COST, Case, length_label, require_dtype
-from tilesieve._lab.workloads.packings import read_packings
+from tilesieve._lab.workloads.own_packings import read_packings
 from tilesieve.cli import _options as options
 from tilesieve.cli._output import (
     CHECK_FAILED,
@@ -28,6 +28,7 @@ from tilesieve.cli._output import (
     progress,
     say,
     significant,
+    warn,
 )
 
 # The tokens and heads that a back end gets through in about a second.
@@ -136,7 +137,7 @@ def command(
             value_dim=dv,
             sinks=sinks,
             packings=options.packing_numbers(packing),
-            own_packings=read_packings(documents) if documents else [],
+            own_packings=read_packings(documents, warn) if documents else [],
         )
         jobs = [_generated(each, dtype, backward, seed) for each in _masked(choices, backend)]
     if save:
