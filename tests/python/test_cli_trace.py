@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import tilesieve as ts
-from tilesieve._lab.traces import recording, saved
+from tilesieve._lab.traces import recording, saved, tensor_cores
 from tilesieve._lab.traces.trace import Lane, Span, Trace
 from tilesieve.cli import main
 
+STORED = str(Path(__file__).parent / "data" / "forward_trace_v1.json")
 KINDS = {"wait for operands": "wait", "QK": "product", "PV": "product", "softmax": "work"}
 KINDS |= {"wait for readers": "wait", "load": "work"}
 
@@ -121,6 +122,7 @@ def test_each_kernel_is_recorded(capsys, kernel, stage):
     result = as_json(capsys, "trace", kernel, *size)
     assert stage in {time["stage"] for time in result["stages"] if time["role"] == "math"}
     assert len(result["waiting"]) > 1
+    assert 0 < result["tensor_cores_busy"] <= 1
 
 
 @pytest.mark.gpu
@@ -149,11 +151,47 @@ def test_the_schedule_takes_a_traces_costs(capsys, trace):
 
 
 def test_a_trace_from_an_h200_opens_and_is_predicted(capsys):
-    stored = str(Path(__file__).parent / "data" / "forward_trace_v1.json")
-    result = as_json(capsys, "trace", "--load", stored)
+    result = as_json(capsys, "trace", "--load", STORED)
     assert (result["steps"], result["limit"]["stage"]) == (247, "softmax")
-    predicted = as_json(capsys, "schedule", "--trace", stored)["per_tile"]
+    predicted = as_json(capsys, "schedule", "--trace", STORED)["per_tile"]
     assert predicted == pytest.approx(result["cycles_a_step"], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem", "warpgroups", "cycles"),
+    [
+        ("forward", "causal, 1 x 8K, 16 x 128 bf16", 2, 2048),
+        ("forward", "full, 2 x 300, 8/2 x 80 bf16", 2, 2048),
+        ("forward", "full, 1 x 8K, 8 x 192/128 bf16", 2, 1920),
+        ("forward", "full, 1 x 8K, 32 x 64 bf16", 3, 1152),
+        ("int8", "full, 1 x 8K, 16 x 128 bf16", 2, 1536),
+        ("backward", "full, 1 x 8K, 16 x 128 bf16", 2, 2560),
+        ("fp8", "4096 x 4096 x 4096, row scales, wide128x256_stages4_cluster2x1_band8", 2, 1024),
+    ],
+)
+def test_the_tensor_cores_own_time(kernel, problem, warpgroups, cycles):
+    lanes = [lane("math", 4 * n, [("wait for operands", 9), ("QK", 9)]) for n in range(warpgroups)]
+    trace = tensor_cores.counted(Trace(kernel, problem, "", 0, 1, 1, KINDS, lanes))
+    assert trace.tensor_core_cycles == cycles
+
+
+def test_a_kernel_near_the_floor_is_called_busy(capsys, tmp_path):
+    path = write_trace(tmp_path / "t.json", softmax=1650, problem="full, 1 x 8K, 16 x 128 bf16")
+    assert main(["trace", "--load", path]) == 0
+    printed = capsys.readouterr().out
+    assert "are 87% busy" in printed
+    assert "The tensor cores are the limit" in printed
+
+
+@pytest.mark.parametrize("options", [[], ["--softmax", "0", "--latency", "0"]])
+def test_no_prediction_is_under_the_tensor_cores_time(capsys, options):
+    result = as_json(capsys, "schedule", "--trace", STORED, *options)
+    assert min(depth["per_tile"] for depth in result["depths"]) >= 2048
+
+
+def test_a_long_schedule_shows_a_window(capsys):
+    assert main(["schedule", "--trace", STORED]) == 0
+    assert "S123--" in capsys.readouterr().out
 
 
 def test_the_schedule_needs_costs(capsys):

@@ -12,10 +12,12 @@ from tilesieve._lab import schedule as model
 from tilesieve._lab.plots import timeline
 from tilesieve._lab.traces import costs, saved
 from tilesieve._lab.traces.trace import Trace
-from tilesieve.cli._output import JsonFlag, note, print_json, print_table, say, significant
+from tilesieve.cli._output import JsonFlag, note, print_json, print_table, say, significant, warn
 
 _STAGE_NAMES = {"qk": "QK", "softmax": "softmax", "pv": "PV", "rescale": "rescale"}
 _TEXT_WIDTH = 80
+_MOST_TILES_SHOWN = 12
+_WINDOW_TILES = 8  # over all warpgroups
 _LARGEST_COST = 1e12
 
 
@@ -69,6 +71,8 @@ def command(
         latency=basis.latency if latency is None else latency,
     )
     _require_costs(pipeline)
+    if measured:
+        _warn_below_the_floor(pipeline, basis, measured)
 
     schedules = model.by_depth(pipeline)
     best = model.best_depth(schedules)
@@ -79,7 +83,7 @@ def command(
         print_json(
             {
                 **_figures(chosen),
-                **({"measured_per_tile": measured.cycles_a_step} if measured else {}),
+                **(_measured_figures(measured) if measured else {}),
                 "best_depth": best,
                 "depths": [_figures(schedule) for schedule in schedules],
                 "slots": [asdict(slot) for slot in chosen.slots],
@@ -106,6 +110,22 @@ def _require_costs(pipeline: model.Pipeline) -> None:
         raise ValueError("--qk, --softmax and --pv are all 0; at least one must take time")
 
 
+def _warn_below_the_floor(pipeline: model.Pipeline, basis: model.Pipeline, measured: Trace) -> None:
+    if not measured.product_cycles:
+        warn(
+            "the trace does not tell its tile, so the products' costs are too low: give --qk, --pv"
+        )
+        return
+    for name in ("qk", "pv"):
+        if pipeline.costs[name] < basis.costs[name]:
+            warn(f"--{name} is under the {basis.costs[name]} cycles that the tensor cores need")
+
+
+def _measured_figures(measured: Trace) -> dict[str, float | None]:
+    floor = measured.tensor_core_cycles or None
+    return {"measured_per_tile": measured.cycles_a_step, "tensor_core_cycles": floor}
+
+
 def _print_comparison(schedule: model.Schedule, measured: Trace) -> None:
     pipeline = schedule.pipeline
     named = {**pipeline.costs, "latency": pipeline.latency}
@@ -115,6 +135,8 @@ def _print_comparison(schedule: model.Schedule, measured: Trace) -> None:
         f"Predicted {predicted:.0f} cycles a tile; the trace took {measured.cycles_a_step:.0f} "
         f"({predicted / measured.cycles_a_step - 1:+.1%})."
     )
+    if measured.product_cycles:
+        say(f"Its products alone take the tensor cores {measured.tensor_core_cycles}.")
 
 
 def _figures(schedule: model.Schedule) -> dict[str, float]:
@@ -141,7 +163,20 @@ def _print_depths(schedules: list[model.Schedule]) -> None:
 
 def _title(schedule: model.Schedule) -> str:
     pipeline = schedule.pipeline
-    return f"{pipeline.tiles} tiles at depth {pipeline.depth} take {significant(schedule.total)}"
+    title = f"{pipeline.tiles} tiles at depth {pipeline.depth} take {significant(schedule.total)}"
+    start, end = _window(schedule)
+    return f"{title}; shown from {significant(start)} to {significant(end)}" if start else title
+
+
+def _window(schedule: model.Schedule) -> tuple[float, float]:
+    """All of a short schedule, and a few tiles from the middle of a long one."""
+    pipeline = schedule.pipeline
+    if pipeline.tiles <= _MOST_TILES_SHOWN:
+        return 0, schedule.total
+    length = schedule.total / pipeline.tiles * _WINDOW_TILES / pipeline.warpgroups
+    middle = (schedule.total - length) / 2
+    start = max(slot.start for slot in schedule.slots if slot.start <= middle)
+    return start, start + length
 
 
 def _lanes(schedule: model.Schedule) -> timeline.Lanes:
@@ -152,9 +187,13 @@ def _lanes(schedule: model.Schedule) -> timeline.Lanes:
     lanes: dict[str, list[timeline.Span]] = {
         lane(unit, warpgroup): [] for unit in model.UNITS for warpgroup in warpgroups
     }
+    start, end = _window(schedule)
     for slot in schedule.slots:
+        if slot.end < start or slot.start > end:
+            continue
         label = f"{slot.stage[0].upper()}{slot.tile}"
-        span = timeline.Span(_STAGE_NAMES[slot.stage], label, slot.start, slot.end)
+        times = max(slot.start, start) - start, min(slot.end, end) - start
+        span = timeline.Span(_STAGE_NAMES[slot.stage], label, *times)
         lanes[lane(model.UNIT_OF[slot.stage], slot.warpgroup)].append(span)
     return lanes
 

@@ -20,7 +20,8 @@ from tilesieve.cli._output import JsonFlag, note, print_json, print_table, say, 
 
 _DEFAULT_WIDTH = 2048  # heads times head dim
 _FAIR_COST = 0.05
-_LIMITED_BY = {PRODUCT: "the tensor cores", WORK: "their own work", WAIT: "other roles"}
+_NEAR_THE_FLOOR = 0.8  # of a step, in the tensor cores' time
+_SPENT_ON = {PRODUCT: "issuing and awaiting products", WORK: "their own work", WAIT: "other roles"}
 
 
 def command(
@@ -145,6 +146,7 @@ def _print_json(trace: Trace) -> None:
     about = ("kernel", "problem", "device", "block", "seconds", "traced_seconds", "cost_of_stamps")
     print_json(
         {key: getattr(trace, key) for key in (*about, "steps", "cycles_a_step")}
+        | {"product_cycles": trace.product_cycles, "tensor_cores_busy": trace.tensor_cores_busy}
         | {"waiting": analysis.waiting_shares(times), "limit": analysis.limit(times)._asdict()}
         | {"stages": [time._asdict() for time in times]}
     )
@@ -168,6 +170,16 @@ def _print_tables(trace: Trace) -> None:
     headings = ["role", "busy", "waiting", "stage", "share", "cycles a step", "median", "longest"]
     print_table(headings, rows, left=(0, 3))
     limit = analysis.limit(times)
-    spent = ", ".join(f"{limit.shares[kind]:.0%} to {what}" for kind, what in _LIMITED_BY.items())
+    spent = ", ".join(f"{limit.shares[kind]:.0%} to {what}" for kind, what in _SPENT_ON.items())
     say(f"\nThe math warps' time goes {spent}.")
-    say(f"The limiting stage is {limit.stage}.", "bold")
+    busy = trace.tensor_cores_busy or 0
+    if busy:
+        say(
+            f"The tensor cores are {busy:.0%} busy: a step's products take them "
+            f"{trace.tensor_core_cycles} cycles."
+        )
+    verdict = f"The limiting stage is {limit.stage}."
+    if busy >= _NEAR_THE_FLOOR:
+        verdict = f"The tensor cores are the limit. Work on {limit.stage} could save at most "
+        verdict += f"{max(1 - busy, 0):.0%}."
+    say(verdict, "bold")

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilesieve import _devices, _native
 from tilesieve._lab import machine
+from tilesieve._lab.traces import tensor_cores
 from tilesieve._lab.traces.trace import Lane, Span, Trace
 
 BACKEND = "sm90"
@@ -111,6 +112,5 @@ def record(subject: Subject, block: int) -> Trace:
     seen = {span.stage for lane in lanes for span in lane.spans}
     kinds = {stage: kind for stage, kind in kinds.items() if stage in seen}
     device = machine.device_name(BACKEND)
-    return Trace(
-        subject.kernel, subject.problem, device, block, seconds, traced_seconds, kinds, lanes
-    )
+    about = subject.kernel, subject.problem, device, block, seconds, traced_seconds
+    return tensor_cores.counted(Trace(*about, kinds, lanes))

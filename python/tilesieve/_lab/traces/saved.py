@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilesieve._lab.files import read_json, write_atomically
+from tilesieve._lab.traces import tensor_cores
 from tilesieve._lab.traces.trace import KINDS, Lane, Span, Trace
 
 FORMAT = "tilesieve trace"
@@ -27,6 +28,7 @@ def write(path: Path, trace: Trace) -> None:
     numbers = {stage: number for number, stage in enumerate(trace.kinds)}
     about = {"format": FORMAT, "version": FORMAT_VERSION}
     about |= {key: getattr(trace, key) for key in (*_ABOUT, *_TIMES)}
+    about["product_cycles"] = dict(trace.product_cycles)
     about["stages"] = [{"name": name, "kind": kind} for name, kind in trace.kinds.items()]
     lanes = (
         {
@@ -106,13 +108,19 @@ def _trace(content: object) -> Trace:
     ]
     if len({lane.warp for lane in lanes}) < len(lanes):
         raise ValueError("two lanes have the same `warp`")
-    return Trace(
+    products = content.get("product_cycles", {})
+    if not isinstance(products, dict):
+        raise ValueError("`product_cycles` must give each product's cycles by name")
+    _counts(list(products.values()), _MOST_CYCLES, "product_cycles")
+    trace = Trace(
         **{key: _field(content, key, expected) for key, expected in _ABOUT.items()},
         seconds=_seconds(content, "seconds"),
         traced_seconds=_seconds(content, "traced_seconds"),
         kinds=kinds,
         lanes=lanes,
+        product_cycles=products,
     )
+    return trace if products else tensor_cores.counted(trace)
 
 
 def read(path: Path) -> Trace:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 WAIT, PRODUCT, WORK = KINDS = ("wait", "product", "work")
@@ -35,7 +36,9 @@ class Lane:
         return self.spans[-1].end - self.spans[0].start
 
     def step_starts(self) -> list[int]:
-        return [span.start for span in self.spans if span.stage == STARTS_A_STEP]
+        """A step that waits twice in a row, as for scales and then operands, is one step."""
+        runs = groupby(self.spans, lambda span: span.stage)
+        return [next(run).start for stage, run in runs if stage == STARTS_A_STEP]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Trace:
     traced_seconds: float  # of the call with stamps
     kinds: Mapping[str, str]  # of the stages, in the order of tables and legends
     lanes: Sequence[Lane]
+    # What each product of a step takes the tensor cores; empty if that is not known.
+    product_cycles: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.math_lanes or not all(
@@ -76,6 +81,15 @@ class Trace:
         """Prologues and epilogues included."""
         lanes = self.math_lanes
         return sum(lane.cycles for lane in lanes) / sum(len(lane.step_starts()) for lane in lanes)
+
+    @property
+    def tensor_core_cycles(self) -> int:
+        """No step can take less."""
+        return sum(self.product_cycles.values())
+
+    @property
+    def tensor_cores_busy(self) -> float | None:
+        return self.tensor_core_cycles / self.cycles_a_step if self.product_cycles else None
 
     def name_of(self, lane: Lane) -> str:
         peers = [other.warp for other in self.lanes if other.role == lane.role]
