@@ -1,9 +1,10 @@
-"""Times a training step of a Llama-shaped model on packed documents, under three attentions.
+"""Times a training step of a Llama-shaped model on packed documents, under several attentions.
 
 The model is Transformers' own, with random weights; only `attn_implementation` changes. A step
 builds the mask from `position_ids`, runs forward and backward in bf16, and applies AdamW.
 FlexAttention gets its mask ready-made, outside the timing: at 16K tokens, the one that Transformers
-would build takes minutes to compile.
+would build takes minutes to compile. FlashAttention-4, if installed, gets its offsets likewise, or
+every layer would wait for the GPU to find them.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ import numpy as np
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.utils.import_utils import is_flash_attn_4_available
 
 import tilesieve as ts
 import tilesieve.integrations.transformers
 
-IMPLEMENTATIONS = ("tilesieve", "sdpa", "flex_attention")
+IMPLEMENTATIONS = ("tilesieve", "sdpa", "flex_attention", "flash_attention_4")
 FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 FIELDS_OF_HEADS = ("num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -51,6 +53,16 @@ def flex_mask(positions: torch.Tensor) -> BlockMask:
     )
 
 
+def prepared_inputs(name: str, positions: torch.Tensor) -> dict[str, object]:
+    if name == "flex_attention":
+        return {"attention_mask": flex_mask(positions)}
+    if name != "flash_attention_4":
+        return {}
+    offsets = torch.cat([positions[0] == 0, positions.new_ones(1)]).nonzero().flatten().int()
+    values = {"cu_seq_lens": offsets, "max_length": int(offsets.diff().max())}
+    return {f"{key}_{side}": value for key, value in values.items() for side in "qk"}
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="1b")
@@ -65,8 +77,12 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"--{name} is {getattr(options, name)}; it must be at least 1")
     if options.device == "cuda" and "sm80" not in ts.backends():
         parser.error("there is no suitable GPU here; try --device cpu --model toy --length 512")
-    if options.peers is None:  # FlexAttention has no backward pass on the CPU
-        options.peers = IMPLEMENTATIONS[1:] if options.device == "cuda" else ["sdpa"]
+    usable = ["sdpa"]
+    if options.device == "cuda":  # FlexAttention has no backward pass on the CPU
+        usable += ["flex_attention", *["flash_attention_4"] * is_flash_attn_4_available()]
+    options.peers = usable if options.peers is None else options.peers
+    for name in set(options.peers) - set(usable):
+        parser.error(f"{name} needs a GPU, and flash_attention_4 the package flash-attn-4 too")
     return options
 
 
@@ -87,12 +103,12 @@ def main() -> int:
     ]
 
     def step(name: str, positions: torch.Tensor) -> float:
-        mask = flex_mask(positions) if name == "flex_attention" else None
+        prepared = prepared_inputs(name, positions)
         if on_gpu:
             torch.cuda.synchronize()
         start = time.perf_counter()
         optimizer.zero_grad()
-        model(tokens, mask, position_ids=positions, labels=tokens).loss.backward()
+        model(tokens, position_ids=positions, labels=tokens, **prepared).loss.backward()
         optimizer.step()
         if on_gpu:
             torch.cuda.synchronize()
@@ -100,11 +116,11 @@ def main() -> int:
 
     where = torch.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"{model.num_parameters() / 1e9:.2f}B parameters, {options.length} tokens, on {where}")
-    print(f"{'attention':15} {'ms a step':>9} {'time':>6} {'peak GiB':>8} {'difference':>10}")
+    print(f"{'attention':17} {'ms a step':>9} {'time':>6} {'peak GiB':>8} {'difference':>10}")
     ours, worst = None, 0.0
     for name in ("tilesieve", *options.peers):
         model.set_attn_implementation(name)
-        step(name, packings[0])  # warms up, and compiles FlexAttention
+        step(name, packings[0])  # warms up, and compiles the peers' kernels
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         seconds = statistics.mean(step(name, positions) for positions in packings[1:])
@@ -114,7 +130,7 @@ def main() -> int:
         difference = float((gradient - ours[1]).norm() / ours[1].norm())
         worst = max(difference, worst)
         times = f"{seconds * 1e3:9.1f} {seconds / ours[0]:5.2f}x"
-        print(f"{name:15} {times} {peak:>8} {difference:10.3f}", flush=True)
+        print(f"{name:17} {times} {peak:>8} {difference:10.3f}", flush=True)
     return 0 if worst <= MOST_DIFFERENCE else 1
 
 

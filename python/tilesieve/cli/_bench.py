@@ -7,26 +7,26 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from tilesieve._lab import machine, precisions
 from tilesieve._lab.bench import results as rows
-from tilesieve._lab.bench.results import Result, Setting
-from tilesieve._lab.bench.session import MEASURE, Platform, Session
-from tilesieve._lab.bench.suites import (
+from tilesieve._lab.bench import suites
+from tilesieve._lab.bench.entry import Platform
+from tilesieve._lab.bench.methods import (
+    BASELINE,
     OPTIONAL_PEERS,
     OUR_METHODS,
     PEERS,
-    SUITES,
-    Choices,
-    Suite,
+    PRECISION_METHODS,
     can_express,
-    cases_of,
 )
+from tilesieve._lab.bench.results import Result, Setting
+from tilesieve._lab.bench.session import Options, Session
+from tilesieve._lab.bench.suites import SUITE_NAMES, Choices
 from tilesieve._lab.bench.summary import compare
-from tilesieve._lab.bench.worker import Worker
 from tilesieve._lab.files import read_text, require_writable
 from tilesieve._lab.workloads import irregular
 from tilesieve._lab.workloads.cases import Case, require_dtype
@@ -37,18 +37,36 @@ from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, prog
 
 _FP8_SUITES = ("gemm", "gated", "quantize")
 _DECODE = "decode"
-_ALL_SUITES = (*SUITES, _DECODE, *_FP8_SUITES)
+_ALL_SUITES = (*SUITE_NAMES, _DECODE, *_FP8_SUITES)
+_ROUNDS = 2
 
-Jobs = dict[Case, list[str]]  # the methods that run each case
+
+class Job(NamedTuple):
+    methods: list[str]
+    suite: str  # these two for a case that has a name
+    name: str
+
+
+Jobs = dict[Case, Job]
 
 
 def command(
     suite: Annotated[
         list[str] | None,
-        typer.Option(help=f"Some of {', '.join(_ALL_SUITES)}. By default attention, or cpu."),
+        typer.Option(
+            help=f"Some of {', '.join(_ALL_SUITES)}. By default models and attention, or cpu."
+        ),
+    ] = None,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(help="Only the cases whose name or mask holds one of these words."),
     ] = None,
     peers: Annotated[
         list[str] | None, typer.Option(help=f"Some of {', '.join(PEERS)}; or none.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(help="A folder with another build of tilesieve, to time in the same run."),
     ] = None,
     backend: options.Backend = "auto",
     precision: Annotated[
@@ -70,12 +88,15 @@ def command(
         bool | None,
         typer.Option(
             "--backward/--forward-only",
-            help="Time the backward pass too; the default, unless in 8 bits.",
+            help="Time a step of both passes too; the default, unless in 8 bits.",
         ),
     ] = None,
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="Timed turns of each method; by default 5 to 60.")
+        int | None, typer.Option(min=1, help="Timed turns of each method; 2 for attention.")
     ] = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, help="Seconds in which a method must compile, or end a turn.")
+    ] = 900,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The CSV file; by default a new one here.")
     ] = None,
@@ -105,7 +126,7 @@ def command(
     names = _among("--suite", options.words(suite), _ALL_SUITES)
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])
     modes = {"native", *_among("--precision", options.words(precision), precisions.NAMES)}
-    ours = [method for method, mode in OUR_METHODS.items() if mode in modes]
+    ours = [method for mode, method in PRECISION_METHODS.items() if mode in modes]
     if backward and len(modes) > 1:
         raise ValueError("the 8-bit modes of --precision are forward only; leave out --backward")
     backward = len(modes) == 1 if backward is None else backward
@@ -114,7 +135,9 @@ def command(
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
     if _DECODE in names:
         others = asdict(replace(choices, lengths=(), batch=None)).values()
-        if len(set(names)) > 1 or any((*others, named_peers, resume, len(modes) > 1)):
+        if len(set(names)) > 1 or any(
+            (*others, named_peers, case, baseline, resume, len(modes) > 1)
+        ):
             raise ValueError(
                 "the suite decode runs apart from the others, and takes only --length, --batch, "
                 "--backend, --rounds, --output, --overwrite and --json"
@@ -124,8 +147,15 @@ def command(
         _bench_decode.run(choices, machine.require_backend(backend), rounds, output, as_json)
         return
     if set(names) & set(_FP8_SUITES):
-        for_attention = (*asdict(choices).values(), named_peers, resume, not backward)
-        if set(names) & set(SUITES) or any(for_attention):
+        for_attention = (
+            *asdict(choices).values(),
+            named_peers,
+            case,
+            baseline,
+            resume,
+            not backward,
+        )
+        if set(names) & set(SUITE_NAMES) or any(for_attention):
             raise ValueError(
                 f"the suites {', '.join(_FP8_SUITES)} run apart from the others, and take only "
                 "--backend, --rounds, --output, --overwrite and --json"
@@ -135,16 +165,22 @@ def command(
         _bench_gemm.run(names, machine.require_backend(backend), rounds, output, as_json)
         return
 
-    with Worker(MEASURE) as worker:
+    if baseline and not (baseline / "tilesieve" / "__init__.py").is_file():
+        raise ValueError(
+            f"--baseline is {baseline}, which holds no package tilesieve; expected a folder that "
+            "`pip install --no-deps --target FOLDER` has filled"
+        )
+    with Session(Options(backward, rounds or _ROUNDS, timeout, baseline)) as session:
         backend = machine.require_backend(backend)
-        names = names or ["attention" if machine.is_on_gpu(backend) else "cpu"]
-        cases = {name: cases_of(SUITES[name], choices) for name in names}
-        session = Session(worker, backend, backward, rounds)
+        names = names or suites.default_suites(machine.is_on_gpu(backend), choices)
+        cases = _chosen(names, choices, options.words(case))
+        session.open(backend)
         jobs: Jobs = {}
-        for name, its_cases in cases.items():
-            methods = [*ours, *_peers(named_peers, SUITES[name], session.platform)]
-            for case in its_cases:
-                jobs.setdefault(case, [method for method in methods if can_express(method, case)])
+        for each, (suite_name, name) in cases.items():
+            methods = [*ours, *suites.our_other_calls(suite_name), *[BASELINE] * bool(baseline)]
+            methods += _peers(named_peers, suite_name, session.platform)
+            able = [method for method in methods if can_express(method, each)]
+            jobs[each] = Job(able, suite_name if name else "", name)
         _require_same_platform(kept, session.platform, output)
         results = _run(session, _unfinished(jobs, kept, backward), kept, output)
 
@@ -154,7 +190,8 @@ def command(
     else:
         print_report(results)
     note(f"The rows are in {output}")
-    if any(r.method in ours and r.measured.status in (rows.WRONG, rows.FAILED) for r in results):
+    statuses = {result.measured.status for result in results if result.method in OUR_METHODS}
+    if statuses & {rows.WRONG, rows.FAILED}:
         raise typer.Exit(CHECK_FAILED)
 
 
@@ -165,11 +202,31 @@ def _among(option: str, values: list[str], accepted: Iterable[str]) -> list[str]
     return values
 
 
-def _peers(named: Sequence[str], suite: Suite, platform: Platform) -> list[str]:
+def _chosen(
+    names: Sequence[str], choices: Choices, words: Sequence[str]
+) -> dict[Case, tuple[str, str]]:
+    """Each case with its suite and its name."""
+    cases: dict[Case, tuple[str, str]] = {}
+    for suite in names:
+        for case, name in suites.named_cases(suite, choices).items():
+            cases.setdefault(case, (suite, name))
+    labels = {case: name or case.mask for case, (_, name) in cases.items()}
+    for word in words:
+        if not any(word in label for label in labels.values()):
+            known = ", ".join(dict.fromkeys(labels.values()))
+            raise ValueError(f"--case is {word!r}, which is in none of {known}")
+    return {
+        case: cases[case]
+        for case, label in labels.items()
+        if not words or any(word in label for word in words)
+    }
+
+
+def _peers(named: Sequence[str], suite: str, platform: Platform) -> list[str]:
     absent = OPTIONAL_PEERS.keys() - platform.optional_peers
     for name in absent.intersection(named):
         raise ValueError(f"--peers names {name}, but {OPTIONAL_PEERS[name]} is not installed")
-    usual = suite.gpu_peers if platform.device == "cuda" else ["sdpa"]
+    usual = suites.gpu_peers(suite) if platform.device == "cuda" else ["sdpa"]
     if platform.backend == "sm80":  # its peer on the same instructions
         usual = ["fa2", *usual]
     return [name for name in named or usual if name != "none" and name not in absent]
@@ -184,7 +241,13 @@ def _open_output(path: Path | None, resume: bool, overwrite: bool) -> tuple[Path
         return path, []
     if not resume:
         raise ValueError(f"{path} exists: add --resume to go on with it, or --overwrite")
-    return path, rows.parse_results(read_text(path), path)
+    kept = rows.parse_results(read_text(path), path)
+    if any(result.timing != rows.STEADY for result in kept):
+        raise ValueError(
+            f"{path} was timed {rows.IN_TURNS}, and new rows are timed {rows.STEADY}, which "
+            "gives lower speeds: name another --output"
+        )
+    return path, kept
 
 
 def _require_same_platform(kept: Sequence[Result], platform: Platform, path: Path) -> None:
@@ -197,30 +260,30 @@ def _require_same_platform(kept: Sequence[Result], platform: Platform, path: Pat
 
 
 def _unfinished(jobs: Jobs, kept: Sequence[Result], backward: bool) -> Jobs:
-    """A case that lacks any method runs again whole, since its methods must take turns."""
-    which = "total" if backward else "forward"
+    """A case that lacks any method runs again whole, so that all meet the same card."""
+    which = "step" if backward else "forward"
     done = {(result.setting, result.method) for result in kept if result.milliseconds(which)}
     return {
-        case: methods
-        for case, methods in jobs.items()
-        if any((Setting.of(case), name) not in done for name in methods)
+        case: job
+        for case, job in jobs.items()
+        if any((Setting.of(case), name) not in done for name in job.methods)
     }
 
 
 def _run(session: Session, jobs: Jobs, kept: Sequence[Result], output: Path) -> list[Result]:
     results = {(result.setting, result.method): result for result in kept}
-    for_flex = [case for case, methods in jobs.items() if "flex" in methods]
-    with progress(len(jobs) + bool(for_flex)) as start:
-        if for_flex:
-            start("compiling FlexAttention")
-            session.compile_flex(for_flex)
-        for case, methods in jobs.items():
+    where = session.platform.name, session.platform.software
+    session.compile({case: job.methods for case, job in jobs.items()}, note)
+    with progress(len(jobs)) as start:
+        for case, job in jobs.items():
             setting = Setting.of(case)
-            start(f"{setting}, {setting.heads_label}")
-            for result in session.measure(case, methods):
-                results[setting, result.method] = result
-                if result.measured.status != rows.OK:
-                    status = result.measured.status
-                    warn(f"{result.method} on {setting}: {status}: {result.measured.note}")
+            label = job.name or f"{setting}, {setting.heads_label}"
+            start(label)
+            for method, measured in session.measure(case, job.methods).items():
+                results[setting, method] = Result(
+                    method, setting, case.forward_operations, measured, *where, job.suite, job.name
+                )
+                if measured.status != rows.OK:
+                    warn(f"{method} on {label}: {measured.status}: {measured.note}")
             rows.write_results(output, results.values())
     return list(results.values())

@@ -13,8 +13,9 @@ import typer
 from tilesieve._lab import machine
 from tilesieve._lab.bench import decode
 from tilesieve._lab.bench.measure import find_platform
+from tilesieve._lab.bench.methods import OURS
 from tilesieve._lab.bench.results import WRONG
-from tilesieve._lab.bench.suites import OURS, Choices
+from tilesieve._lab.bench.suites import Choices
 from tilesieve._lab.files import write_atomically
 from tilesieve._lab.tables import format_csv
 from tilesieve.cli import _output as out

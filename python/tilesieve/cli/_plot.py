@@ -25,7 +25,10 @@ def command(
         list[str] | None, typer.Option(help="Draw only these. Gains are those of the first.")
     ] = None,
     baseline: Annotated[
-        str | None, typer.Option(help="What gains are over; by default FlexAttention.")
+        str | None,
+        typer.Option(
+            help="What gains are over: by default FlexAttention; best is each row's best peer."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -38,6 +41,9 @@ def command(
         warn(f"dropped {reason}")
     if len(chart.devices) > 1:
         warn(f"the rows come from different devices: {', '.join(chart.devices)}")
+    if len(chart.timings) > 1:
+        ways = (f"{', '.join(methods)} {way}" for way, methods in chart.timings.items())
+        warn(f"the gains are not like for like, since the timing differs: {'; '.join(ways)}")
     figures.save(lambda: radar.draw(chart), pictures)
     if as_json:
         print_json({"title": radar.title_of(chart), **asdict(chart)})

@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
+from tilesieve._lab.bench.methods import OURS
 from tilesieve._lab.bench.results import OK, WRONG
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
-from tilesieve._lab.bench.suites import OURS
 
 REFUSED = "refused"
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # Llama 3 8B's

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tilesieve._lab import precisions
 from tilesieve._lab.bench.contenders import Contender
+from tilesieve._lab.bench.peers.common import rule_on
 from tilesieve._lab.workloads.cases import Case, sampled_rows
 
 _SCORES_AT_ONCE = 1 << 25
@@ -37,7 +38,7 @@ class Reference:
         self._case = case
         device = inputs["q"].device
         self._rows = torch.from_numpy(sampled_rows(case.q_len)).to(device)
-        self._rule = case.pattern.rule(lambda table: torch.from_numpy(table).to(device))
+        self._rule = rule_on(case, device.type)
         self._places = sorted({(0, 0), (case.batch - 1, case.kv_heads - 1)})
         self._d_out = None
         if backward:

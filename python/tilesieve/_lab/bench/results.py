@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,14 @@ from tilesieve._lab.files import write_atomically
 from tilesieve._lab.tables import Row, format_csv, parse_table, readings
 from tilesieve._lab.workloads.cases import BACKWARD_COST, Case, heads_label, length_label
 
-FORMAT_VERSION = 1
-PASSES = ("forward", "backward", "total")
+FORMAT_VERSION = 2
+PASSES = ("forward", "step")
+# How the times were taken. Format 1's methods took turns call by call, and lent each other power.
+STEADY, IN_TURNS = "under steady load", "call by call in turns"
+_TIMING_OF_FORMAT = {1: IN_TURNS, 2: STEADY}
 OK, SKIPPED, WRONG, FAILED = "ok", "skipped", "wrong", "failed"
+_FIGURES = ("spread", "plan_us", "error")
+_TEXTS = ("device", "software", "suite", "case")
 _BACKEND = re.compile(r"tilesieve \S+ (\w+);")
 
 
@@ -32,11 +37,13 @@ class Setting:
     dtype: str
     sinks: int
     packing: str
+    window: int = 0  # where it is not the mask's default
 
     @classmethod
     def of(cls, case: Case) -> Setting:
         shape = case.batch, case.q_len, case.heads, case.kv_heads, case.head_dim, case.value_dim
-        return cls(case.mask, *shape, case.dtype, int(case.sinks), case.packing_name)
+        rest = case.dtype, int(case.sinks), case.packing_name, case.window or 0
+        return cls(case.mask, *shape, *rest)
 
     @property
     def sequences_label(self) -> str:
@@ -46,8 +53,12 @@ class Setting:
     def heads_label(self) -> str:
         return heads_label(self)
 
+    @property
+    def mask_label(self) -> str:
+        return f"{self.mask} of {self.window}" if self.window else self.mask
+
     def __str__(self) -> str:
-        return f"{self.mask} {self.sequences_label}"
+        return f"{self.mask_label} {self.sequences_label}"
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,9 @@ class Measurement:
 
     status: str
     forward_ms: float | None = None
-    backward_ms: float | None = None
-    spread: float | None = None  # the interquartile range of the rounds, over their median
+    step_ms: float | None = None  # forward and backward
+    backward_ms: float | None = None  # in place of that, from tables that timed the two apart
+    spread: float | None = None  # the range of the rounds, over their median
     plan_us: float | None = None
     error: float | None = None  # the largest relative L2 error among the checked tensors
     note: str = ""
@@ -71,6 +83,13 @@ class Result:
     measured: Measurement
     device: str
     software: str
+    suite: str = ""  # these two for a case that has a name
+    case: str = ""
+    timing: str = STEADY
+
+    @property
+    def label(self) -> str:
+        return self.case or str(self.setting)
 
     @property
     def backend(self) -> str | None:
@@ -78,13 +97,15 @@ class Result:
         return named[1] if (named := _BACKEND.match(self.software)) else None
 
     def milliseconds(self, which: str) -> float | None:
+        """Of a pass. "backward" and "total" exist only where the two were timed apart."""
         forward, backward = self.measured.forward_ms, self.measured.backward_ms
         total = forward + backward if forward and backward else None
-        return {"forward": forward, "backward": backward, "total": total}[which]
+        step = self.measured.step_ms or total
+        return {"forward": forward, "step": step, "backward": backward, "total": total}[which]
 
     def flop(self, which: str) -> float:
-        cost = {"forward": 1, "backward": BACKWARD_COST, "total": 1 + BACKWARD_COST}
-        return self.forward_flop * cost[which]
+        cost = {"forward": 1, "backward": BACKWARD_COST}.get(which, 1 + BACKWARD_COST)
+        return self.forward_flop * cost
 
     def tflops(self, which: str) -> float | None:
         milliseconds = self.milliseconds(which)
@@ -93,12 +114,14 @@ class Result:
     def cells(self) -> dict[str, object]:
         return {
             "method": self.method,
+            "suite": self.suite,
+            "case": self.case,
             **asdict(self.setting),
             "status": self.measured.status,
             **{f"{which}_tflops": self.tflops(which) for which in PASSES},
             **{f"{which}_ms": self.milliseconds(which) for which in PASSES},
             "forward_flop": int(self.forward_flop),
-            **asdict(self.measured),
+            **{name: getattr(self.measured, name) for name in (*_FIGURES, "note")},
             "device": self.device,
             "software": self.software,
             "format": FORMAT_VERSION,
@@ -120,34 +143,30 @@ def positive(row: Row, column: str) -> float | None:
 
 
 def _result(row: Row) -> Result:
-    if row.integer("format") != FORMAT_VERSION:
+    timing = _TIMING_OF_FORMAT.get(row.integer("format"))
+    if timing is None:
         raise ValueError(
-            f"{row.where}: format is {row.text('format')}; this tilesieve reads {FORMAT_VERSION}"
+            f"{row.where}: format is {row.text('format')}; "
+            f"this tilesieve reads 1 to {FORMAT_VERSION}"
         )
     setting: dict[str, Any] = {
         field.name: row.integer(field.name) if field.type == "int" else row.text(field.name)
         for field in fields(Setting)
+        if field.default is MISSING or row.has(field.name)
     }
     # Some rows have no packing, so pandas saves the others' as 2.0.
     if readings(setting["packing"]):
         setting["packing"] = str(row.integer("packing"))
-    figures = {
-        name: row.number(name) if row.has(name) else None for name in ("spread", "plan_us", "error")
-    }
-    measured = Measurement(
-        row.text("status").lower(),
-        positive(row, "forward_ms"),
-        positive(row, "backward_ms"),
-        note=row.text("note"),
-        **figures,
-    )
-    where_measured = row.text("device"), row.text("software")
+    figures = {name: row.number(name) if row.has(name) else None for name in _FIGURES}
+    times = {f"{which}_ms": positive(row, f"{which}_ms") for which in (*PASSES, "backward")}
+    measured = Measurement(row.text("status").lower(), note=row.text("note"), **times, **figures)
+    texts = {name: row.text(name) for name in _TEXTS}
     flop = row.number("forward_flop")
-    return Result(row.text("method"), Setting(**setting), flop, measured, *where_measured)
+    return Result(row.text("method"), Setting(**setting), flop, measured, **texts, timing=timing)
 
 
 def parse_results(text: str, path: Path) -> list[Result]:
-    required = ["method", *(field.name for field in fields(Setting))]
+    required = ["method", *(field.name for field in fields(Setting) if field.default is MISSING)]
     required += ["status", "forward_ms", "forward_flop", "format"]
-    optional = [*(field.name for field in fields(Measurement)), "device", "software"]
+    optional = ["window", *(field.name for field in fields(Measurement)), *_TEXTS]
     return [_result(row) for row in parse_table(text, path, required, optional)]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from tilesieve._lab import precisions
+from tilesieve._lab.bench.listed import LISTED
+from tilesieve._lab.bench.methods import OURS_VARLEN
 from tilesieve._lab.workloads import irregular, masks
 from tilesieve._lab.workloads.cases import Case
 from tilesieve._lab.workloads.packings import (
@@ -16,28 +17,8 @@ from tilesieve._lab.workloads.packings import (
     built_in_packing,
 )
 
-OURS = "tilesieve"
-# Our methods, each with its precision.
-OUR_METHODS = {OURS if name == "native" else f"{OURS}-{name}": name for name in precisions.NAMES}
-PEERS = ("flex", "cudnn", "fa2", "fa3", "fa4", "sdpa")
-OPTIONAL_PEERS = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
-_FLASH_ATTENTION_MASKS = (
-    *masks.DENSE,
-    "sliding_window",
-    "causal_document",
-    "document",
-    "short_documents",
-)
-
-
-def can_express(peer: str, case: Case) -> bool:
-    if peer in (*OUR_METHODS, "flex"):
-        return True
-    if case.sinks:
-        return False
-    if peer in ("cudnn", "fa2"):
-        return case.mask in masks.DENSE
-    return peer == "sdpa" or case.mask in _FLASH_ATTENTION_MASKS
+_FASTEST_PEERS = ("cudnn", "cuflex", "cuflex-varlen", "fa3", "fa4")
+_USUAL_PEERS = ("flex", *_FASTEST_PEERS)
 
 
 @dataclass(frozen=True)
@@ -56,7 +37,7 @@ class Suite:
     heads: Sequence[Heads] = (Heads(32, 32, 128, 128),)
     packings: Sequence[int] = (DEFAULT_PACKING,)
     dtype: str = "bf16"
-    gpu_peers: Sequence[str] = ("flex", "cudnn", "fa3", "fa4")
+    gpu_peers: Sequence[str] = _USUAL_PEERS
 
 
 SUITES = {
@@ -73,7 +54,7 @@ SUITES = {
             Heads(16, 16, 192, 128),
             Heads(16, 16, 256, 256),
         ),
-        gpu_peers=("cudnn", "fa3", "fa4"),
+        gpu_peers=_FASTEST_PEERS,
     ),
     "flashmask": Suite(
         lengths=(8192, 32768, 131072), tokens=131072, packings=range(BUILT_IN_COUNT)
@@ -86,6 +67,9 @@ SUITES = {
         dtype="fp32",
     ),
 }
+
+
+SUITE_NAMES = (*LISTED, *SUITES)
 
 
 @dataclass(frozen=True)
@@ -166,3 +150,39 @@ def cases_of(suite: Suite, choices: Choices) -> list[Case]:
         )
     )
     return list(dict.fromkeys(cases))
+
+
+def default_suites(on_gpu: bool, choices: Choices) -> list[str]:
+    if not on_gpu:
+        return ["cpu"]
+    return ["attention"] if _reshapes(choices) else ["models", "attention"]
+
+
+def _reshapes(choices: Choices) -> bool:
+    return any(vars(replace(choices, dtype=None, sinks=False)).values())
+
+
+def named_cases(suite: str, choices: Choices) -> dict[Case, str]:
+    """A suite's cases, each with its name if it has one."""
+    if suite in SUITES:
+        return dict.fromkeys(cases_of(SUITES[suite], choices), "")
+    if _reshapes(choices):
+        raise ValueError(
+            f"the cases of the suite {suite} have their own masks and shapes: --case picks some, "
+            "and only --dtype and --sinks change them"
+        )
+    return {
+        replace(case, dtype=choices.dtype or case.dtype, sinks=choices.sinks): name
+        for name, case in LISTED[suite].items()
+    }
+
+
+def gpu_peers(suite: str) -> Sequence[str]:
+    if suite in SUITES:
+        return SUITES[suite].gpu_peers
+    return ("varlen",) if suite == "short" else _USUAL_PEERS
+
+
+def our_other_calls(suite: str) -> Sequence[str]:
+    """Short sequences' peer gets offsets alone, so we are timed that way too."""
+    return (OURS_VARLEN,) if suite == "short" else ()

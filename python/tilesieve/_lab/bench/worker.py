@@ -7,14 +7,15 @@ import multiprocessing
 import os
 import signal
 import sys
-from contextlib import suppress
+from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 
 class WorkerFailed(RuntimeError):
-    """The process died, or a function raised. Either way the next call gets a fresh process."""
+    """The process died or hung, or a function raised. The next call gets a fresh process."""
 
 
 def describe_error(error: BaseException) -> str:
@@ -22,18 +23,35 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"[:300]
 
 
-def _serve(connection: Connection, module: str) -> None:
+def _switch_to(build: Path) -> None:
+    """Make `tilesieve` the package in that folder, but for its lab, which stays ours."""
+    for name in list(sys.modules):
+        if name.split(".")[0] == "tilesieve" and not name.startswith("tilesieve._lab"):
+            del sys.modules[name]
+    os.environ.pop("TILESIEVE_LIBRARY_DIR", None)
+    sys.path.insert(0, str(build))
+    sys.meta_path.insert(0, PathFinder)  # ahead of an editable install's own finder
+    vars(importlib.import_module("tilesieve"))["_lab"] = sys.modules["tilesieve._lab"]
+
+
+def _serve(connection: Connection, module: str, build: Path | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
     os.dup2(sys.stderr.fileno(), 1)  # what libraries print is no part of the result
     # Compilation is already spread over workers; each would start a pool of its own.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    with suppress(Exception):  # the first call reports it
-        importlib.import_module(module)
+    try:
+        if build:
+            _switch_to(build)
+        functions = vars(importlib.import_module(module))
+    except Exception as error:
+        connection.recv()
+        connection.send((False, describe_error(error)))
+        return
     try:
         while True:
             function, arguments = connection.recv()
             try:
-                reply = True, getattr(importlib.import_module(module), function)(*arguments)
+                reply = True, functions[function](*arguments)
             except Exception as error:
                 if os.environ.get("TILESIEVE_TRACEBACK"):
                     sys.excepthook(type(error), error, error.__traceback__)
@@ -44,11 +62,15 @@ def _serve(connection: Connection, module: str) -> None:
 
 
 class Worker:
-    """Calls the functions of `module`, which it starts to import on entry."""
+    """Calls the functions of `module`, for which `tilesieve` is the one in `build`, if given."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, timeout: float, build: Path | None = None) -> None:
+        self._module, self._timeout, self._build = module, timeout, build
         self._running: tuple[BaseProcess, Connection] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
 
     def __enter__(self) -> Worker:
         self._start()
@@ -61,7 +83,9 @@ class Worker:
         process, connection = self._running or self._start()
         try:
             connection.send((function, arguments))
-            succeeded, value = connection.recv()
+            succeeded, value = False, f"no answer in {self._timeout:g} seconds"
+            if connection.poll(self._timeout):
+                succeeded, value = connection.recv()
         except (EOFError, OSError):
             process.join()
             status = process.exitcode or 0
@@ -81,7 +105,7 @@ class Worker:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._module))
+        process = context.Process(target=_serve, args=(theirs, self._module, self._build))
         process.start()
         theirs.close()
         self._running = process, ours

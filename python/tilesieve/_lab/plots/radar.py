@@ -1,4 +1,4 @@
-"""A grid of radar charts: a row for each pass and a column for each length."""
+"""A grid of radar charts: a row for each pass and a column for each suite or length."""
 
 from __future__ import annotations
 
@@ -91,7 +91,8 @@ def draw(chart: Chart) -> Figure:
         for speeds in column.tflops[which].values()
     )
     rings = [float(ring) for ring in MaxNLocator(5).tick_values(0, fastest * 1.02)[1:]]
-    shapes = list(dict.fromkeys(column.heads for column in chart.columns))
+    shapes = list(dict.fromkeys(column.heads for column in chart.columns if not column.suite))
+    has_suites = any(column.suite for column in chart.columns)
     for row, which in enumerate(chart.passes):
         for place, column in enumerate(chart.columns):
             centre, top = (place + 0.5) / len(chart.columns), _HEADER + row * _CELL_HEIGHT
@@ -99,12 +100,18 @@ def draw(chart: Chart) -> Figure:
             box = (left, bottom, _DIAMETER / width, _DIAMETER / height)
             _draw_radar(figure.add_axes(box, projection="polar"), chart, column, which, rings)
             heading = f"{which.capitalize()}, {length_label(column.length)} tokens"
-            heading += f", {column.heads}" * (len(shapes) > 1)
+            heading += f", {column.heads}" * (len(shapes) > 1 or has_suites)
+            if column.suite:
+                heading = f"{which.capitalize()}, {column.suite}, {column.heads}"
             write(centre, top + 0.25, heading, size=11, weight="bold")
 
     title = title_of(chart)
     write(0.5, 0.25, title, size=min(14, 105 * width / len(drawable(title))), weight="bold")
-    facts = ["TFLOP/s", *([f"heads {shapes[0]}"] if len(shapes) == 1 else []), *chart.devices]
+    facts = [
+        "TFLOP/s",
+        *(f"heads {shape}" for shape in shapes if len(shapes) == 1 and not has_suites),
+    ]
+    facts += [*chart.devices, f"timed {' or '.join(chart.timings)}"]
     write(0.5, 0.52, "; ".join(facts), color=GREY)
     figure.legend(
         figure.axes[0].lines,

@@ -1,60 +1,31 @@
-"""Benchmark tables, ours and FlashMask's, matched up by mask and length."""
+"""Benchmark tables, ours and FlashMask's, matched up by suite, length and mask."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tilesieve._lab.bench.results import (
-    OK,
-    PASSES,
-    Measurement,
-    Result,
-    Setting,
-    parse_results,
-    positive,
-)
-from tilesieve._lab.bench.suites import OURS
+from tilesieve._lab.bench.listed import LISTED
+from tilesieve._lab.bench.methods import OURS, is_peer
+from tilesieve._lab.bench.results import PASSES, Result, parse_results
+from tilesieve._lab.bench.summary import BEST_PEER, best_peers
 from tilesieve._lab.files import read_text
-from tilesieve._lab.tables import has_columns, parse_table
+from tilesieve._lab.plots import flashmask
+from tilesieve._lab.tables import has_columns
 from tilesieve._lab.workloads import masks
-from tilesieve._lab.workloads.cases import BACKWARD_COST, length_label
+from tilesieve._lab.workloads.cases import length_label
 
 FEWEST_SPOKES = 3
-_FLASHMASK_NAME = re.compile(r"(.+?)_(\d+)_(\d+)_(\d+)_(\d+)_(\d+)(?![\d_])")
-
-
-def _flashmask_results(text: str, path: Path) -> list[Result]:
-    named = _FLASHMASK_NAME.match(path.name)
-    if not named:
-        raise ValueError(
-            f"{path}: a FlashMask table has its method and shape in its name, as in "
-            "flashmaskv3_4_8192_32_128_0.csv (method_B_S_H_D_packing): rename it so"
-        )
-    batch, length, heads, head_dim = map(int, named.groups()[1:5])
-    required, optional = ["Operation", "FW Time (ms)", "FW TFLOPs/s"], ["BW TFLOPs/s"]
-    results = []
-    for row in parse_table(text, path, required, optional):
-        name = masks.known_name(row.text("Operation")) or row.text("Operation")
-        forward_ms, forward, backward = (positive(row, c) for c in required[1:] + optional)
-        if not (name and forward_ms and forward):
-            continue
-        flop = forward * forward_ms * 1e9
-        backward_ms = BACKWARD_COST * flop / backward / 1e9 if backward else None
-        shape = batch, length, heads, heads, head_dim, head_dim
-        setting = Setting(name, *shape, dtype="bf16", sinks=0, packing=named[6])
-        measured = Measurement(OK, forward_ms, backward_ms)
-        results.append(Result(named[1], setting, flop, measured, device="", software=""))
-    return results
+_SEPARATE_PASSES = ("forward", "backward", "total")
+_SPOKE_ORDER = (*masks.NAMES, *(name for cases in LISTED.values() for name in cases))
 
 
 def _read(path: Path) -> list[Result]:
     text = read_text(path)
     if has_columns(text, ["Operation"]):
-        results = _flashmask_results(text, path)
+        results = flashmask.parse_results(text, path)
     elif has_columns(text, ["method"]):
         results = parse_results(text, path)
     else:
@@ -72,11 +43,14 @@ def _read(path: Path) -> list[Result]:
 
 
 def _labels(files: dict[Path, list[Result]]) -> dict[Path, str]:
-    """What tells the files apart: their back ends, or else their names."""
-    backends = {path: name for path, results in files.items() if (name := results[0].backend)}
-    for labels in (backends, {path: path.stem for path in files}):
-        if len(set(labels.values())) == len(files):
-            return labels
+    """What tells the files' runs apart: their back ends or timestamps, or else their names."""
+    for labels in (
+        {path: results[0].backend or flashmask.run_of(path) for path, results in files.items()},
+        {path: path.stem for path in files},
+    ):
+        rows = [(labels[path], r.method, r.setting) for path in files for r in files[path]]
+        if len(set(rows)) == len(rows):
+            return {path: label or path.stem for path, label in labels.items()}
     return {path: str(path) for path in files}
 
 
@@ -97,8 +71,9 @@ def read_all(paths: Sequence[Path]) -> list[Result]:
 
 @dataclass(frozen=True)
 class Column:
-    """The charts of one length."""
+    """The charts of one length and shape of the heads, or of a suite of named cases."""
 
+    suite: str
     length: int
     heads: str
     spokes: list[str]
@@ -115,12 +90,15 @@ class Column:
 class Chart:
     methods: list[str]  # the subject first and the baseline last
     devices: list[str]
+    timings: dict[str, list[str]]  # the methods that were timed in each way
     columns: list[Column] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
 
     @property
     def passes(self) -> list[str]:
-        return [name for name in PASSES if all(name in column.tflops for column in self.columns)]
+        shared = set.intersection(*(set(column.tflops) for column in self.columns))
+        passes = _SEPARATE_PASSES if "total" in shared else PASSES
+        return [name for name in passes if name in shared]
 
     def gains(self, column: Column, which: str) -> list[float]:
         """Of the subject over the baseline; none if there is only one method."""
@@ -129,12 +107,16 @@ class Chart:
         return column.gains(which, self.methods[0], self.methods[-1])
 
 
+def _spoke(result: Result) -> str:
+    return result.case or result.setting.mask_label
+
+
 def _choose_methods(
     results: Sequence[Result], wanted: Sequence[str], baseline: str | None
 ) -> tuple[list[str], list[str]]:
     masks_of = defaultdict(set)
     for result in results:
-        masks_of[result.method].add(result.setting.mask)
+        masks_of[result.method].add(_spoke(result))
     for name in (*wanted, *([baseline] if baseline else [])):
         if name not in masks_of:
             raise ValueError(f"there is no method {name!r}; the files hold {', '.join(masks_of)}")
@@ -171,16 +153,25 @@ def _speeds(by_method: dict[str, list[Result]], which: str) -> dict[str, float] 
     return speeds
 
 
-def _spoke_order(mask: str) -> tuple[int, str]:
-    return (masks.NAMES.index(mask) if mask in masks.NAMES else len(masks.NAMES)), mask
+def _spoke_order(spoke: str) -> tuple[int, str]:
+    return (_SPOKE_ORDER.index(spoke) if spoke in _SPOKE_ORDER else len(_SPOKE_ORDER)), spoke
 
 
-def _add_column(chart: Chart, length: int, heads: str, results: Sequence[Result]) -> None:
-    where = f"{length_label(length)} tokens, heads {heads}"
+def _column_of(result: Result) -> tuple[str, int, str]:
+    setting = result.setting
+    if result.suite:
+        return result.suite, 0, setting.dtype + " sinks" * setting.sinks
+    return "", setting.length, setting.heads_label
+
+
+def _add_column(
+    chart: Chart, suite: str, length: int, heads: str, results: Sequence[Result]
+) -> None:
+    where = f"the suite {suite}" if suite else f"{length_label(length)} tokens, heads {heads}"
     spokes: dict[str, dict[str, list[Result]]] = {}
     lacking = defaultdict(list)
-    for mask in sorted({result.setting.mask for result in results}, key=_spoke_order):
-        of_mask = [result for result in results if result.setting.mask == mask]
+    for mask in sorted(set(map(_spoke, results)), key=_spoke_order):
+        of_mask = [result for result in results if _spoke(result) == mask]
         by_method = {name: [r for r in of_mask if r.method == name] for name in chart.methods}
         if all(by_method.values()):
             spokes[mask] = by_method
@@ -192,28 +183,40 @@ def _add_column(chart: Chart, length: int, heads: str, results: Sequence[Result]
         chart.dropped.append(f"{where}: the methods share {len(spokes)} masks there")
         return
     tflops = {}
-    for which in PASSES:
+    for which in dict.fromkeys((*_SEPARATE_PASSES, *PASSES)):
         speeds = [found for spoke in spokes.values() if (found := _speeds(spoke, which))]
         if len(speeds) == len(spokes):
             tflops[which] = {name: [each[name] for each in speeds] for name in chart.methods}
-    chart.columns.append(Column(length, heads, list(spokes), tflops))
+    chart.columns.append(Column(suite, length, heads, list(spokes), tflops))
 
 
 def match_up(results: Sequence[Result], wanted: Sequence[str], baseline: str | None) -> Chart:
+    peers: list[Result] = []
+    if baseline == "best":
+        if not (best := best_peers(results)):
+            raise ValueError("--baseline is best, but the files hold no peer's times")
+        peers = [result for result in results if is_peer(result.method)]
+        ours = [result.method for result in results if result.method.startswith(OURS)]
+        results, wanted, baseline = [*results, *best], wanted or ours[:1], BEST_PEER
     methods, dropped = _choose_methods(results, wanted, baseline)
     chosen = [result for result in results if result.method in methods]
-    devices = list(dict.fromkeys(result.device for result in chosen if result.device))
-    chart = Chart(methods, devices, dropped=dropped)
+    sources = [*(result for result in chosen if result.method != BEST_PEER), *peers]
+    devices = list(dict.fromkeys(result.device for result in sources if result.device))
+    timings = defaultdict(list)
+    for timing, method in dict.fromkeys((result.timing, result.method) for result in sources):
+        timings[timing].append(method)
+    chart = Chart(methods, devices, dict(timings), dropped=dropped)
     by_column = defaultdict(list)
     for result in chosen:
-        by_column[result.setting.length, result.setting.heads_label].append(result)
-    for (length, heads), its_results in sorted(by_column.items()):
-        _add_column(chart, length, heads, its_results)
+        by_column[_column_of(result)].append(result)
+    # The suites of named cases have no length, so they come first, in the files' order.
+    for key in sorted(by_column, key=lambda key: key[1:]):
+        _add_column(chart, *key, by_column[key])
     if not chart.columns:
         raise ValueError(
             f"a radar chart needs {FEWEST_SPOKES} masks that all methods have at one length "
             f"(--method picks fewer methods). Dropped: {'; '.join(chart.dropped)}"
         )
-    if len(chart.passes) < len(PASSES) and any(r.measured.backward_ms for r in chosen):
-        chart.dropped.append("backward and total: some rows have no backward time")
+    if len(chart.passes) == 1 and any(result.milliseconds("step") for result in chosen):
+        chart.dropped.append("all but forward: some rows have no backward time")
     return chart

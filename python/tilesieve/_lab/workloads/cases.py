@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 
 from tilesieve._lab.workloads import irregular, masks
-from tilesieve._lab.workloads.packings import MAX_LENGTH, Packing, built_in_packing
+from tilesieve._lab.workloads.packings import (
+    MAX_LENGTH,
+    Packing,
+    built_in_packing,
+    short_document_lengths,
+)
 
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 MAX_HEAD_DIM = 256
@@ -50,6 +55,7 @@ class Case:
     dtype: str = "bf16"
     sinks: bool = False
     packing: Packing | None = None  # the default built-in one, if the mask needs any
+    window: int | None = None  # the keys that a row of `sliding_window` sees, if not the default
 
     def __post_init__(self) -> None:
         limits = dict.fromkeys(("q_len", "kv_len", "batch", "heads", "kv_heads"), MAX_LENGTH)
@@ -72,12 +78,29 @@ class Case:
     def packing_name(self) -> str:
         return self.documents.name if self.mask in masks.USING_A_PACKING else ""
 
+    @property
+    def document_lengths(self) -> tuple[int, ...]:
+        short = self.mask == "short_documents"
+        return short_document_lengths(self.q_len) if short else self.documents.lengths
+
+    @property
+    def window_keys(self) -> int:
+        return self.window or masks.window_of(self.q_len)
+
+    @property
+    def closed_form(self) -> masks.Rule | None:
+        """The mask's rule, if it has one that reads no table."""
+        form, length, window = masks.CLOSED_FORMS.get(self.mask), self.q_len, self.window_keys
+        return (lambda row, key: form(row, key, length, window)) if form else None
+
     @cached_property
     def pattern(self) -> masks.Pattern:
         if self.q_len != self.kv_len:
             return masks.Pattern(self.q_len, self.kv_len, causal=self.mask == "causal")
         if self.mask in irregular.RULES:
             return irregular.RulePattern(self.q_len, self.kv_len, False, name=self.mask)
+        if self.mask == "sliding_window":
+            return masks.sliding_window(self.q_len, self.window_keys)
         return masks.pattern_of(self.mask, self.documents)
 
     @cached_property

@@ -25,9 +25,8 @@ def window_of(length: int) -> int:
     return max(length // 16, 1)
 
 
-def is_visible(causal: bool, columns: Sequence[Any], row: Any, key: Any, shift: int = 0) -> Any:
-    """What index columns say of each pair, for NumPy arrays and PyTorch tensors alike."""
-    bounds = [column[key] for column in columns]
+def is_visible(causal: bool, bounds: Sequence[Any], row: Any, key: Any, shift: int = 0) -> Any:
+    """What a key's index values say of each pair, in any framework that has the operators."""
     if len(bounds) == 4:
         return ((row < bounds[0]) | (row >= bounds[1])) & ((row < bounds[2]) | (row >= bounds[3]))
     if not causal:
@@ -54,7 +53,7 @@ class Pattern:
     def rule(self, convert: Convert = np.asarray) -> Rule:
         causal, shift = self.causal, self.kv_len - self.q_len
         columns = [convert(column) for column in self.columns]
-        return lambda row, key: is_visible(causal, columns, row, key, shift)
+        return lambda row, key: is_visible(causal, [c[key] for c in columns], row, key, shift)
 
     def visible(self, rows: Integers) -> NDArray[np.bool_]:
         """[rows, kv_len]"""
@@ -109,8 +108,8 @@ def _pattern(causal: bool, *columns: Integers | int) -> Pattern:
     return Pattern(length, length, causal, indices.clip(0, length).astype(np.int32))
 
 
-def _sliding_window(key: Integers, _: Packing) -> Pattern:
-    return _pattern(True, key + window_of(len(key)))
+def sliding_window(length: int, window: int) -> Pattern:
+    return _pattern(True, np.arange(length) + window)
 
 
 def _causal_document(_: Integers, packing: Packing) -> Pattern:
@@ -174,7 +173,7 @@ def _short_documents(key: Integers, _: Packing) -> Pattern:
 
 
 _INTERVAL_MASKS: dict[str, Callable[[Integers, Packing], Pattern]] = {
-    "sliding_window": _sliding_window,
+    "sliding_window": lambda key, _: sliding_window(len(key), window_of(len(key))),
     "causal_document": _causal_document,
     "document": _document,
     "share_question": _share_question,
@@ -197,6 +196,15 @@ USING_A_PACKING = (
     "prefix_lm_document",
     "qk_sparse",
 )
+# Rules that need no table, from a row, a key, the length and the window.
+CLOSED_FORMS: dict[str, Callable[[Any, Any, int, int], Any]] = {
+    "causal": lambda i, j, n, w: j <= i,
+    "sliding_window": lambda i, j, n, w: (j <= i) & (i - j < w),
+    "global_sliding_window": lambda i, j, n, w: (
+        (i < GLOBAL_TOKENS) | (j < GLOBAL_TOKENS) | ((i - j <= w) & (j - i <= w))
+    ),
+    "prefix_lm_causal": lambda i, j, n, w: (j <= i) | (j < n // 2),
+}
 
 
 def known_name(spelling: str) -> str | None:

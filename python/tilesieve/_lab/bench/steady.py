@@ -1,0 +1,92 @@
+"""Times a call under a steady load.
+
+A card is held by its power limit, and its clock follows the last few tenths of a second. So a call
+is repeated, with no other method in between, until the clock has settled to its own draw.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+SETTLING_SECONDS = 0.3
+TIMED_SECONDS = 0.2
+# A model spends more time in its other layers than in so short an attention.
+SHORT_MILLISECONDS = 2
+_PRODUCT_SIDE = 8192
+_CALLS_A_PRODUCT = 2
+_SPANS_AHEAD = 2
+_HEAD_START_CYCLES = 2_000_000
+
+Call = Callable[[], object]
+
+
+class Stamp:
+    """A moment in the device's work. Taking one never waits."""
+
+    def __init__(self, device: str) -> None:
+        self._seconds = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def milliseconds_since(self, earlier: Stamp) -> float:
+        self.wait()
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event))
+        return (self._seconds - earlier._seconds) * 1e3
+
+
+def time_once(call: Call) -> float:
+    """The GPU's milliseconds for one call, which the host launches while the GPU sleeps."""
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start = Stamp("cuda")
+    call()
+    return Stamp("cuda").milliseconds_since(start)
+
+
+def _matrix_product(device: str) -> Call:
+    a, b, out = torch.randn(3, _PRODUCT_SIDE, _PRODUCT_SIDE, dtype=torch.bfloat16, device=device)
+    return partial(torch.matmul, a, b.T, out=out)
+
+
+def time_steadily(call: Call, device: str, between_products: bool) -> float:
+    """The mean milliseconds of a call. The products' own time is left out."""
+    product = _matrix_product(device) if between_products else None
+    calls_a_span = _CALLS_A_PRODUCT if product else 1
+    running: deque[Stamp] = deque()
+
+    def repeat_for(seconds: float) -> list[tuple[Stamp, Stamp]]:
+        spans: list[tuple[Stamp, Stamp]] = []
+        deadline = time.perf_counter() + seconds
+        while not spans or time.perf_counter() < deadline:
+            if product:
+                product()
+            start = Stamp(device)
+            for _ in range(calls_a_span):
+                call()
+            spans.append((start, Stamp(device)))
+            # The host keeps ahead, but only so far that its clock tells the device's time.
+            running.append(spans[-1][1])
+            if len(running) > _SPANS_AHEAD:
+                running.popleft().wait()
+        return spans
+
+    repeat_for(0)  # loads kernels and allocates, which is no load
+    gc.freeze()  # a collection of all that PyTorch holds would stall the host
+    try:
+        if device == "cuda":
+            repeat_for(SETTLING_SECONDS)
+        spans = repeat_for(TIMED_SECONDS)
+    finally:
+        gc.unfreeze()
+    return sum(end.milliseconds_since(start) for start, end in spans) / len(spans) / calls_a_span
