@@ -65,6 +65,12 @@ class TILESIEVE_API Mask {
   /// Causal in a document, whose part 0 is seen by all and any other part only by itself.
   static Mask shared_prefix(const TensorView& ids, const TensorView& part, Stream stream = nullptr);
 
+  /// Nodes lie one after another in depth-first order: node n has `lengths[n]` tokens and the
+  /// parent `parents[n]`, or -1. A token sees its ancestors, and its own node causally. Tokens past
+  /// the last node, up to `length`, see nothing and are seen by none.
+  static Mask tree(const TensorView& parents, const TensorView& lengths, std::int64_t length,
+                   Stream stream = nullptr);
+
   /// Causal in a document, whose leading prefix is seen by all of it.
   static Mask prefix_lm(const TensorView& ids, const TensorView& is_prefix,
                         Stream stream = nullptr);

@@ -97,7 +97,7 @@ template <class Tile>
 TS_DEVICE void prefetch_tile(const hw::TensorMap& map, hw::Coordinates<4> at) {
   TS_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    hw::tma_prefetch(map, {panel * Tile::kPanelColumns, at[1], at[2], at[3]});
+    hw::tma_prefetch(map, hw::Coordinates<4>{panel * Tile::kPanelColumns, at[1], at[2], at[3]});
   }
 }
 

@@ -150,7 +150,8 @@ class GradientWriter {
   // The maps clip rows and channels that do not exist.
   TS_DEVICE void send(const hw::TensorMap& map, int batch, int row, int head, int channel,
                       int from_row, hw::Site site = {}) const {
-    hw::tma_store(map, {channel, row, head, batch}, tray_row(from_row), hw::Eviction::kFirst, site);
+    const hw::Coordinates<4> at{channel, row, head, batch};
+    hw::tma_store(map, at, tray_row(from_row), hw::Eviction::kFirst, site);
   }
 
   TS_DEVICE void send_query_gradients(const BackwardStep& step, int piece) {
