@@ -1,4 +1,4 @@
-"""Attention by its definition in float64 PyTorch, and the accuracy rule that back ends must meet.
+"""The accuracy rule that back ends must meet, against the float64 reference in PyTorch.
 
 A visibility rule is a function of row and key indices, `i` [rows, 1] and `j` [keys], whose result
 broadcasts to [batch, mask heads, rows, keys].
@@ -10,6 +10,7 @@ import math
 import torch
 
 import tilesieve as ts
+from tilesieve._lab.torch_reference import weighted_sum, weights_and_lse
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -86,18 +87,8 @@ def _by_query_head(x, heads, axis):
 
 def _weights(q, k, sinks, visible, scale, softcap, dtype):
     """The weights [batch, heads, rows, keys], and lse."""
-    scores = torch.einsum("bihd,bjhd->bhij", q, _by_query_head(k, q.shape[2], 2))
-    scores = _Round.apply(scores * scale, dtype)
-    if softcap is not None:
-        scores = _Round.apply(softcap * torch.tanh(scores / softcap), dtype)
-    sink = scores.new_full((), -math.inf) if sinks is None else sinks[:, None, None]
-    logits = torch.cat(
-        [scores.masked_fill(~visible, -math.inf), sink.expand(*scores.shape[:3], 1)], -1
-    )
-    blind = (logits == -math.inf).all(-1, keepdim=True)
-    lse = logits.masked_fill(blind, 0).logsumexp(-1, keepdim=True)
-    weights = _Round.apply((logits - lse).exp()[..., :-1], dtype)
-    return weights, lse.masked_fill(blind, -math.inf)[..., 0]
+    options = {"sinks": sinks, "scale": scale, "softcap": softcap}
+    return weights_and_lse(q, k, visible, **options, stored=lambda x: _Round.apply(x, dtype))
 
 
 def _term_sizes(q, k, v, weights, d_out, d_lse, scale):
@@ -143,10 +134,9 @@ def visibility(q, k, rule=None, causal=False, window=None, rows=None):
 
 def exact_forward(q, k, v, visible, *, sinks=None, scale=None, softcap=None):
     """`out` and `lse` in float64."""
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
     q, k, v, sinks = (x if x is None else x.double() for x in (q, k, v, sinks))
     weights, lse = _weights(q, k, sinks, visible, scale, softcap, torch.float64)
-    return torch.einsum("bhij,bjhd->bihd", weights, _by_query_head(v, q.shape[2], 2)), lse
+    return weighted_sum(weights, v), lse
 
 
 def assert_accurate(
@@ -164,7 +154,7 @@ def assert_accurate(
     def evaluate(dtype):
         def function(q, k, v, sinks):
             weights, lse = _weights(q, k, sinks, visible, scale, softcap, dtype)
-            return torch.einsum("bhij,bjhd->bihd", weights, _by_query_head(v, q.shape[2], 2)), lse
+            return weighted_sum(weights, v), lse
 
         return differentiate(function, q, k, v, sinks, d_out, d_lse)
 

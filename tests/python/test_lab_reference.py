@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+import oracle
 from tilesieve._lab.reference import Case, Sample, expect, gaussian, to_float
+from tilesieve._lab.torch_reference import weighted_sum, weights_and_lse
+from tilesieve._lab.workloads.masks import Pattern
 
 Q_LEN, KV_LEN = 23, 31
 
@@ -92,6 +95,28 @@ def test_a_sample_is_a_part_of_the_whole():
     del whole["d_sinks"]
     assert all(verdict.error < 1e-12 for verdict in part.check(**whole))
     assert Sample.spread(case, 3) == Sample([0, 1], [0, 1], [0, 11, 22], [0, 15, 30])
+
+
+@pytest.mark.parametrize(("causal", "columns"), [(True, 1), (True, 2), (False, 2), (False, 4)])
+@pytest.mark.parametrize("window", [None, (70, 3), (None, 0)])
+def test_both_references_agree_where_most_tiles_are_empty(causal, columns, window):
+    q_len, kv_len = 200, 330
+    near = np.arange(kv_len)[:, None] + q_len - kv_len
+    offsets = {1: [9], 2: [9, 150] if causal else [9, -70], 4: [9, 150, -300, -2]}[columns]
+    indices = (near + offsets).astype(np.int32)
+    q, k, v, d_out = (
+        gaussian((1, n, 1, 4), "fp32", seed)
+        for seed, n in enumerate((q_len, kv_len, kv_len, q_len))
+    )
+    values = expect(Case(q, k, v, indices[None, None], causal, window, d_out=d_out)).values
+
+    q, k, v = (torch.tensor(x).double().requires_grad_() for x in (q, k, v))
+    rule = Pattern(q_len, kv_len, causal, indices).rule(torch.from_numpy)
+    weights, _ = weights_and_lse(q, k, oracle.visibility(q, k, rule, window=window))
+    out = weighted_sum(weights, v)
+    out.backward(torch.tensor(d_out).double())
+    for name, wanted in {"out": out.detach(), "d_k": k.grad, "d_v": v.grad}.items():
+        np.testing.assert_allclose(values[name], wanted, rtol=0, atol=1e-12, err_msg=name)
 
 
 def test_a_wrong_value_or_a_nan_fails_and_a_blind_row_passes():

@@ -14,6 +14,7 @@ from torch import Tensor
 from tilesieve._lab import precisions
 from tilesieve._lab.bench.contenders import Contender
 from tilesieve._lab.bench.peers.common import rule_on
+from tilesieve._lab.torch_reference import weights_and_lse
 from tilesieve._lab.workloads.cases import Case, sampled_rows
 
 _SCORES_AT_ONCE = 1 << 25
@@ -21,14 +22,6 @@ _SCORES_AT_ONCE = 1 << 25
 _RELATIVE_ERROR_LIMITS = {"bf16": 1.5e-2, "fp16": 2e-3, "fp32": 2e-5}
 # In the 8-bit modes, a row that one key dominates errs more than the mean of all rows.
 _WORST_ROW_FACTOR = 4
-
-
-def _probabilities(q: Tensor, k: Tensor, sinks: Tensor, visible: Tensor) -> Tensor:
-    """q is [rows, heads, D] and k is [keys, D]: the query heads of one KV head."""
-    scores = torch.einsum("ihd,jd->ihj", q, k) * q.shape[-1] ** -0.5
-    scores = scores.masked_fill(~visible[:, None], -math.inf)
-    sink_column = sinks[None, :, None].expand(len(q), -1, -1)
-    return torch.cat([scores, sink_column], -1).softmax(-1)[..., :-1]
 
 
 class Reference:
@@ -64,8 +57,7 @@ class Reference:
         )
         for leaf in (q, k, v):
             leaf.requires_grad_(backward)
-        # A sink far below any score changes nothing, but gives a row that sees nothing its zeros.
-        sinks = q.new_full(q.shape[1:2], -1e4)
+        sinks = None
         if self._case.sinks:
             sinks = inputs["sinks"][self._query_heads(kv_head)].double()
         keys = torch.arange(len(k), device=k.device)
@@ -75,7 +67,8 @@ class Reference:
             some = slice(first, first + step)
             rows = self._rows[some, None]
             visible = self._rule(rows, keys)
-            probabilities = _probabilities(q[some], k, sinks, visible)
+            weights, _ = weights_and_lse(q[None, some], k[None, :, None], visible, sinks=sinks)
+            probabilities = weights[0].transpose(0, 1)  # [rows, heads, keys]
             out = probabilities @ v
             # How large a row is when its terms neither cancel nor agree.
             row_sizes.append((probabilities.square() @ v.square().sum(-1)).sqrt().detach())
