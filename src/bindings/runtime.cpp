@@ -4,6 +4,7 @@
 #include <tvm/ffi/container/array.h>
 
 #include "bindings/ffi.hpp"
+#include "core/driver.hpp"
 
 namespace tilesieve::bindings {
 namespace {
@@ -35,6 +36,8 @@ ffi::Array<ffi::Array<ffi::Any>> gpu_rows() {
   return rows;
 }
 
+ffi::String reason_for_no_gpu() { return why_no_gpu(); }
+
 ffi::Array<int> runtime_and_driver_versions() {
   const CudaVersions versions = cuda_versions();
   return {versions.runtime, versions.driver};
@@ -46,6 +49,7 @@ TILESIEVE_EXPORT(version, library_version)
 TILESIEVE_EXPORT(compiler, host_compiler)
 TILESIEVE_EXPORT(backends, backend_names)
 TILESIEVE_EXPORT(gpus, gpu_rows)
+TILESIEVE_EXPORT(why_no_gpu, reason_for_no_gpu)
 TILESIEVE_EXPORT(gpu_bytes_held, gpu_bytes_held)
 TILESIEVE_EXPORT(cuda_versions, runtime_and_driver_versions)
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/driver.hpp"
 #include "core/errors.hpp"
 #include "core/views.hpp"
 
@@ -18,13 +19,32 @@ struct Census {
   std::string why_none;
 };
 
+#ifdef TILESIEVE_HAS_CUDA
+std::string cuda_name(int version) {
+  return "CUDA " + std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+// A build runs on the drivers of its own major version and of later ones.
+std::string explain(cudaError_t status) {
+  const auto [runtime, driver] = cuda_versions();
+  if (driver == 0) return "there is no CUDA driver";
+  if (driver / 1000 >= runtime / 1000) return cudaGetErrorString(status);
+  std::string text = "the NVIDIA driver is too old: it runs builds up to " + cuda_name(driver) +
+                     ", and tilesieve was built with " + cuda_name(runtime) + ". Update it";
+  if (runtime < 14000) text += runtime < 13000 ? " to 525 or later" : " to 580 or later";
+  if (driver >= 12000) {
+    text += ", or use a build with CUDA 12.9: a release wheel, or `make wheel RELEASE=1`";
+  }
+  return text;
+}
+#endif
+
 Census take_census() {
 #ifdef TILESIEVE_HAS_CUDA
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return {{},
-            cuda_versions().driver == 0 ? "there is no CUDA driver" : cudaGetErrorString(status)};
+    return {{}, explain(status)};
   }
   Census census;
   for (int index = 0; index < count; ++index) {
@@ -50,6 +70,8 @@ const Census& census() {
 std::string_view version() { return TILESIEVE_VERSION; }
 
 std::vector<GpuInfo> gpus() { return census().gpus; }
+
+const std::string& why_no_gpu() { return census().why_none; }
 
 CudaVersions cuda_versions() {
   CudaVersions versions;

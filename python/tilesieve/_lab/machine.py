@@ -74,5 +74,7 @@ def require_backend(name: str) -> str:
     if name == "auto":
         return available[0]
     if name not in available:
-        raise ValueError(f"backend is {name!r}; this machine runs {', '.join(available)}")
+        message = f"backend is {name!r}; this machine runs {', '.join(available)}"
+        reason = _native.library().why_no_gpu() if name in ("sm90", "sm80") else ""
+        raise ValueError(f"{message}, since {reason}" if reason else message)
     return name

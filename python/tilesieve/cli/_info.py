@@ -34,10 +34,11 @@ def command(
     }
     gpus, backends = _native.gpus(), _native.backends()
     path = str(_native.library_path("tilesieve_python"))
+    why_no_gpu = str(library.why_no_gpu()) or None
     cache = _tuning_cache()
     if as_json:
         cuda = {"cuda_runtime": runtime, "cuda_driver": driver}
-        devices = {"cpu": cpu, "gpus": [gpu._asdict() for gpu in gpus]}
+        devices = {"cpu": cpu, "gpus": [gpu._asdict() for gpu in gpus], "why_no_gpu": why_no_gpu}
         about = {"versions": versions | cuda, "library": path, **devices, "backends": backends}
         print_json(about | {"cache": cache})
         return
@@ -48,7 +49,9 @@ def command(
     if runtime:
         lines["CUDA"] = f"built with {runtime}; {f'driver {driver}' if driver else 'no driver'}"
     lines["CPU"] = "{name}, {cores} cores, {instruction_set}".format_map(cpu)
-    lines |= {f"GPU {gpu.ordinal}": _describe(gpu) for gpu in gpus} or {"GPU": "none"}
+    lines |= {f"GPU {gpu.ordinal}": _describe(gpu) for gpu in gpus}
+    if not gpus:
+        lines["GPU"] = f"none: {why_no_gpu}"
     lines["back ends"] = ", ".join(backends)
     state = cache["problem"] or f"{cache['entries']} entries"
     lines["tuning cache"] = f"{cache['path']} ({state})"
