@@ -15,20 +15,27 @@ export PATH := $(venv)/bin:$(PATH):$(cuda)/bin
 
 # With paths relative to the checkout, the wheel's build finds the main build's objects in ccache.
 export CCACHE_BASEDIR := $(CURDIR)
-cmake_options = -DTILESIEVE_PTXAS_REPORT=ON \
-                -DCMAKE_CXX_COMPILER=$(shell command -v c++) -DCMAKE_CUDA_COMPILER=$(nvcc) \
+cmake_options = -DCMAKE_CXX_COMPILER=$(shell command -v c++) -DCMAKE_CUDA_COMPILER=$(nvcc) \
                 -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+
+# Tests share the cores, so OpenMP's idle threads must not spin.
+ctest = OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure \
+          --no-tests=error
+pytest = OMP_WAIT_POLICY=passive CUDACXX=$(nvcc) pytest --numprocesses $(JOBS) --maxprocesses 8 \
+           --dist worksteal
 
 cpp_files = $(shell find include src tests examples -regex '.*\.\([ch]pp\|cuh?\)')
 
-.NOTPARALLEL:
 .PHONY: run test build libraries configure wheel lint tidy format clean \
-        test-ptxas test-wheel test-cpp test-python
+        test-ptxas test-wheel test-cpp test-python test-gpu
 
 run: libraries
 	$(venv)/bin/tilesieve run $(ARGS)
 
-test: lint test-ptxas tidy test-wheel test-cpp test-python
+# Stages that wait for the network, or use one core, run beside those that use all.
+test:
+	@sh tools/timed_stages.sh "$(MAKE)" configure build+lint test-ptxas tidy+test-wheel \
+	  test-cpp test-python
 
 $(venv)/.for-build: pyproject.toml
 	sh tools/install_system_packages.sh g++ ccache python3-venv libgtest-dev nlohmann-json3-dev
@@ -37,9 +44,7 @@ $(venv)/.for-build: pyproject.toml
 	$(pip_install) --group build --editable . --config-settings wheel.cmake=false
 	ln -sfn "$$($(venv)/bin/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13" $(cuda)
 	test -n "$$(sh tools/find_nvcc.sh)" || $(pip_install) --group nvcc
-# NVIDIA's packages lack two links that nvcc and CMake expect.
-	test ! -x $(cuda)/bin/nvcc || \
-	  { ln -sfn lib $(cuda)/lib64 && ln -sfn libcudart.so.13 $(cuda)/lib/libcudart.so; }
+	test ! -x $(cuda)/bin/nvcc || sh tools/link_pypi_toolkit.sh $(cuda)
 	touch $@
 
 $(venv)/.for-tests: $(venv)/.for-build
@@ -47,7 +52,7 @@ $(venv)/.for-tests: $(venv)/.for-build
 	touch $@
 
 configure: $(venv)/.for-build
-	cmake -S . -B $(BUILD) -G Ninja $(cmake_options) -DTILESIEVE_TESTS=ON \
+	cmake -S . -B $(BUILD) -G Ninja $(cmake_options) -DTILESIEVE_PTXAS_REPORT=ON -DTILESIEVE_TESTS=ON \
 	  -DPython_EXECUTABLE=$(venv)/bin/python $(CMAKE_ARGS)
 	ln -sfn $(abspath $(BUILD))/lib python/tilesieve/_libs
 
@@ -59,9 +64,15 @@ build: configure
 
 wheel: $(venv)/.for-build
 	rm -rf dist
+ifdef RELEASE
+	$(pip_install) --group release
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) sh tools/release_wheel.sh $(venv)/bin/python $(BUILD)-release-wheel
+else
+# Without isolation the headers are the main build's too, so nothing is compiled again.
 	CMAKE_ARGS="$(cmake_options) $(CMAKE_ARGS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	  $(venv)/bin/python -m pip wheel . --no-deps --wheel-dir dist \
+	  $(venv)/bin/python -m pip wheel . --no-deps --no-build-isolation --wheel-dir dist \
 	  --config-settings build-dir=$(BUILD)-wheel
+endif
 
 lint: $(venv)/.for-tests
 	@echo clang-format --dry-run --Werror ...
@@ -90,10 +101,16 @@ test-wheel: wheel
 	sh tools/try_wheel.sh $(venv)/bin/python dist/*.whl
 
 test-cpp: build
-	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(ctest)
 
 test-python: $(venv)/.for-tests build
-	CUDACXX=$(nvcc) pytest $(ARGS)
+	$(pytest) $(ARGS)
+
+# The first line fails without a Hopper GPU, where the tests would only be skipped.
+test-gpu: $(venv)/.for-tests build
+	tilesieve run --backend sm90
+	$(ctest)
+	$(pytest) -m gpu $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-wheel dist python/tilesieve/_libs
+	rm -rf $(BUILD) $(BUILD)-wheel $(BUILD)-release-wheel dist python/tilesieve/_libs

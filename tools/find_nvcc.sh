@@ -3,7 +3,7 @@
 for nvcc in "${CUDACXX:-}" "$(command -v nvcc)" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$@"; do
   [ -x "$nvcc" ] || continue
   release=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\).*/\1/p')
-  if printf '12.5\n%s\n' "$release" | sort --check=quiet --version-sort; then
+  if printf '12.9\n%s\n' "$release" | sort --check=quiet --version-sort; then
     realpath "$nvcc"
     break
   fi

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# The tests spend their time in the libraries, so more optimisation would only slow the build.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
 # A GoogleTest program that sees the library's private parts, and finds the simulator beside it.
 function(tilesieve_add_test name)
   add_executable(${name} ${ARGN})

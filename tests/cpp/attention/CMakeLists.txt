@@ -1,8 +1,6 @@
 tilesieve_add_test(attention_tests accuracy_test.cpp eight_bit_test.cpp errors_test.cpp guarded.cpp
                    planner_test.cpp properties_test.cpp reference_test.cpp scenario.cpp)
 add_dependencies(attention_tests tilesieve_sim)
-# Their time is spent in the library, so more optimisation would only slow the build.
-target_compile_options(attention_tests PRIVATE -O1)
 # The simulator's cases again, on the source of sm80.
 gtest_discover_tests(attention_tests TEST_PREFIX sm80_source. TEST_FILTER Accuracy.*sim*:Exactly.*sim*
                      DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
