@@ -297,7 +297,7 @@ def test_a_run_resumes_from_a_table_that_spells_its_packing_as_a_float(tmp_path,
     bench("--mask", "document")
     table = (tmp_path / "b.csv").read_text()
     assert table.count(",2,0,ok,") == 2
-    (tmp_path / "b.csv").write_text(table.replace(",2.0,0,ok,", ",2.0,ok,"))
+    (tmp_path / "b.csv").write_text(table.replace(",2,0,ok,", ",2.0,0,ok,"))
     assert "[1/1] causal" in bench("--mask", "document,causal", "--resume").err
     assert len((tmp_path / "b.csv").read_text().splitlines()) == 5
 

@@ -5,6 +5,7 @@ Here `tilesieve` may be another build, of which only the public names can be rel
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 import importlib.util
 import statistics
@@ -67,7 +68,9 @@ def _inputs(case: Case, device: str) -> dict[str, Tensor]:
 
 @cache
 def _reference(case: Case, device: str, backward: bool) -> Reference:
-    return Reference(case, _inputs(case, device), backward)
+    reference = Reference(case, _inputs(case, device), backward)
+    torch.cuda.empty_cache()  # its float64 scores, while other workers need the memory
+    return reference
 
 
 @cache
@@ -76,10 +79,12 @@ def _contender(entry: Entry) -> Contender:
     return Contender(entry.method, entry.case, inputs, entry.platform.backend, entry.backward)
 
 
-def release() -> None:
+def release(after_compiling: bool = False) -> None:
     """Give back the memory of the cases so far. Compiled kernels stay."""
     for kept in (_contender, _reference, _inputs):
         kept.cache_clear()
+    if after_compiling:  # a compiler's traces may hold tensors in cycles
+        gc.collect()
     torch.cuda.empty_cache()
 
 

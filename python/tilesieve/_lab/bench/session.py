@@ -114,7 +114,7 @@ class Session(ExitStack):
                 continue
             self._homes[entry] = worker
             checked = self._check(entry)
-            _release(worker)
+            _release(worker, after_compiling=True)
             if checked.status != SKIPPED:  # it may fit once the other workers are done
                 self._checked[entry] = checked
             if checked.status == FAILED:
@@ -174,10 +174,10 @@ class Session(ExitStack):
             return replace(checked, note=f"planning was not timed: {failure}")
 
 
-def _release(worker: Worker) -> None:
+def _release(worker: Worker, after_compiling: bool = False) -> None:
     if worker.is_running:
         with suppress(WorkerFailed):  # its end frees the memory too
-            worker.call("release")
+            worker.call("release", after_compiling)
 
 
 def _with_times(checked: Measurement, times: Mapping[str, list[float]]) -> Measurement:
