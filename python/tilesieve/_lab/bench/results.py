@@ -161,6 +161,8 @@ def _result(row: Row) -> Result:
     times = {f"{which}_ms": positive(row, f"{which}_ms") for which in (*PASSES, "backward")}
     measured = Measurement(row.text("status").lower(), note=row.text("note"), **times, **figures)
     texts = {name: row.text(name) for name in _TEXTS}
+    if not row.has("case"):  # then only its shape tells it from the suite's other cases
+        texts["suite"] = texts["case"] = ""
     flop = row.number("forward_flop")
     return Result(row.text("method"), Setting(**setting), flop, measured, **texts, timing=timing)
 

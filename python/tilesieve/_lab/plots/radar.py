@@ -30,7 +30,8 @@ def title_of(chart: Chart) -> str:
 def _label_spoke(axes: Any, angle: float, mask: str, gain: float | None) -> None:
     """Outside the rim, and aligned so that the text grows away from it."""
     right, up = np.sin(angle), np.cos(angle)
-    lines = textwrap.wrap(drawable(mask).replace("_", " "), 14, max_lines=3, placeholder="...")
+    letters = 14 if abs(up) > 0.8 else 17  # neighbours lie beside it at the poles, else above
+    lines = textwrap.wrap(drawable(mask).replace("_", " "), letters, max_lines=3, placeholder="...")
     line_height = 10.5
     height = line_height * (len(lines) + (gain is not None))
     top = up * (_LABEL_GAP_POINTS + height / 2) + height / 2
