@@ -1,4 +1,4 @@
-// A small pipelined kernel with a race that tests on a GPU seldom show. docs/tools/checking.md finds it.
+// A pipelined kernel with a race that tests on a GPU seldom show. docs/tools/checking.md finds it.
 #pragma once
 
 #include "hw/hw.cuh"

@@ -17,6 +17,11 @@ if(NOT output MATCHES "99 looks at 49.5 .*100 looks at 100 .*511 looks at 455.5 
   message(FATAL_ERROR "The example printed:\n${output}")
 endif()
 
+run(${CMAKE_COMMAND} -S ${EXAMPLE}/../racy_kernel -B ${scratch}/simulated -G ${GENERATOR}
+    -DCMAKE_PREFIX_PATH=${scratch}/prefix)
+run(${CMAKE_COMMAND} --build ${scratch}/simulated)
+run(${scratch}/simulated/racy_kernel --fixed)
+
 file(GLOB_RECURSE library ${scratch}/prefix/libtilesieve.so)
 run(nm --dynamic --defined-only ${library})
 if(output MATCHES " _*cuda[A-Z][A-Za-z]*")

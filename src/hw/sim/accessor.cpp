@@ -12,6 +12,22 @@ std::string byte_name(const Shadow& shadow, std::size_t cell, std::uint16_t byte
 
 bool is_ordinary(Path path) { return path == Path::kThread || path == Path::kAsyncCopy; }
 
+// Nothing can follow the accesses of a block that ended without releasing any. So one of its reads
+// or atomics races with whatever a later one of the same kind would, and large grids need not keep
+// those.
+void drop_redundant(const Machine& machine, std::vector<Access>& accesses) {
+  constexpr std::size_t kFew = 8;
+  if (accesses.size() < kFew || accesses.size() < accesses.capacity()) return;
+  std::uint16_t covered = 0;
+  const auto dropped = std::erase_if(accesses, [&](const Access& access) {
+    if (access.effect == Effect::kWrite || access.relaxed) return false;
+    if ((access.bytes & ~covered) == 0) return true;
+    if (machine.ended_without_release(access.block)) covered |= access.bytes;
+    return false;
+  });
+  if (dropped > 0) accesses.reserve(2 * accesses.size());
+}
+
 }  // namespace
 
 // The fence may be the writer's, before it signals, or the reader's, after it has waited.
@@ -27,6 +43,15 @@ Accessor::Accessor(Thread& thread, Effect effect, Site site)
                {site, thread.view.now, thread.last_wait, static_cast<std::int16_t>(thread.index),
                 Path::kThread, effect},
                {&thread.view, 1}) {}
+
+Accessor Accessor::of_async_copy(Thread& thread, Effect effect, Site site) {
+  if (!thread.copies) thread.copies = std::make_unique<CopyGroups>(thread.block->new_agent());
+  const Moment landed{thread.copies->agent, thread.copies->committed + 1};
+  return {thread,
+          {site, landed, thread.last_wait, static_cast<std::int16_t>(thread.index),
+           Path::kAsyncCopy, effect},
+          {&thread.view, 1}};
+}
 
 std::byte* Accessor::shared(Block& block, std::uint32_t address, int bytes, int alignment) {
   if (std::int64_t{address} + bytes > block.shared_bytes) {
@@ -54,17 +79,10 @@ void Accessor::global(const void* address, int bytes, int alignment) {
          "  fix:    wait_for_previous_kernel before this");
   }
   Session& session = thread_.machine->session();
-  if (!session.has_regions()) return;
-  Session::Region* region = session.region_at_or_before(address);
-  if (region == nullptr) {
-    fail(Hazard::kOutOfBounds, thread_, access_.site, "reaches memory below every tensor");
-  }
-  const std::size_t offset = static_cast<const std::byte*>(address) - region->data;
-  if (offset + bytes > region->bytes) {
-    fail(Hazard::kOutOfBounds, thread_, access_.site,
-         text("reaches outside every tensor: ", bytes, " bytes at ", offset, " from the start of ",
-              region->name, ", which has ", region->bytes));
-  }
+  if (!session.has_regions() && !thread_.machine->grid().instrumented) return;
+  Session::Region* region = session.nearest_region(address);
+  if (region == nullptr || !region->holds(address, bytes)) fail_outside_tensors(address, bytes);
+  const std::size_t offset = region->offset_of(address);
   if (region->shadow) {
     visit(*region->shadow, offset, bytes);
   } else if (access_.effect != Effect::kRead) {
@@ -73,22 +91,45 @@ void Accessor::global(const void* address, int bytes, int alignment) {
   }
 }
 
+void Accessor::fail_outside_tensors(const void* address, int bytes) const {
+  constexpr std::size_t kNear = 1 << 20;
+  const Session::Region* region = thread_.machine->session().nearest_region(address);
+  const bool is_cuda = thread_.machine->grid().cuda_shape != nullptr;
+  if (region == nullptr && !is_cuda) {
+    fail(Hazard::kNotModelled, thread_, access_.site,
+         "reaches global memory, but no tensor is declared\n"
+         "  fix:    Session::declare each tensor before the launch");
+  }
+  const char* outside =
+      is_cuda ? "reaches outside every allocation" : "reaches outside every tensor";
+  if (region == nullptr || region->distance_to(address) >= kNear) {
+    fail(Hazard::kOutOfBounds, thread_, access_.site,
+         text(outside, ": the memory is the host's or freed, or the index is far out of range"));
+  }
+  fail(Hazard::kOutOfBounds, thread_, access_.site,
+       text(outside, ": ", bytes, " bytes at ", region->offset_of(address), " from the start of ",
+            region->name, ", which has ", region->bytes));
+}
+
 void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
   if (!thread_.machine->finds_races()) return;
   shadow.for_cells(offset, bytes, [&](Shadow::Cell& cell, std::size_t start, std::uint16_t mask) {
     access_.bytes = mask;
     // Reads come first: where both are unordered, a reader that is overrun says more.
     if (access_.effect != Effect::kRead) {
-      for (const Access& read : cell.reads) order_after(read, shadow, start);
+      for (const Access& read : cell.reads) {
+        if (!read.relaxed || !access_.is_strong()) order_after(read, shadow, start);
+      }
     }
     for (const Access& write : cell.writes) {
       if ((write.bytes & mask) == 0 || write.finished == last_safe_write_) continue;
-      if (write.effect == Effect::kAtomic && access_.effect == Effect::kAtomic) continue;
+      if (write.is_strong() && access_.is_strong()) continue;
       order_after(write, shadow, start);
       last_safe_write_ = write.finished;
     }
     const auto unwritten = static_cast<std::uint16_t>(mask & ~cell.written);
-    if (unwritten != 0) {
+    const bool is_padding = may_have_padding_ && unwritten != mask;
+    if (unwritten != 0 && !is_padding) {
       Reporter& reporter = thread_.machine->reporter();
       if (access_.effect != Effect::kWrite || accumulates_) {
         throw reporter.unwritten(access_, thread_, cell, byte_name(shadow, start, unwritten));
@@ -96,6 +137,12 @@ void Accessor::visit(Shadow& shadow, std::size_t offset, int bytes) {
       reporter.note_first_write(access_, cell);
     }
     access_.overran = cell.reads.empty() && !cell.writes.empty();
+    if (access_.path == Path::kAsyncCopy && access_.effect == Effect::kWrite) {
+      access_.done_with_old = cell.readers_of_copy(mask);
+    }
+    if (shadow.space() == Space::kGlobal) {
+      drop_redundant(*thread_.machine, access_.effect == Effect::kRead ? cell.reads : cell.writes);
+    }
     cell.record(access_);
   });
 }

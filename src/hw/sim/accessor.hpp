@@ -24,6 +24,9 @@ class Accessor {
     access_.block = thread.block->index;
   }
 
+  // One side of a cp.async, which joins the thread's open group.
+  static Accessor of_async_copy(Thread& thread, Effect effect, Site site);
+
   // Returns where the bytes are.
   std::byte* shared(Block& block, std::uint32_t address, int bytes, int alignment);
   std::byte* shared(std::uint32_t address, int bytes, int alignment) {
@@ -31,11 +34,19 @@ class Accessor {
   }
   void global(const void* address, int bytes, int alignment);
 
+  // Within the bounds of a memory that has a shadow of its own.
+  void visit(Shadow& shadow, std::size_t offset, int bytes);
+
+  void set_relaxed() { access_.relaxed = true; }
+
+  // For the copy of a struct, which may have bytes that nothing ever writes.
+  void set_may_have_padding() { may_have_padding_ = true; }
+
   // For an addition: it writes, and what it adds to must have been written.
   void set_accumulates() { accumulates_ = true; }
 
  private:
-  void visit(Shadow& shadow, std::size_t offset, int bytes);
+  [[noreturn]] void fail_outside_tensors(const void* address, int bytes) const;
   void order_after(const Access& earlier, const Shadow& shadow, std::size_t offset);
   [[nodiscard]] bool needs_fence(const Access& earlier, Space space) const;
 
@@ -43,6 +54,7 @@ class Accessor {
   Access access_;
   std::span<const View> views_;
   bool accumulates_ = false;
+  bool may_have_padding_ = false;
   Moment last_safe_write_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "hw/sim/fault.hpp"
+#include "hw/sim/source_line.hpp"
 
 namespace tilesieve::hw::sim {
 namespace {
@@ -63,7 +64,8 @@ BankCost cost_of(const WarpAccess& access) {
 std::string instruction_name(SharedOp op, int width) {
   if (op == SharedOp::kLoadMatrices) return "ldmatrix.x4";
   if (op == SharedOp::kStoreMatrices) return "stmatrix.x4";
-  if (op == SharedOp::kAsyncCopy) return "cp.async.128";
+  if (op == SharedOp::kAsyncCopy) return text("cp.async.", 8 * width);
+  if (op == SharedOp::kAtomic) return text("atom.", 8 * width);
   return text(op == SharedOp::kLoad ? "ld." : "st.", 8 * width);
 }
 
@@ -78,7 +80,8 @@ void BankRecorder::record(Site site, SharedOp op, int width, int lane, std::uint
 void BankRecorder::flush(const char* kernel, BankTable& table) {
   for (const auto& [key, line] : lines_) {
     const auto& [file, number, op, width] = key;
-    BankCost& total = table[{kernel, file_of({file, number}), number, instruction_name(op, width)}];
+    const Site site = located({file, number});
+    BankCost& total = table[{kernel, file_of(site), site.line, instruction_name(op, width)}];
     for (const WarpAccess& access : line.instructions) {
       const BankCost cost = cost_of(access);
       total.instructions += cost.instructions;

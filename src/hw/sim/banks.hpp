@@ -12,7 +12,14 @@
 
 namespace tilesieve::hw::sim {
 
-enum class SharedOp : std::uint8_t { kLoad, kStore, kLoadMatrices, kStoreMatrices, kAsyncCopy };
+enum class SharedOp : std::uint8_t {
+  kLoad,
+  kStore,
+  kLoadMatrices,
+  kStoreMatrices,
+  kAsyncCopy,
+  kAtomic
+};
 
 struct WarpAccess {
   SharedOp op;

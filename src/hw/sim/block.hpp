@@ -14,6 +14,7 @@
 #include "hw/sim/seam/launch.hpp"
 #include "hw/sim/seam/wgmma.hpp"
 #include "hw/sim/shadow.hpp"
+#include "hw/sim/shared_variable.hpp"
 
 namespace tilesieve::hw::sim {
 
@@ -118,7 +119,7 @@ struct CopyGroups {
   struct Copy {
     Epoch group;
     Site site;
-    std::byte* to;
+    std::byte* to;  // null if the bytes are already there
     std::array<std::byte, kCopyBytes> bytes;
   };
 
@@ -139,6 +140,21 @@ struct Sleep {
   int value = 0;  // the parity, the barrier's number, or the flag's wanted value
 };
 
+// What a thread's last __threadfence lets its atomics publish.
+struct FencedClocks {
+  Clock to_block;
+  Clock to_device;
+};
+
+// What only instrumented code needs.
+struct PlainState {
+  int call_depth = 0;
+  const void* last_address = nullptr;
+  int repeats = 0;           // of an access to `last_address` that changed nothing
+  bool just_fenced = false;  // it has written nothing since a __threadfence
+  std::unique_ptr<FencedClocks> fenced;
+};
+
 struct Thread {
   Fiber fiber;
   Machine* machine = nullptr;
@@ -153,6 +169,7 @@ struct Thread {
   std::vector<PendingWgmma> wgmmas;  // since the last commit
   std::unique_ptr<StoreGroups> stores;
   std::unique_ptr<CopyGroups> copies;
+  PlainState plain;
 
   [[nodiscard]] int lane() const { return index % kWarpSize; }
 };
@@ -165,6 +182,24 @@ struct Warpgroup {
   WaitList waiting;
 };
 
+// One lane at a CUDA call that names its partners in a mask.
+struct MaskedCall {
+  const char* name;
+  std::uint32_t mask;
+  std::uint64_t* words;  // its own on arrival, and then all its partners'
+  WaitList waiting;
+};
+
+// __syncthreads, which counts the threads that have not exited.
+struct BlockBarrier {
+  std::vector<Thread*> arrived;
+  Site site{nullptr, 0};
+  int votes = 0;
+  int last_votes = 0;
+  int last_voters = 0;
+  WaitList waiting;
+};
+
 struct Warp {
   Thread* lanes = nullptr;
   Warpgroup* warpgroup = nullptr;
@@ -174,6 +209,8 @@ struct Warp {
   Meeting<kWarpSize> meeting;
   std::vector<View> wgmma_views;  // what the first lane knew at each of its uncommitted wgmmas
   BankRecorder banks;
+  std::uint32_t live = ~0U;
+  std::array<MaskedCall*, kWarpSize> masked_calls{};
 };
 
 // Blocks that are admitted and retired together.
@@ -211,6 +248,10 @@ struct Block {
   int spare_registers = 0;  // for one thread of a warpgroup
   WaitList waiting_for_registers;
   std::shared_ptr<Cluster> cluster;
+  bool has_released = false;  // anything to another cluster
+  BlockBarrier barrier;
+  std::map<const SharedVariable*, SharedVariable::Instance> variables;
+  std::map<const void*, Clock> signals;  // what atomics have published within the block
   // The last time that each thread of another block reached in, which the block must outlast.
   std::map<std::pair<int, int>, Phases::Arrival> visits;
 };

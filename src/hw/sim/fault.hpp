@@ -21,6 +21,7 @@ enum class Hazard : std::uint8_t {
   kOutOfBounds,
   kUnfinished,
   kMisuse,
+  kNotModelled,  // a refusal: the kernel may be right, but the simulator cannot tell
 };
 
 const char* name_of(Hazard hazard);

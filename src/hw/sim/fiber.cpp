@@ -34,7 +34,7 @@ tilesieve_switch_stack:
 namespace tilesieve::hw::sim {
 namespace {
 
-constexpr std::size_t kStackBytes = std::size_t{256} * 1024;
+constexpr std::size_t kStackBytes = Fiber::kStackBytes;
 
 // Mapping a stack costs more than running a short kernel on it, so stacks are kept.
 class StackPool {

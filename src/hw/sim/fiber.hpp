@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #ifndef __x86_64__
 #include <ucontext.h>
@@ -24,6 +25,13 @@ class Fiber {
 
   // Called on the running fiber. On x86-64 it makes no system call.
   void switch_to(Fiber& next);
+
+  [[nodiscard]] bool has_on_stack(const void* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(stack_) <
+           kStackBytes;
+  }
+
+  static constexpr std::size_t kStackBytes = std::size_t{256} * 1024;
 
  private:
   std::byte* stack_ = nullptr;

@@ -9,6 +9,10 @@ namespace {
 
 thread_local Thread* running = nullptr;
 
+// After this much spinning without progress, in all and by each thread, the loops count as endless.
+constexpr std::int64_t kIdleReads = 1 << 18;
+constexpr std::int64_t kIdleRounds = 64;
+
 // Shared memory goes to the next block at once, so nothing may still be using it.
 void check_nothing_in_flight(const Thread& thread) {
   const Warp& warp = *thread.warp;
@@ -73,9 +77,14 @@ void suspect(Hazard hazard, const Thread& thread, Site site, const std::string& 
 }
 
 Machine::Machine(const Grid& grid, Session& session)
-    : grid_(grid), session_(session), schedule_(session.options().seed), reporter_(grid.threads) {}
+    : grid_(grid),
+      session_(session),
+      schedule_(session.options().seed),
+      reporter_(grid),
+      unreleased_(grid.blocks) {}
 
-void Machine::run() {
+void Machine::run(void (*on_resume)(const Thread&)) {
+  on_resume_ = on_resume;
   session_.forget_accesses();
   std::optional<Fault> first;
   try {
@@ -106,6 +115,10 @@ void Machine::run_until_stuck() {
       pass_turn(host_);
     } else if (!operations_.empty()) {
       finish_operation();
+    } else if (!paused_.empty() && !failure_ &&
+               (idle_reads_ < kIdleReads || idle_rounds_ < kIdleRounds)) {
+      ++idle_rounds_;
+      wake(paused_);
     } else {
       return;
     }
@@ -143,6 +156,7 @@ void Machine::retire_blocks() {
                reporter_.phase_name({address, barrier.unawaited_copy_phase})));
     }
     for (Warp& warp : block->warps) flush_banks(warp);
+    unreleased_[block->index] = !block->has_released && grid_.options.cluster_blocks == 1;
     return true;
   });
   if (retired > 0) admit_blocks();
@@ -183,6 +197,7 @@ void Machine::pass_turn(Fiber& from) {
   Thread& next = warp_in_turn_->lanes[std::countr_zero(lanes_in_turn_)];
   lanes_in_turn_ &= lanes_in_turn_ - 1;
   running = &next;
+  if (on_resume_ != nullptr) on_resume_(next);
   from.switch_to(next.fiber);
 }
 
@@ -195,6 +210,16 @@ void Machine::sleep(Thread& thread, WaitList& list, const Sleep& why) {
 
 void Machine::yield(Thread& thread) { pass_turn(thread.fiber); }
 
+void Machine::pause(Thread& thread, int cost, Site site) {
+  idle_reads_ += cost;
+  sleep(thread, paused_, {"a spin loop", site});
+}
+
+const Flag* Machine::find_flag(const void* address) const {
+  const auto found = flags_.find(address);
+  return found == flags_.end() ? nullptr : &found->second;
+}
+
 void Machine::flush_banks(Warp& warp) {
   if (session_.options().count_banks) warp.banks.flush(grid_.name, session_.banks());
 }
@@ -202,8 +227,12 @@ void Machine::flush_banks(Warp& warp) {
 void Machine::thread_main() {
   Thread& thread = *running;
   thread.machine->run_thread(thread);
+  thread.machine->stop(thread);
+}
+
+void Machine::stop(Thread& thread) {
   thread.warp->runnable &= ~(1U << thread.lane());
-  thread.machine->pass_turn(thread.fiber);
+  pass_turn(thread.fiber);
 }
 
 void Machine::run_thread(Thread& thread) {
@@ -212,6 +241,7 @@ void Machine::run_thread(Thread& thread) {
     check_nothing_in_flight(thread);
     thread.exited = true;
     --thread.block->live_threads;
+    note_progress();
   } catch (...) {
     record_failure();
   }

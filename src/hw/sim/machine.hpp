@@ -30,14 +30,17 @@ class Machine {
  public:
   Machine(const Grid& grid, Session& session);
 
-  // Throws a Fault if the kernel is wrong.
-  void run();
+  // Throws a Fault if the kernel is wrong. `on_resume` is called whenever a thread gets its turn.
+  void run(void (*on_resume)(const Thread&) = nullptr);
 
   [[nodiscard]] const Grid& grid() const { return grid_; }
   [[nodiscard]] Session& session() const { return session_; }
   [[nodiscard]] bool finds_races() const { return session_.options().find_races; }
   Reporter& reporter() { return reporter_; }
-  Flag& flag(const int* address) { return flags_[address]; }
+  Flag& flag(const void* address) { return flags_[address]; }
+  [[nodiscard]] const Flag* find_flag(const void* address) const;
+
+  [[nodiscard]] bool ended_without_release(int block) const { return unreleased_[block]; }
 
   // The epochs that a thread's proxy fences closed, in order.
   std::vector<Epoch>& fences(Agent thread, Space space) {
@@ -51,6 +54,24 @@ class Machine {
   void sleep(Thread& thread, WaitList& list, const Sleep& why);
   void yield(Thread& thread);
 
+  // For a thread that reads one address over and over. It sleeps until nothing else can run, and
+  // for good if that has long brought no progress. `cost` is the reads since its last pause.
+  void pause(Thread& thread, int cost, Site site);
+  void note_progress() { idle_reads_ = idle_rounds_ = 0; }
+
+  // Calls `check`, which may fail, from code that an exception cannot pass through. If it does
+  // fail, the thread never runs again.
+  template <class Check>
+  void without_unwinding(Thread& thread, Check check) noexcept {
+    try {
+      check();
+      return;
+    } catch (...) {
+      record_failure();
+    }
+    stop(thread);
+  }
+
   void flush_banks(Warp& warp);
 
  private:
@@ -62,6 +83,7 @@ class Machine {
   static void thread_main();
   void run_thread(Thread& thread);
   void record_failure();
+  void stop(Thread& thread);
   void admit_blocks();
   void retire_blocks();
   Warp* next_warp();
@@ -80,10 +102,19 @@ class Machine {
   Warp* warp_in_turn_ = nullptr;
   std::uint32_t lanes_in_turn_ = 0;
   std::multimap<std::int64_t, Operation> operations_;  // by the turn in which they are due
-  std::map<const int*, Flag> flags_;
+  std::map<const void*, Flag> flags_;
   std::map<std::tuple<int, int, Space>, std::vector<Epoch>> fences_;
   std::exception_ptr failure_;
+  std::vector<bool> unreleased_;
+  WaitList paused_;
+  std::int64_t idle_reads_ = 0;
+  std::int64_t idle_rounds_ = 0;
+  void (*on_resume_)(const Thread&) = nullptr;
 };
+
+// What every launch goes through. The library for users' kernels puts its own in place.
+using LaunchRunner = void (*)(const Grid& grid, Session& session);
+extern LaunchRunner run_launch;
 
 // Null outside a kernel.
 Thread* running_thread();

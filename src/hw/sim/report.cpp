@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "hw/sim/cuda/words.hpp"
+
 namespace tilesieve::hw::sim {
 namespace {
 
@@ -30,6 +32,11 @@ const char* headline(const Access& first, const Access& second) {
   return " is written twice in no fixed order";
 }
 
+bool is_refill(const Access& copy, const Access& load) {
+  return copy.path == Path::kAsyncCopy && copy.effect == Effect::kWrite &&
+         load.path == Path::kThread && load.effect == Effect::kRead;
+}
+
 // The wait by which an asynchronous access's own issuer learns that it has finished.
 std::string own_wait(const Access& access, const std::string& pending) {
   if (access.path == Path::kWgmma) return text("wgmma_wait", pending);
@@ -40,6 +47,7 @@ std::string own_wait(const Access& access, const std::string& pending) {
 }  // namespace
 
 std::string Reporter::who(int block, int thread) const {
+  if (cuda_shape_ != nullptr) return cuda::thread_name(*cuda_shape_, block, thread);
   const char* role = roles_[thread] != nullptr ? roles_[thread] : "a thread";
   return text(role, " (block ", block, ", warp ", thread / kWarpSize, ", lane ", thread % kWarpSize,
               ')');
@@ -148,7 +156,11 @@ void Reporter::advise(const Access& first, const Access& second, const Thread& t
     return newer < 0 ? text("commit the first, then ", own_wait(first, "<0>"), " before the second")
                      : text(own_wait(first, text('<', newer, '>')), " before the second");
   };
-  if (after_load && first.overran && first.context.phase > 0) {
+  if (is_refill(second, first)) {
+    advise_on_refill();
+  } else if (cuda_shape_ != nullptr) {
+    advice_ = cuda::advice(first, second, thread);
+  } else if (after_load && first.overran && first.context.phase > 0) {
     const int emptied = emptied_barrier_of(first.context.barrier);
     advice_ = text("the first replaced what nothing had read yet: before it, wait for ",
                    emptied < 0 ? "the readers" : phase_name({emptied, first.context.phase - 1}));
@@ -174,6 +186,15 @@ void Reporter::advise(const Access& first, const Access& second, const Thread& t
   }
 }
 
+// Either side may be the one out of place, so this names both.
+void Reporter::advise_on_refill() {
+  const bool is_cuda = cuda_shape_ != nullptr;
+  const char* barrier = is_cuda ? "__syncthreads()" : "sync_block";
+  advice_ = text(barrier, " after the loads from this stage, before the copy that refills it",
+                 "\n  or:     if the load is meant to see the new bytes, ",
+                 is_cuda ? "__pipeline_wait_prior" : "wait_copies", " and ", barrier, " before it");
+}
+
 Fault Reporter::describe_race(const Access& first, const Access& second,
                               const std::string& where) const {
   return {Hazard::kRace, text(where, headline(first, second), "\n  first:  ", describe(first),
@@ -182,10 +203,14 @@ Fault Reporter::describe_race(const Access& first, const Access& second,
 
 Fault Reporter::race(const Access& first, const Access& second, const Thread& thread,
                      const std::string& where) {
-  Fault fault = describe_race(first, second, where);
+  // A reader that has yet to read a stage's old bytes is late for those, not early for the new.
+  const bool overtaken = is_refill(first, second) && !first.done_with_old.has(second.thread);
+  const Access& earlier = overtaken ? second : first;
+  const Access& later = overtaken ? first : second;
+  Fault fault = describe_race(earlier, later, where);
   if (!closed_) {
     race_ = fault;
-    advise(first, second, thread);
+    advise(earlier, later, thread);
   }
   return fault;
 }

@@ -35,7 +35,7 @@ class Reporter {
     int stages = 0;
   };
 
-  explicit Reporter(int threads) : roles_(threads) {}
+  explicit Reporter(const Grid& grid) : cuda_shape_(grid.cuda_shape), roles_(grid.threads) {}
 
   void name_role(int thread, const char* role) { roles_[thread] = role; }
   BarrierName& barrier_name(int address) { return barriers_[address]; }
@@ -91,8 +91,10 @@ class Reporter {
   [[nodiscard]] int emptied_barrier_of(int filled) const;
   [[nodiscard]] std::string early_signal(const Access& first, const Access& second) const;
   void advise(const Access& first, const Access& second, const Thread& thread);
+  void advise_on_refill();
   void consider(const Signal& signal);
 
+  const CudaShape* cuda_shape_;
   std::vector<const char*> roles_;
   std::map<int, BarrierName> barriers_;
   std::deque<Signal> signals_;  // the latest

@@ -24,9 +24,9 @@ void Session::declare(const std::string& name, const void* data, std::size_t byt
                       Contents contents) {
   if (bytes == 0) return;
   Region region{static_cast<const std::byte*>(data), bytes, std::nullopt, name};
-  if (contents == Contents::kUnwritten) {
-    std::memset(const_cast<void*>(data), kPoison, bytes);
-    region.shadow.emplace(name, Space::kGlobal, bytes, false);
+  if (contents == Contents::kUnwritten) std::memset(const_cast<void*>(data), kPoison, bytes);
+  if (contents != Contents::kInput) {
+    region.shadow.emplace(name, Space::kGlobal, bytes, contents == Contents::kWritten);
   }
   regions_.insert_or_assign(region.data, std::move(region));
 }
@@ -60,9 +60,20 @@ bool Session::suffers(Damage damage, Site site) {
   return entry->second;
 }
 
-Session::Region* Session::region_at_or_before(const void* address) {
+std::size_t Session::Region::distance_to(const void* address) const {
+  const std::ptrdiff_t offset = offset_of(address);
+  if (offset < 0) return -offset;
+  return static_cast<std::size_t>(offset) < bytes ? 0 : offset - bytes + 1;
+}
+
+Session::Region* Session::nearest_region(const void* address) {
+  if (regions_.empty()) return nullptr;
   const auto after = regions_.upper_bound(static_cast<const std::byte*>(address));
-  return after == regions_.begin() ? nullptr : &std::prev(after)->second;
+  if (after == regions_.begin()) return &after->second;
+  Region& before = std::prev(after)->second;
+  if (after == regions_.end()) return &before;
+  return before.distance_to(address) <= after->second.distance_to(address) ? &before
+                                                                           : &after->second;
 }
 
 void Session::forget_accesses() {

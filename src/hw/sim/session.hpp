@@ -25,7 +25,7 @@ struct Options {
   std::optional<Mutation> mutation;
 };
 
-enum class Contents : std::uint8_t { kInput, kUnwritten };
+enum class Contents : std::uint8_t { kInput, kUnwritten, kWritten };
 
 // While one exists, it governs its thread's launches. Without one they take the default options.
 class Session {
@@ -35,6 +35,16 @@ class Session {
     std::size_t bytes;
     std::optional<Shadow> shadow;  // none for an input, which nothing may write
     std::string name;
+
+    // Negative before the region.
+    [[nodiscard]] std::ptrdiff_t offset_of(const void* address) const {
+      return static_cast<const std::byte*>(address) - data;
+    }
+    [[nodiscard]] std::size_t distance_to(const void* address) const;
+    [[nodiscard]] bool holds(const void* address, std::size_t size) const {
+      const auto offset = static_cast<std::size_t>(offset_of(address));
+      return offset <= bytes && size <= bytes - offset;
+    }
   };
 
   explicit Session(Options options = {});
@@ -45,8 +55,9 @@ class Session {
   // Null if the thread has none.
   static Session* current();
 
-  // Once any tensor is declared, kernels may reach no other global memory, and races are found in
-  // global memory too. Unwritten memory is filled with NaN.
+  // Kernels may reach no global memory but declared tensors, and may not write an input. Unwritten
+  // memory is filled with NaN. Only the library's own kernels may run with none declared, and then
+  // their global accesses are not checked.
   void declare(const std::string& name, const void* data, std::size_t bytes, Contents contents);
 
   // Throws a Fault unless kernels have written all of the tensor declared at `data`.
@@ -61,7 +72,9 @@ class Session {
   // The rest is for the simulator.
   bool suffers(Damage damage, Site site);
   [[nodiscard]] bool has_regions() const { return !regions_.empty(); }
-  Region* region_at_or_before(const void* address);
+  Region* nearest_region(const void* address);  // null if there is none
+  void forget_region(const void* data) { regions_.erase(static_cast<const std::byte*>(data)); }
+  void start_counting_banks() { options_.count_banks = true; }
   void forget_accesses();
   BankTable& banks() { return banks_; }
 

@@ -15,7 +15,7 @@ void overwrite(std::vector<Access>& accesses, std::uint16_t bytes) {
 
 auto source_of(const Access& access) {
   return std::tuple(access.finished.agent.block, access.finished.agent.index, access.agents,
-                    access.bytes);
+                    access.bytes, access.is_strong());
 }
 
 // Memory that is read for ever and never written must not grow: an agent's last access stands for
@@ -42,11 +42,28 @@ void Shadow::Cell::record(const Access& access) {
   append(access.effect == Effect::kRead ? reads : writes, access);
 }
 
+ThreadSet Shadow::Cell::readers_of_copy(std::uint16_t bytes) const {
+  const auto is_copy = [&](const Access& write) {
+    return write.path == Path::kAsyncCopy && (write.bytes & bytes) != 0;
+  };
+  if (std::ranges::none_of(writes, is_copy)) return {~0U, ~0U};
+  ThreadSet readers;
+  for (const Access& read : reads) {
+    if ((read.bytes & bytes) != 0) readers.add(read.thread);
+  }
+  return readers;
+}
+
 Shadow::Shadow(std::string name, Space space, std::size_t bytes, bool written)
     : name_(std::move(name)),
       space_(space),
       cells_(ceil_div<std::size_t>(bytes, kCellBytes),
              {.written = static_cast<std::uint16_t>(written ? 0xffff : 0)}) {}
+
+void Shadow::mark_written(std::size_t offset, std::size_t bytes) {
+  for_cells(offset, bytes,
+            [](Cell& cell, std::size_t /*start*/, std::uint16_t mask) { cell.written |= mask; });
+}
 
 void Shadow::forget_accesses() {
   for (Cell& cell : cells_) {

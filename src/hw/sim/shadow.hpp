@@ -21,6 +21,20 @@ struct BarrierPhase {
   int phase = 0;
 };
 
+// Some of a block's threads, and perhaps others in the same warps and lanes.
+struct ThreadSet {
+  std::uint32_t warps = 0;
+  std::uint32_t lanes = 0;
+
+  void add(int thread) {
+    warps |= 1U << thread / kWarpSize;
+    lanes |= 1U << thread % kWarpSize;
+  }
+  [[nodiscard]] bool has(int thread) const {
+    return (warps >> thread / kWarpSize & lanes >> thread % kWarpSize & 1) != 0;
+  }
+};
+
 struct Access {
   Site site;
   Moment finished;       // whoever follows this follows the access
@@ -28,10 +42,15 @@ struct Access {
   std::int16_t thread = 0;
   Path path = Path::kThread;
   Effect effect = Effect::kRead;
-  std::uint8_t agents = 1;  // four consecutive ones, for what all the warps of a wgmma read
-  bool overran = false;     // a write that replaced what nothing had read
-  int block = 0;            // the thread's
-  std::uint16_t bytes = 0;  // a bit for each byte of the cell
+  std::uint8_t agents = 1;   // four consecutive ones, for what all the warps of a wgmma read
+  bool overran : 1 = false;  // a write that replaced what nothing had read
+  bool relaxed : 1 = false;  // a volatile load or store of a flag
+  std::uint16_t bytes = 0;   // a bit for each byte of the cell
+  int block = 0;             // the thread's
+  ThreadSet done_with_old{~0U, ~0U};  // where one cp.async replaces another: who had read that
+
+  // Two such accesses never race.
+  [[nodiscard]] bool is_strong() const { return relaxed || effect == Effect::kAtomic; }
 };
 
 class Shadow {
@@ -44,6 +63,9 @@ class Shadow {
     std::uint16_t written = 0;
 
     void record(const Access& access);
+
+    // The threads that have read these bytes, if a cp.async wrote them. Otherwise all.
+    [[nodiscard]] ThreadSet readers_of_copy(std::uint16_t bytes) const;
   };
 
   Shadow(std::string name, Space space, std::size_t bytes, bool written);
@@ -61,6 +83,8 @@ class Shadow {
       visit(cells_[start / kCellBytes], start, static_cast<std::uint16_t>(from & ~past));
     }
   }
+
+  void mark_written(std::size_t offset, std::size_t bytes);
 
   // The end of a kernel orders everything.
   void forget_accesses();

@@ -4,7 +4,7 @@ set(sm89_sources ada.cu)
 
 add_executable(conformance_sim)
 tilesieve_simulate(conformance_sim ${sources} ${sm80_sources} ${sm89_sources})
-target_link_libraries(conformance_sim PRIVATE tilesieve_simulator)
+target_link_libraries(conformance_sim PRIVATE tilesieve_machine)
 add_test(NAME conformance.simulator COMMAND conformance_sim)
 
 if(TILESIEVE_HAS_CUDA)

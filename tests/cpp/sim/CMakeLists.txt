@@ -7,11 +7,12 @@ function(tilesieve_add_sim_test name library)
 endfunction()
 
 tilesieve_add_sim_test(mutation_test tilesieve_sim_objects mutation_test.cpp)
-tilesieve_add_sim_test(simulator_test tilesieve_simulator banks_test.cpp hazards_test.cpp
-                       machine_test.cpp)
+tilesieve_add_sim_test(simulator_test tilesieve_machine advice_test.cpp banks_test.cpp
+                       hazards_test.cpp machine_test.cpp)
+tilesieve_add_sim_test(plain_test tilesieve::simulator plain_test.cpp)
 
 add_executable(racy_kernel ${PROJECT_SOURCE_DIR}/examples/racy_kernel/main.cpp)
-target_link_libraries(racy_kernel PRIVATE tilesieve_simulator)
+target_link_libraries(racy_kernel PRIVATE tilesieve::simulator)
 add_test(NAME racy_kernel.fixed COMMAND racy_kernel --fixed)
 add_test(NAME racy_kernel.reports_what_the_docs_show
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:racy_kernel>

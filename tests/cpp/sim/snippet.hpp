@@ -41,9 +41,9 @@ struct Snippet {
 };
 
 template <int kThreads>
-std::optional<Fault> fault_of(const Body& body, int blocks = 1) {
+std::optional<Fault> fault_of(const Body& body, int blocks = 1, LaunchOptions options = {}) {
   try {
-    launch<Snippet<kThreads>>(blocks, body, nullptr);
+    launch<Snippet<kThreads>>(blocks, body, nullptr, options);
     return std::nullopt;
   } catch (const Fault& fault) {
     return fault;

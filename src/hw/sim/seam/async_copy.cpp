@@ -13,25 +13,15 @@ using namespace sim;
 void copy_async(SharedAddress to, const void* from, bool exists, Site site) {
   constexpr int kBytes = CopyGroups::kCopyBytes;
   Thread& thread = this_thread();
-  if (!thread.copies) thread.copies = std::make_unique<CopyGroups>(thread.block->new_agent());
-  CopyGroups& copies = *thread.copies;
-  const auto accessor = [&](Effect effect) {
-    return Accessor(thread,
-                    {site,
-                     {copies.agent, copies.committed + 1},
-                     thread.last_wait,
-                     static_cast<std::int16_t>(thread.index),
-                     Path::kAsyncCopy,
-                     effect},
-                    {&thread.view, 1});
-  };
   if (thread.machine->session().options().count_banks) {
     thread.warp->banks.record(site, SharedOp::kAsyncCopy, kBytes, thread.lane(), to.offset);
   }
-  CopyGroups::Copy copy{
-      copies.committed + 1, site, accessor(Effect::kWrite).shared(to.offset, kBytes, kBytes), {}};
+  std::byte* target =
+      Accessor::of_async_copy(thread, Effect::kWrite, site).shared(to.offset, kBytes, kBytes);
+  CopyGroups& copies = *thread.copies;
+  CopyGroups::Copy copy{copies.committed + 1, site, target, {}};
   if (exists) {
-    accessor(Effect::kRead).global(from, kBytes, kBytes);
+    Accessor::of_async_copy(thread, Effect::kRead, site).global(from, kBytes, kBytes);
     std::memcpy(copy.bytes.data(), from, kBytes);
   }
   std::memset(copy.to, kPoison, kBytes);
@@ -54,7 +44,7 @@ void sim::await_copies(int pending, Site site) {
   for (; !copies.in_flight.empty() && copies.in_flight.front().group <= landed;
        copies.in_flight.pop_front()) {
     const CopyGroups::Copy& copy = copies.in_flight.front();
-    std::memcpy(copy.to, copy.bytes.data(), copy.bytes.size());
+    if (copy.to != nullptr) std::memcpy(copy.to, copy.bytes.data(), copy.bytes.size());
   }
   thread.view.known.raise({copies.agent, landed});
 }

@@ -19,6 +19,10 @@ Options default_options() {
 
 }  // namespace
 
+sim::LaunchRunner sim::run_launch = [](const Grid& grid, Session& session) {
+  Machine(grid, session).run();
+};
+
 void sim::run_grid(const Grid& grid) {
   if (grid.blocks < 1) {
     throw Error(Error::Kind::kRuntime, text(grid.name, ": a launch of ", grid.blocks, " blocks"));
@@ -31,7 +35,7 @@ void sim::run_grid(const Grid& grid) {
   std::optional<Session> own;
   Session* session = Session::current();
   if (session == nullptr) session = &own.emplace(default_options());
-  Machine(grid, *session).run();
+  run_launch(grid, *session);
 }
 
 int multiprocessor_count() {
@@ -43,15 +47,11 @@ int multiprocessor_count() {
 void zero_async(void* data, std::size_t bytes, Stream /*stream*/) {
   Session* session = Session::current();
   if (session != nullptr && session->has_regions() && bytes > 0) {
-    Session::Region* region = session->region_at_or_before(data);
-    const std::size_t offset = region != nullptr ? static_cast<std::byte*>(data) - region->data : 0;
-    if (region == nullptr || !region->shadow || offset + bytes > region->bytes) {
+    Session::Region* region = session->nearest_region(data);
+    if (!region->shadow || !region->holds(data, bytes)) {
       throw Fault(Hazard::kOutOfBounds, "zero_async reaches outside every tensor that is written");
     }
-    region->shadow->for_cells(offset, bytes,
-                              [](Shadow::Cell& cell, std::size_t /*start*/, std::uint16_t mask) {
-                                cell.written |= mask;
-                              });
+    region->shadow->mark_written(region->offset_of(data), bytes);
   }
   std::memset(data, 0, bytes);
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "hw/sim/accessor.hpp"
+#include "hw/sim/plain.hpp"
 
 namespace tilesieve::hw {
 namespace {
@@ -29,6 +30,14 @@ std::byte* reach_shared(Thread& thread, SharedAddress address, Shape shape, Shar
 void reach_global(const void* address, Shape shape, Effect effect, Site site) {
   if (Thread* thread = running_thread()) {
     Accessor(*thread, effect, site).global(address, shape.bytes, shape.width);
+  }
+}
+
+// A value that is passed by reference may itself lie in shared or global memory.
+void read_argument(const void* value, int bytes, Site site) {
+  Thread* thread = running_thread();
+  if (thread != nullptr && thread->machine->grid().instrumented) {
+    check_plain(*thread, {value, bytes, Effect::kRead, site});
   }
 }
 
@@ -75,6 +84,7 @@ void sim::read_shared(void* value, SharedAddress address, Shape shape, Site site
 }
 
 void sim::write_shared(SharedAddress address, const void* value, Shape shape, Site site) {
+  read_argument(value, shape.bytes, site);
   std::memcpy(reach_shared(this_thread(), address, shape, SharedOp::kStore, site), value,
               shape.bytes);
 }
@@ -85,6 +95,7 @@ void sim::read_global(void* value, const void* address, Shape shape, Site site) 
 }
 
 void sim::write_global(void* address, const void* value, Shape shape, Site site) {
+  read_argument(value, shape.bytes, site);
   reach_global(address, shape, Effect::kWrite, site);
   std::memcpy(address, value, shape.bytes);
 }
@@ -117,6 +128,7 @@ Array<std::uint32_t, 4> load_transposed_matrices(SharedAddress row, Site site) {
 }
 
 void store_matrices(SharedAddress row, const Array<std::uint32_t, 4>& words, Site site) {
+  read_argument(&words, sizeof(words), site);
   Array<std::uint32_t, 4> copy = words;
   move_matrices(row, copy, SharedOp::kStoreMatrices, site);
 }
@@ -148,6 +160,7 @@ void store_release(int* flag, int value, Site site) {
   thread.machine->yield(thread);
   reach_global(flag, kShapeOf<int>, Effect::kAtomic, site);
   *flag = value;
+  thread.block->has_released = true;
   Flag& state = thread.machine->flag(flag);
   state.released = {};
   if (!suffers(thread, Damage::kRelaxRelease, site)) {
