@@ -11,3 +11,9 @@ unset PYTHONPATH TILESIEVE_LIBRARY_DIR
 cd "$scratch"
 venv/bin/tilesieve info
 venv/bin/tilesieve run
+
+cat >race.cu <<'END'
+__global__ void count(int* total) { *total += 1; }
+int main() { int* total; cudaMallocManaged(&total, sizeof(int)); count<<<1, 64>>>(total); }
+END
+venv/bin/tilesieve check race.cu | grep 'store at race.cu:1'

@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 
 from tilesieve._lab import simulated
+from tilesieve._lab.cuda import program as cuda
 from tilesieve._lab.nsight import logs, metrics, profiling, workload
 from tilesieve._lab.nsight.counts import Kernel
+from tilesieve.cli import _program
 from tilesieve.cli._output import (
     CHECK_FAILED,
     JsonFlag,
@@ -24,11 +26,23 @@ from tilesieve.cli._output import (
 )
 
 
-def _simulate(kernels: Sequence[str], *, every_variant: bool, as_json: bool) -> Counter[str]:
+def _simulate_file(request: _program.Request) -> list[simulated.BankLine]:
+    with cuda.built(request.path, request.options) as built:
+        run = built.run(request.arguments, seed=0, count_banks=True)
+    _program.show_output(run)
+    if run.finding is not None:
+        raise RuntimeError(f"a fault ended the count: {run.finding.report}")
+    return simulated.merged(run.banks)
+
+
+def _simulate(kernels: Sequence[str], *, every_variant: bool) -> list[simulated.BankLine]:
     cases = simulated.select(kernels, [], every_variant=every_variant)
     with progress(len(cases)) as announce:
         results = simulated.run_all(cases, simulated.banks, announce)
-        lines = simulated.merged(line for _, its in results for line in its)
+        return simulated.merged(line for _, its in results for line in its)
+
+
+def _print_lines(lines: Sequence[simulated.BankLine], *, as_json: bool) -> Counter[str]:
     if as_json:
         print_json({"lines": [line._asdict() for line in lines]})
     else:
@@ -85,8 +99,8 @@ def command(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Kernels or variants, as for `check`. With `--ncu`: a command, after `--`.",
-            metavar="[KERNEL... | -- COMMAND...]",
+            help="Kernels or a CUDA file, as for `check`. With `--ncu`: a command, after `--`.",
+            metavar="[KERNEL... | FILE.cu | -- COMMAND...]",
             show_default=False,
         ),
     ] = None,
@@ -99,6 +113,8 @@ def command(
     limit: Annotated[
         int | None, typer.Option("--max", min=0, help="Exit with 1 if a kernel has more conflicts.")
     ] = None,
+    include: _program.IncludeOption = None,
+    define: _program.DefineOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Count shared-memory bank conflicts: for each source line on the simulator, or by Nsight."""
@@ -108,14 +124,20 @@ def command(
         raise ValueError("--all is for the simulator; it cannot go with --ncu or --log")
     if log is not None and words:
         raise ValueError(f"--log takes no kernels and no command, got {words[0]!r}")
+    request = _program.requested([] if ncu else words or [], include, define)
+    if request is not None and every_variant:
+        raise ValueError("--all is for tilesieve's kernels, not for a file")
     totals: Mapping[str, int | None]  # None if the count is incomplete
-    if log is not None:
+    if request is not None:
+        totals = _print_lines(_simulate_file(request), as_json=as_json)
+    elif log is not None:
         source = Path("/dev/stdin") if str(log) == "-" else log
         totals = _tabulate(logs.read(source), {}, as_json=as_json)
     elif ncu:
         totals = _profile(words or [], as_json=as_json)
     else:
-        totals = _simulate(words or [], every_variant=every_variant, as_json=as_json)
+        lines = _simulate(words or [], every_variant=every_variant)
+        totals = _print_lines(lines, as_json=as_json)
     if limit is None:
         return
     failed = {name: count for name, count in totals.items() if count is None or count > limit}

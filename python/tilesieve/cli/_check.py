@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from tilesieve._lab import simulated
+from tilesieve._lab.cuda import program
+from tilesieve.cli import _program
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, print_json, print_table, progress, say
 
 _STYLES = 6  # of schedule; that many consecutive seeds meet them all
@@ -17,8 +19,9 @@ _MAX_SEED = 2**62
 KernelsArgument = Annotated[
     list[str] | None,
     typer.Argument(
-        help="Kernels or variants, such as `forward` or `'*/bf16/128x128'`. Default: all kernels.",
-        metavar="[KERNEL]...",
+        help="Kernels or variants, such as `forward` or `'*/bf16/128x128'`; by default all. "
+        "Or a CUDA file of your own, and after `--` the arguments of its `main`.",
+        metavar="[KERNEL... | FILE.cu]",
         show_default=False,
     ),
 ]
@@ -49,6 +52,39 @@ def _replay(case: simulated.Case, finding: simulated.Finding, first_seed: int) -
     return shlex.join([*words, str(finding.seed)])
 
 
+def _check_file(request: _program.Request, seeds: range, *, as_json: bool) -> None:
+    with program.built(request.path, request.options) as built, progress(len(seeds)) as announce:
+        for seed in seeds:
+            announce(f"{request.path}, seed {seed}")
+            run = built.run(request.arguments, seed)
+            if run.finding is not None:
+                break
+    faults = []
+    if run.finding is not None:
+        words = ["tilesieve", "check", str(request.path), *request.options, "--seed", str(seed)]
+        words += ["--", *request.arguments] if request.arguments else []
+        faults.append({**run.finding._asdict(), "replay": shlex.join(words)})
+    _program.show_output(run)
+    tried = seed - seeds.start + 1
+    if as_json:
+        print_json(
+            {
+                "launches": run.launches,
+                "first_seed": seeds.start,
+                "schedules": tried,
+                "faults": faults,
+            }
+        )
+    elif faults:
+        say(f"{faults[0]['report']}\n  replay: {faults[0]['replay']}")
+    else:
+        rows = [(kernel, launches, tried) for kernel, launches in run.launches.items()]
+        print_table(["kernel", "launches", "schedules"], rows)
+        say("\nno faults found")
+    if faults:
+        raise typer.Exit(CHECK_FAILED)
+
+
 def command(
     kernels: KernelsArgument = None,
     *,
@@ -62,15 +98,22 @@ def command(
         typer.Option(min=1, max=100_000, help="Seeds to try on each case: 6, or 1 with `--seed`."),
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Name the variants and cases.")] = False,
+    include: _program.IncludeOption = None,
+    define: _program.DefineOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find races and deadlocks in the kernels, on the simulator. Needs no GPU."""
+    """Find races and deadlocks in our kernels or in a CUDA file, on the simulator. Needs no GPU."""
+    first_seed = seed or 0
+    count = schedules or (_STYLES if seed is None else 1)
+    if request := _program.requested(kernels or [], include, define):
+        if case or every_variant or list_only:
+            raise ValueError("--case, --all and --list are for tilesieve's kernels, not for a file")
+        _check_file(request, range(first_seed, first_seed + count), as_json=as_json)
+        return
     cases = simulated.select(kernels or [], case or [], every_variant=every_variant)
     if list_only:
         _list(cases, as_json=as_json)
         return
-    first_seed = seed or 0
-    count = schedules or (_STYLES if seed is None else 1)
     with progress(len(cases)) as announce:
         results = simulated.run_all(
             cases, lambda c: simulated.check(c, first_seed, count), announce

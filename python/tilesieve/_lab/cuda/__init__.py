@@ -1,0 +1,1 @@
+"""Users' CUDA programs on the simulator."""
