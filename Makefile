@@ -27,7 +27,7 @@ pytest = OMP_WAIT_POLICY=passive CUDACXX=$(nvcc) pytest --numprocesses $(JOBS) -
 cpp_files = $(shell find include src tests examples -regex '.*\.\([ch]pp\|cuh?\)')
 
 .PHONY: run test build libraries configure wheel lint tidy format clean \
-        test-ptxas test-wheel test-cpp test-python test-gpu
+        test-ptxas test-wheel test-cpp test-python test-transformers test-gpu
 
 run: libraries
 	$(venv)/bin/tilesieve run $(ARGS)
@@ -35,7 +35,7 @@ run: libraries
 # Stages that wait for the network, or use one core, run beside those that use all.
 test:
 	@sh tools/timed_stages.sh "$(MAKE)" configure build+lint test-ptxas tidy+test-wheel \
-	  test-cpp test-python
+	  test-cpp test-python test-transformers
 
 $(venv)/.for-build: pyproject.toml
 	sh tools/install_system_packages.sh g++ ccache python3-venv libgtest-dev nlohmann-json3-dev
@@ -50,6 +50,11 @@ $(venv)/.for-build: pyproject.toml
 $(venv)/.for-tests: $(venv)/.for-build
 	$(pip_install) --group test
 	touch $@
+
+$(venv)/newest-transformers: pyproject.toml | $(venv)/.for-tests
+	rm -rf $@ $@.part
+	$(pip_install) --no-compile --no-warn-conflicts --target $@.part --group newest-transformers
+	mv $@.part $@
 
 configure: $(venv)/.for-build
 	cmake -S . -B $(BUILD) -G Ninja $(cmake_options) -DTILESIEVE_PTXAS_REPORT=ON -DTILESIEVE_TESTS=ON \
@@ -111,6 +116,10 @@ test-gpu: $(venv)/.for-tests build
 	tilesieve run --backend sm90
 	$(ctest)
 	$(pytest) -m gpu $(ARGS)
+
+# test-python has the oldest Transformers that the package allows, and this the newest.
+test-transformers: $(venv)/newest-transformers libraries
+	PYTHONPATH=$< $(pytest) tests/python/test_transformers*.py -m "not gpu and not one_version"
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-wheel $(BUILD)-release-wheel dist python/tilesieve/_libs

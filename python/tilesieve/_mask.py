@@ -232,6 +232,12 @@ class Mask(MaskHandle):
         return self._shape()[3]
 
     @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of a tensor that broadcasts as this mask does: 1 row if any number fits."""
+        batch, heads, rows, keys = self._shape()
+        return batch, heads, 1 if rows < 0 else rows, keys
+
+    @property
     def device(self) -> Device:
         """A string such as "cuda:0", which equals the `torch.device` of that name."""
         return self._device

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tilesieve as ts
 
-pytest.register_assert_rewrite("fp8_support", "oracle")
+pytest.register_assert_rewrite("fp8_support", "oracle", "transformers_support")
 
 settings.register_profile(
     "seeded",
@@ -65,3 +65,18 @@ def gpu_backend(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def masks_used(monkeypatch):
+    """The mask of each call that the Transformers integration makes."""
+    from tilesieve.integrations.transformers import _attention as module
+
+    masks, attention = [], module.attention
+
+    def spy(q, k, v, mask, **options):
+        masks.append(mask)
+        return attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(module, "attention", spy)
+    return masks

@@ -3,10 +3,12 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tilesieve.integrations.transformers._attention import attention_forward
+from tilesieve.integrations.transformers._calls import NAME, watch_models
 from tilesieve.integrations.transformers._masks import build_mask
 
 __all__ = ["attention_forward", "build_mask"]
 
-AttentionInterface.register("tilesieve", attention_forward)
+AttentionInterface.register(NAME, attention_forward)
 # Without a mask builder, Transformers would drop the padding mask.
-AttentionMaskInterface.register("tilesieve", build_mask)
+AttentionMaskInterface.register(NAME, build_mask)
+watch_models()

@@ -5,13 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tilesieve._attention import attention
 from tilesieve._mask import Mask
 from tilesieve._sdpa import mask_of_tensor
 from tilesieve._tracing import is_compiling
-from tilesieve.integrations.transformers._masks import Sides, StepMask
+from tilesieve.integrations.transformers._calls import (
+    INSTEAD,
+    current_call,
+    note_served,
+    once_a_call,
+)
+from tilesieve.integrations.transformers._packing import Layout, Packing, packing_of
+from tilesieve.integrations.transformers._rules import Rule
+from tilesieve.integrations.transformers._step_mask import Contents, StepMask
+from tilesieve.integrations.transformers._steps import OPEN, Step, Visibility, visibility
 
 # Arguments that some models pass, and that would change the result.
 _UNSUPPORTED = {
@@ -20,11 +28,9 @@ _UNSUPPORTED = {
     "head_mask": "scaling the weights of single heads",
     "indices": "keys chosen by an indexer",
     "block_indices": "keys chosen by an indexer",
+    "sinks": "a sink for each token",
     "cache": "a paged cache",
 }
-
-# For each tensor of four axes that served as a mask: its `Mask`, and the layers that used it.
-_converted = WeakTensorKeyDictionary()
 
 
 def attention_forward(
@@ -40,22 +46,25 @@ def attention_forward(
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """The entry of `AttentionInterface`: [batch, heads, tokens, dim] in, tokens first out."""
+    note_served(type(module))
     _refuse_unsupported(module, dropout, extras)
-    window: Sides | None = None
-    if isinstance(attention_mask, StepMask):
-        packing = extras.get("position_ids"), extras.get("cu_seq_lens_q")
-        mask, window = attention_mask.for_layer(query.device, *packing), attention_mask.window
-    elif isinstance(attention_mask, torch.Tensor):
-        mask = _shared_conversion(attention_mask, module, key.shape[2])
-    else:  # The model has no mask builder, or it is given its masks ready made.
-        mask, window = attention_mask, _window_of_layer(module, attention_mask, extras)
-        if mask is None and extras.get("cu_seq_lens_q") is not None:
-            mask = _sequences(extras, query.shape[2], key.shape[2])
+    batch = max(query.shape[0], key.shape[0])  # learned queries come once for the whole batch
+    q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
+    q_len, kv_len = q.shape[1], k.shape[1]
     if s_aux is not None and s_aux.dtype != query.dtype:
         s_aux = s_aux.float()
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attention(q, k, v, mask, window=window, scale=scaling, softcap=softcap, sinks=s_aux)
-    return out, None
+
+    layout = Layout(batch, q_len, kv_len, kv_len - q_len, query.device)
+    try:
+        mask, window, flat = _visibility(module, attention_mask, layout, extras)
+        if mask is not None and not is_compiling() and mask.device != query.device:
+            mask = once_a_call(lambda: mask.to(query.device), mask, str(query.device))  # type: ignore[union-attr]
+        if flat:
+            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        out = attention(q, k, v, mask, window=window, scale=scaling, softcap=softcap, sinks=s_aux)
+    except ValueError as error:
+        raise ValueError(f"tilesieve cannot run {type(module).__name__}: {error}") from None
+    return out.view(batch, q_len, *out.shape[2:]), None
 
 
 def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> None:
@@ -63,7 +72,7 @@ def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> 
         if extras.get(name) is not None:
             raise ValueError(
                 f"{type(module).__name__} passes {name}, but tilesieve does not support {feature}; "
-                "load the model with attn_implementation='sdpa' or 'eager'"
+                + INSTEAD
             )
     if dropout:
         raise ValueError(
@@ -77,28 +86,63 @@ def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> 
         )
 
 
-def _window_of_layer(module: Any, mask: Mask | None, extras: dict[str, Any]) -> Sides:
+def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) -> Visibility:
+    packing = packing_of(extras)
+    if isinstance(mask, StepMask):
+        broadcasts = mask.contents.step.layout.q_len == 1 and layout.q_len > 1
+        if mask.contents.dense is None and not broadcasts:
+            return _as_built(mask.contents, layout, packing)
+        mask = mask.contents.materialize()
+
+    # A checkpointed layer runs again outside the call, so only what it is handed may count.
+    call = current_call()
+    if call is not None and (packing.cu_q is None or packing.cu_q is call.packing.cu_q):
+        known = call.packing_for(layout.batch, layout.q_len)
+        if known.cu_q is not None and packing.cu_q is None:
+            raise ValueError(
+                f"{call.model} neither hands it cu_seq_lens_q nor leaves its mask as it was built, "
+                "so the sequences would see each other; pad the batch"
+            )
+    if isinstance(mask, torch.Tensor):
+        offsets = Packing(None, packing.cu_q, packing.cu_k)
+        return once_a_call(lambda: _of_tensor(mask, layout, offsets), mask, *offsets, *layout[:3])
+    if not (mask is None or isinstance(mask, Mask)):
+        raise ValueError(f"its mask is a {type(mask).__name__}, not a tensor or a tilesieve.Mask")
+
+    # The model has no mask builder, or it is given its masks ready made.
     causal = extras.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", True)
+    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
     size = extras.get("sliding_window")
     reach = None if size is None else size - 1
-    if not causal:
-        return reach, reach
-    return reach, 0 if mask is None else None
+    if not causal and reach is None:
+        layout = Layout(*layout[:3], 0, layout.device)
+    step = Step(layout, Rule(reach, 0 if causal else reach), causal, given=mask)
+    return once_a_call(lambda: visibility(step, packing), mask, causal, size, *packing, *layout[:3])
 
 
-def _sequences(extras: dict[str, Any], q_len: int, kv_len: int) -> Mask:
-    rows, keys = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
-    return Mask.from_cu_seqlens(rows, q_len, False, cu_seqlens_k=keys, kv_length=kv_len)
+def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:
+    known, result = built.packing, built.visibility
+    untold = packing.cu_q is not None and (known is None or known.cu_q is not packing.cu_q)
+    if not untold and result.mask is None and result.window == OPEN:
+        return result  # eager attention has no mask here, so any shape fits
+    sizes = built.step.layout
+    if (sizes.q_len, sizes.kv_len) != (layout.q_len, layout.kv_len):
+        raise ValueError(
+            f"it has {layout.q_len} queries and {layout.kv_len} keys, but a mask for {sizes.q_len} "
+            f"and {sizes.kv_len}, which says nothing of the others; {INSTEAD}"
+        )
+    if untold or (known is None and packing.positions is not None and layout.q_len > 1):
+        return once_a_call(lambda: visibility(built.step, packing), built, *packing)
+    return result
 
 
-def _shared_conversion(tensor: torch.Tensor, module: Any, kv_len: int) -> Mask:
-    """Converts once a step. A layer that comes back starts a new step, perhaps with new values."""
-    if is_compiling():
-        return mask_of_tensor(tensor, "attention_mask", kv_len)
-    mask, layers = _converted.get(tensor, (None, None))
-    if mask is None or id(module) in layers:
-        mask, layers = _converted[tensor] = mask_of_tensor(tensor, "attention_mask", kv_len), set()
-    layers.add(id(module))
-    return mask  # type: ignore[no-any-return]
+def _of_tensor(tensor: torch.Tensor, layout: Layout, offsets: Packing) -> Visibility:
+    if tensor.ndim != 4:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]  # as eager attention's sum broadcasts it
+    if offsets.cu_q is not None and layout.q_len != layout.kv_len:
+        raise ValueError(
+            f"its mask is a tensor for {layout.q_len} queries and {layout.kv_len} keys, which does "
+            "not say where the sequences of cu_seq_lens_q lie among those keys; pad the batch"
+        )
+    pattern = mask_of_tensor(tensor.to(layout.device), "attention_mask", layout.kv_len)
+    return visibility(Step(layout, Rule(), False, pattern=pattern), offsets)

@@ -1,0 +1,91 @@
+"""What a model holds as its attention mask."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tilesieve._mask import Mask
+from tilesieve.integrations.transformers._packing import Packing
+from tilesieve.integrations.transformers._steps import Step, Visibility, visibility
+
+
+class Contents:
+    """A step, with the packing that its builder knew of, if it was told at all."""
+
+    def __init__(self, step: Step, packing: Packing | None, dtype: torch.dtype) -> None:
+        self.step, self.packing, self.dtype = step, packing, dtype
+        self.visibility = visibility(step, packing or Packing())
+        self.dense: torch.Tensor | None = None  # once a model has it, it may have edited it
+
+    def materialize(self) -> torch.Tensor:
+        if self.dense is None:
+            by_entry = visibility(self.step, self.packing or Packing(), may_flatten=False)
+            self.dense = self._additive(by_entry)
+        return self.dense
+
+    def _additive(self, by_entry: Visibility) -> torch.Tensor:
+        batch, q_len, kv_len, _, device = self.step.layout
+        mask = Mask.band(q_len, kv_len, kv_len - q_len, by_entry.window, device)
+        visible = (mask if by_entry.mask is None else mask & by_entry.mask).to_dense(q_len)
+        hidden = ~torch.as_tensor(visible).expand(batch, -1, -1, -1)
+        scores = torch.zeros(hidden.shape, dtype=self.dtype, device=device)
+        return scores.masked_fill_(hidden, torch.finfo(self.dtype).min)
+
+
+class StepMask(torch.Tensor):
+    """Eager attention's additive mask [batch, 1, q_len, kv_len], whose values come on demand.
+
+    A model that only passes it on never pays for them. One that reads, edits or extends it works
+    on the real matrix, so no edit can be lost, whichever way the model makes it.
+    """
+
+    contents: Contents
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _DESCRIPTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func in _HANDOVERS and isinstance(args[0], StepMask) and args[0].contents.dense is None:
+            with torch._C.DisableTorchFunctionSubclass():
+                moved = func(args[0][:1, :1, :1, :1], *args[1:], **kwargs)
+            if moved.is_floating_point():
+                return step_mask(args[0].contents, moved)
+        args, kwargs = tree_map_only(StepMask, lambda x: x.contents.materialize(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _descriptions() -> Iterator[Any]:
+    """What tells nothing of a tensor's values. The compiler asks its inputs for most of it."""
+    sizes = r"size|dim|numel|__len__|stride|storage_offset|element_size"
+    identity = r"__hash__|get_device|untyped_storage|has_names|_?is_(?!nonzero)\w+"
+    for name, member in inspect.getmembers(torch.Tensor):
+        if inspect.isgetsetdescriptor(member):
+            if name not in ("data", "T", "mT", "H", "mH", "real", "imag"):
+                yield from (member.__get__, member.__set__)
+        elif re.fullmatch(f"{sizes}|{identity}", name):
+            yield member
+    yield torch.is_floating_point
+
+
+_DESCRIPTIONS = set(_descriptions())
+# What device maps, FSDP and checkpointing do to every argument of a layer.
+_HANDOVERS = {torch.Tensor.to, torch.Tensor.detach}
+
+
+def step_mask(contents: Contents, like: torch.Tensor | None = None) -> StepMask:
+    batch, q_len, kv_len, _, device = contents.step.layout
+    if like is None:  # NaN, so that a reader that goes around PyTorch cannot go unnoticed
+        like = torch.full((1, 1, 1, 1), torch.nan, dtype=contents.dtype, device=device)
+    mask = like.expand(batch, 1, q_len, kv_len).as_subclass(StepMask)
+    mask.contents = contents
+    return mask
