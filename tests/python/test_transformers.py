@@ -9,72 +9,26 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import masking_utils
 
+import sweep_transformers
 import tilesieve as ts
 import tilesieve.integrations.transformers as integration
 from tilesieve.integrations.transformers._rules import read_rule
-
-VOCABULARY, LENGTH, WINDOW = 64, 24, 7
-TINY = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,  # so that attention is far from uniform, and sinks count
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-CONFIGS = {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": WINDOW},
-    "gemma2": GROUPED
-    | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
-    "gpt_oss": GROUPED
-    | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "llama4_text": GROUPED
-    | {"attention_chunk_size": 8, "num_local_experts": 1, "intermediate_size_mlp": 32},
-    "bert": {},
-    "modernbert": {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
-}
-every_family = pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
-
-
-def build(family, implementation, kind=transformers.AutoModelForCausalLM, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **TINY | CONFIGS.get(family, {}) | changes)
-    return kind.from_config(config, attn_implementation=implementation).eval()
-
-
-def pair(family, **options):
-    return build(family, "tilesieve", **options), build(family, "eager", **options)
-
-
-def tokens(batch=2, length=LENGTH):
-    return torch.randint(3, VOCABULARY, (batch, length))
-
-
-def padded(side, length=LENGTH):
-    keep = torch.ones(2, length, dtype=torch.long)
-    keep[1, {"left": slice(5), "right": slice(-5, None), "none": slice(0)}[side]] = 0
-    return keep
-
-
-def packed_positions(*lengths):
-    return torch.cat([torch.arange(length) for length in lengths])[None]
-
-
-def apart(model, ids, lengths):
-    return torch.cat([model(each).logits for each in ids.split(lengths, dim=1)], dim=1)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-
-
-def gradients(model, logits):
-    return torch.autograd.grad(logits.logsumexp(-1).mean(), list(model.parameters()))
+from transformers_support import (
+    CONFIGS,
+    LENGTH,
+    TINY,
+    apart,
+    assert_close,
+    build,
+    every_family,
+    gradients,
+    packed_batch,
+    packed_positions,
+    padded,
+    pair,
+    rows_apart,
+    tokens,
+)
 
 
 @every_family
@@ -115,61 +69,6 @@ def test_a_prompt_in_pieces(family, cache):
     assert_close(torch.cat(pieces, dim=1), eager(ids).logits)
 
 
-@every_family
-@pytest.mark.parametrize("cache", ["none", "dynamic", "static"])
-def test_packing_by_position_ids(family, cache):
-    (ours, eager), ids, lengths = pair(family), tokens(), [10, 1, 13]
-    options = {"use_cache": cache != "none", "position_ids": packed_positions(*lengths)}
-    if cache == "static":
-        options["past_key_values"] = transformers.StaticCache(ours.config, max_cache_len=40)
-    assert_close(ours(ids, **options).logits, apart(eager, ids, lengths))
-
-
-@every_family
-def test_packing_under_gradient_checkpointing(family):
-    (ours, eager), ids, lengths = pair(family), tokens(), [10, 14]
-    ours.train().gradient_checkpointing_enable()
-    logits = ours(ids, position_ids=packed_positions(*lengths)).logits
-    assert_close(gradients(ours, logits), gradients(eager, apart(eager, ids, lengths)))
-
-
-def test_packing_by_offsets():
-    (ours, eager), ids, lengths = pair("llama"), tokens(1), [10, 14]
-    offsets = torch.tensor([0, 10, 24], dtype=torch.int32)
-    logits = ours(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
-    assert_close(logits, apart(eager, ids, lengths))
-
-
-def test_a_given_mask_shares_a_prompt_between_answers():
-    ours, eager = pair("llama")
-    prompt, chosen, rejected = tokens(1).split([10, 6, 8], dim=1)
-    part = torch.tensor([0] * 10 + [1] * 6 + [2] * 8)
-    mask = ts.Mask.shared_prefix(torch.zeros_like(part), part)
-    positions = torch.cat([torch.arange(16), torch.arange(10, 18)])[None]
-    ids = torch.cat([prompt, chosen, rejected], dim=1)
-    logits = ours(ids, attention_mask=mask, position_ids=positions).logits
-    assert_close(logits[:, :16], eager(torch.cat([prompt, chosen], dim=1)).logits)
-    assert_close(logits[:, 16:], eager(torch.cat([prompt, rejected], dim=1)).logits[:, 10:])
-
-
-@every_family
-def test_a_given_mask_keeps_the_models_window(family):
-    (ours, eager), ids = pair(family), tokens()
-    mask = ts.Mask.documents([0] * 10 + [1] * 14)
-    assert_close(ours(ids, attention_mask=mask).logits, apart(eager, ids, [10, 14]))
-
-
-@pytest.mark.parametrize("additive", [False, True])
-def test_a_mask_of_four_axes_may_change_in_place(additive):
-    (ours, eager), ids = pair("llama"), tokens()
-    given = torch.empty(2, 1, LENGTH, LENGTH, dtype=torch.float32 if additive else torch.bool)
-    for _ in range(2):
-        visible = (torch.rand(given.shape) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
-        bias = torch.where(visible, 0, torch.finfo(torch.float32).min)
-        given.copy_(bias if additive else visible)
-        assert_close(ours(ids, attention_mask=given).logits, eager(ids, attention_mask=bias).logits)
-
-
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 @pytest.mark.parametrize("side", ["none", "right"])
 def test_encoders(family, side):
@@ -177,25 +76,6 @@ def test_encoders(family, side):
     given = None if side == "none" else keep
     ours, eager = (m(ids, given)[0][keep.bool()] for m in pair(family, kind=transformers.AutoModel))
     assert_close(ours, eager)
-
-
-@pytest.mark.parametrize("kind", ["padding", "positions", "tensor"])
-def test_layers_share_one_mask_and_so_its_plan(kind, monkeypatch):
-    masks, attention = [], integration._attention.attention
-
-    def spy(q, k, v, mask, **options):
-        masks.append(mask)
-        return attention(q, k, v, mask, **options)
-
-    monkeypatch.setattr(integration._attention, "attention", spy)
-    options = {
-        "padding": {"attention_mask": padded("left")},
-        "positions": {"position_ids": packed_positions(10, 14)},
-        "tensor": {"attention_mask": torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).tril()},
-    }
-    build("llama", "tilesieve", num_hidden_layers=3)(tokens(), **options[kind])
-    assert isinstance(masks[0], ts.Mask)
-    assert masks == [masks[0]] * 3
 
 
 def test_the_usual_mask_functions_need_no_dense_matrix():
@@ -225,7 +105,40 @@ def test_a_model_compiles_once_for_any_packing(checkpointing):
     assert counter.frame_count == 1
 
 
-def test_compiled_decoding_on_a_static_cache():
+@pytest.mark.parametrize("kind", ["offsets", "given mask"])
+@pytest.mark.one_version
+def test_offsets_and_masks_compile_whole(kind):
+    torch.compiler.reset()
+    ours, ids = build("mistral", "tilesieve", num_hidden_layers=1), tokens()
+    counter = CompileCounterWithBackend("aot_eager")
+    model = torch.compile(ours, backend=counter, fullgraph=True)
+    for cut in (10, 15):
+        options = packed_batch([cut, LENGTH - cut], [LENGTH])
+        if kind == "given mask":
+            part = torch.tensor([0] * 4 + [1] * (cut - 4) + [2] * (LENGTH - cut))
+            positions = torch.cat([torch.arange(cut), torch.arange(LENGTH - cut) + 4])[None]
+            mask = ts.Mask.shared_prefix(torch.zeros_like(part), part)
+            options = {"attention_mask": mask, "position_ids": positions}
+        assert_close(*(m(ids, use_cache=False, **options).logits for m in (model, ours)))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.one_version
+def test_layers_compiled_one_by_one(monkeypatch):
+    monkeypatch.delattr(ts.Mask, "to_dense")
+    torch.compiler.reset()
+    (ours, eager), ids = pair("qwen2"), tokens()
+    counter = CompileCounterWithBackend("aot_eager")
+    for layer in ours.model.layers:
+        layer.compile(backend=counter, fullgraph=True)
+    for rows in (([10, 14], [24]), ([24], [3, 21])):
+        logits = ours(ids, use_cache=False, **packed_batch(*rows)).logits
+        assert_close(logits, rows_apart(eager, ids, *rows))
+    assert counter.frame_count <= 2
+
+
+def test_compiled_decoding_on_a_static_cache(monkeypatch):
+    monkeypatch.delattr(ts.Mask, "to_dense")
     torch.compiler.reset()
     (ours, eager), ids = pair("llama"), tokens()
     counter = CompileCounterWithBackend("eager")
@@ -249,8 +162,74 @@ def test_unsupported_features_are_named():
         integration.build_mask(2, LENGTH, LENGTH, 0, 0, images, ts.Mask.documents(ids))
     with pytest.raises(ValueError, match="position bias"):
         build("t5", "tilesieve", transformers.AutoModelForTextEncoding)(ids)
-    with pytest.raises(TypeError, match="works on its attention mask as a tensor"):
-        build("bloom", "tilesieve")(ids)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
+def test_a_model_that_never_calls_tilesieve_says_so(family):
+    with pytest.raises(ValueError, match="never calls tilesieve"):
+        build(family, "tilesieve")(tokens())
+
+
+def test_a_tower_may_do_without_tilesieve():
+    text = transformers.AutoConfig.for_model("llama", **TINY)
+    vision = transformers.ResNetConfig(hidden_sizes=[8], depths=[1], embedding_size=8)
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    config.vision_config.hidden_size = 8
+    model = transformers.AutoModel.from_config(config, attn_implementation="tilesieve")
+    assert model.vision_tower(torch.randn(2, 3, 16, 16)).last_hidden_state.shape == (2, 8, 4, 4)
+
+
+@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q"])
+def test_packed_documents_with_images(told_by):
+    """An image's tokens see each other both ways, and its tower is not packed as the text is."""
+    text = TINY | CONFIGS["mistral"]
+    vision = TINY | {"image_size": 8, "patch_size": 2, "num_hidden_layers": 1}
+    models = []
+    for name in ("tilesieve", "eager"):
+        torch.manual_seed(0)
+        config = transformers.Gemma3Config(
+            text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=2
+        )
+        models.append(transformers.AutoModel.from_config(config, attn_implementation=name).eval())
+        models[-1].multi_modal_projector.mm_input_projection_weight.data.normal_()
+    ids, images, packing = tokens(1), torch.randn(2, 3, 8, 8), packed_batch([10, 14])
+    ids[0, 2:6] = ids[0, 15:19] = 2
+    packing = packing if told_by == "cu_seq_lens_q" else {told_by: packing[told_by]}
+    ours = models[0](ids, images, token_type_ids=(ids == 2).long(), **packing)[0]
+    pieces = zip(ids.split([10, 14], 1), images.split(1), strict=True)
+    alone = [models[1](x, image, token_type_ids=(x == 2).long())[0] for x, image in pieces]
+    assert_close(ours, torch.cat(alone, 1))
+
+
+def test_switching_a_loaded_model():
+    (_, model), ids, rows = pair("llama"), tokens(), ([10, 14], [24])
+    expected = rows_apart(model, ids, *rows)
+    model.set_attn_implementation("tilesieve")
+    assert_close(copy.deepcopy(model)(ids, **packed_batch(*rows)).logits, expected)
+
+
+SERVED = ["gpt2", "bart", "whisper", "vit", "clip", "gemma3", "deepseek_v3", "lfm2"]
+PERHAPS_REFUSED = ["deepseek_v4", "doge", "falcon", "gptj"]
+
+
+@pytest.mark.parametrize("name", SERVED + PERHAPS_REFUSED)
+def test_a_sample_of_the_sweep(name):
+    result = sweep_transformers.sweep(name)
+    verdicts = {verdict for verdict, _ in result["cases"].values()}
+    assert verdicts, result
+    assert verdicts <= {"same", "refused"}, result
+    if name in SERVED:
+        assert result["cases"]["plain"][0] == "same"
+
+
+def test_the_sweep_notices_a_lost_mask(monkeypatch):
+    attention = integration._attention.attention
+    monkeypatch.setattr(integration._attention, "attention", lambda *x, **y: attention(*x[:3], **y))
+    cases = sweep_transformers.sweep("llama")["cases"]
+    assert [name for name, (verdict, _) in cases.items() if verdict == "same"] == [
+        "plain",
+        "padded",
+    ]
 
 
 @pytest.mark.gpu
@@ -275,6 +254,48 @@ def test_on_a_gpu(family):
         assert (got - want).norm() < 2 * (plain - want).norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "llama4_text", "modernbert"])
+def test_a_packed_batch_on_a_gpu(family):
+    """Without a wait for the GPU in attention, and as near to fp32 as eager attention in bf16."""
+    ours, eager = (model.cuda() for model in pair(family, kind=transformers.AutoModel))
+    exact, ids, rows = copy.deepcopy(eager), tokens(length=300).cuda(), ([70, 1, 229], [200, 100])
+    packing = {name: x.cuda() for name, x in packed_batch(*rows).items()}
+    plain, want = rows_apart(eager.bfloat16(), ids, *rows), rows_apart(exact, ids, *rows)
+    ours.bfloat16()(ids, **packing)
+    torch.cuda.set_sync_debug_mode("error" if family in ("llama", "gemma2") else "default")
+    try:
+        got = ours(ids, **packing)[0]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (got - want).norm() < 2 * (plain - want).norm()
+
+
+@pytest.mark.gpu
+def test_inductor_trains_and_generates_on_a_gpu():
+    torch.compiler.reset()
+    ours, ids = (
+        build("mistral", "tilesieve", num_hidden_layers=1).cuda().bfloat16(),
+        tokens().cuda(),
+    )
+    packing = {name: x.cuda() for name, x in packed_batch([10, 14], [3, 21]).items()}
+    results = []
+    for model in (torch.compile(ours, fullgraph=True), ours):
+        logits = model(ids, use_cache=False, **packing).logits.float()
+        results.append(torch.cat([x.flatten() for x in gradients(ours, logits)]).float())
+    assert (results[0] - results[1]).norm() < 0.05 * results[1].norm()
+
+    # On a GPU, a static cache makes `generate` compile its steps and replay them as CUDA graphs.
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"attention_mask": padded("left").cuda()}
+    out = ours.generate(ids, cache_implementation="static", **options)
+    keep = padded("left", LENGTH + 3).cuda()
+    positions = (keep.cumsum(1) - 1).clamp(min=0)
+    want = ours(out.sequences[:, :-1], keep, position_ids=positions).logits[:, -4:].float()
+    assert (torch.stack(out.logits, 1) - want).norm() < 0.05 * want.norm()
+
+
+@pytest.mark.one_version
 def test_a_pretrained_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
