@@ -1,5 +1,6 @@
-// A stored mask is a Header and then, in version 1, its HiddenRows; in version 2, a CellHeader, its
-// grid and its bitmaps. All is little-endian.
+// A stored mask is a Header, a CellHeader, its HiddenRows or its grid and bitmaps, and a checksum
+// of all that. Versions 1 (intervals, with no CellHeader) and 2 (cells) have no checksum. All is
+// little-endian.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -23,6 +24,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::array<char, 4> kMagic{'T', 'S', 'M', 'K'};
 constexpr std::int32_t kIntervalsVersion = 1;
 constexpr std::int32_t kCellsVersion = 2;
+constexpr std::int32_t kCurrentVersion = 3;
 
 struct Header {
   std::array<char, 4> magic;
@@ -36,14 +38,21 @@ struct Header {
 };
 
 struct CellHeader {
-  std::int32_t cells_down;
+  std::int32_t cells_down;  // 0 in an interval mask
   std::int32_t bitmap_count;
 };
+
+// FNV-1a. Each step is a bijection, so a change to any one byte changes the result.
+std::uint64_t checksum_of(std::span<const std::byte> bytes) {
+  std::uint64_t sum = 0xCBF29CE484222325;
+  for (const std::byte byte : bytes) sum = (sum ^ static_cast<std::uint8_t>(byte)) * 0x100000001B3;
+  return sum;
+}
 
 // Takes a stored mask apart from the front.
 class Reader {
  public:
-  explicit Reader(std::span<const std::byte> bytes) : rest_(bytes), size_(bytes.size()) {}
+  explicit Reader(std::span<const std::byte> bytes) : all_(bytes), rest_(bytes) {}
 
   template <class T>
   std::vector<T> take(std::int64_t count) {
@@ -54,16 +63,27 @@ class Reader {
     return taken;
   }
 
+  void take_checksum_off_the_end() {
+    constexpr std::size_t kBytes = sizeof(std::uint64_t);
+    require(rest_.size() >= kBytes);
+    rest_ = rest_.first(rest_.size() - kBytes);
+    if (Reader(all_.last(kBytes)).take<std::uint64_t>(1).front() !=
+        checksum_of(all_.first(all_.size() - kBytes))) {
+      fail_value("the stored mask is damaged: its checksum does not match");
+    }
+  }
+
   void require(bool shape_matches) const {
     if (!shape_matches) {
-      fail_value("the stored mask is damaged: its shape does not match its ", size_, " bytes");
+      fail_value("the stored mask is damaged: its shape does not match its ", all_.size(),
+                 " bytes");
     }
   }
   void require_end() const { require(rest_.empty()); }
 
  private:
+  std::span<const std::byte> all_;
   std::span<const std::byte> rest_;
-  std::size_t size_;
 };
 
 bool is_legal(const HiddenRows& rows, bool one_run) {
@@ -87,8 +107,7 @@ Mask read_intervals(const mask::Form& form, Reader& reader) {
   return State::from_contents(form, {keys.data()}, Device::cpu(), nullptr);
 }
 
-Mask read_cells(mask::Form form, Reader& reader) {
-  const CellHeader header = reader.take<CellHeader>(1).front();
+Mask read_cells(mask::Form form, const CellHeader& header, Reader& reader) {
   form.cells_down = header.cells_down;
   reader.require(header.bitmap_count >= mask::kUniformBitmaps && !form.one_run &&
                  form.has_cells() && form.cells_down <= mask::kMaxLength / mask::kCellSide + 1 &&
@@ -120,19 +139,16 @@ std::vector<std::byte> Mask::serialize() const {
     bytes.resize(bytes.size() + size);
     copy_bytes(bytes.data() + bytes.size() - size, data, size, {});
   };
-  const Header header{kMagic,
-                      form.has_cells() ? kCellsVersion : kIntervalsVersion,
-                      form.batch,
-                      form.heads,
-                      form.q_len.value_or(-1),
-                      form.kv_len,
-                      form.causal,
-                      form.one_run};
+  const Header header{
+      kMagic,      kCurrentVersion, form.batch,  form.heads, form.q_len.value_or(-1),
+      form.kv_len, form.causal,     form.one_run};
   const CellHeader cell_header{form.cells_down, static_cast<std::int32_t>(bitmaps.size())};
   append(&header, sizeof(header));
-  if (form.has_cells()) append(&cell_header, sizeof(cell_header));
+  append(&cell_header, sizeof(cell_header));
   append(values, form.bytes());
   append(bitmaps.data(), bitmaps.size_bytes());
+  const std::uint64_t checksum = checksum_of(bytes);
+  append(&checksum, sizeof(checksum));
   return bytes;
 }
 
@@ -140,9 +156,13 @@ Mask Mask::deserialize(std::span<const std::byte> bytes) {
   Reader reader(bytes);
   const Header header = bytes.size() < sizeof(Header) ? Header{} : reader.take<Header>(1).front();
   if (header.magic != kMagic) fail_value("these ", bytes.size(), " bytes are not a stored mask");
-  if (header.format_version != kIntervalsVersion && header.format_version != kCellsVersion) {
+  if (header.format_version < kIntervalsVersion || header.format_version > kCurrentVersion) {
     fail_value("the stored mask has format version ", header.format_version,
-               "; this tilesieve reads versions ", kIntervalsVersion, " and ", kCellsVersion);
+               "; this tilesieve reads versions ", kIntervalsVersion, " to ", kCurrentVersion);
+  }
+  if (header.format_version == kCurrentVersion) reader.take_checksum_off_the_end();
+  if (((header.causal | header.one_run) & ~1) != 0) {
+    fail_value("the stored mask is damaged: its flags are not 0 or 1");
   }
   reader.require(std::min({header.batch, header.heads, header.kv_len}) >= 0 && header.q_len >= -1 &&
                  std::max(header.q_len, header.kv_len) <= mask::kMaxLength &&
@@ -153,8 +173,11 @@ Mask Mask::deserialize(std::span<const std::byte> bytes) {
                         header.kv_len,
                         header.causal != 0,
                         header.one_run != 0};
-  return header.format_version == kCellsVersion ? read_cells(form, reader)
-                                                : read_intervals(form, reader);
+  if (header.format_version == kIntervalsVersion) return read_intervals(form, reader);
+  const CellHeader cells = reader.take<CellHeader>(1).front();
+  return header.format_version == kCellsVersion || cells.cells_down != 0
+             ? read_cells(form, cells, reader)
+             : read_intervals(form, reader);
 }
 
 }  // namespace tilesieve

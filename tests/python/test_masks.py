@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -150,23 +151,56 @@ def test_cpu_masks_pickle(name):
 
 
 def test_the_stored_form_is_stable():
-    header = b"TSMK" + np.array([1, 1, 1, -1, 1, 0, 1], "<i4").tobytes()
+    header = b"TSMK" + np.array([3, 1, 1, -1, 1, 0, 1, 0, 0], "<i4").tobytes()
     rows = np.array([0, 0, 2**26, 2**26], "<i4").tobytes()
+    checksum = 0xCBF29CE484222325
+    for byte in header + rows:
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
     stored = pickle.dumps(Mask.padding([[1]]))
-    assert header + rows in stored
+    assert header + rows + checksum.to_bytes(8, "little") in stored
     assert b"tilesieve._" not in stored
+
+
+def stored_by_the_first_release(name):
+    return (Path(__file__).parent / "data" / f"mask_{name}.pickle").read_bytes()
+
+
+def test_pickles_of_the_first_release_open():
+    intervals = pickle.loads(stored_by_the_first_release("intervals_v1"))
+    assert torch.equal(intervals.to_dense(), Mask.documents([0, 0, 0, 1, 1]).to_dense())
+    bitmaps, i = pickle.loads(stored_by_the_first_release("bitmaps_v2")), torch.arange(70)
+    assert torch.equal(bitmaps.to_dense()[0, 0], (i[:, None] - i) % 3 == 0)
 
 
 @pytest.mark.parametrize(
     ("word", "value", "message"),
-    [(0, 0, "not a stored mask"), (1, 3, "version 3"), (5, 9, "damaged"), (9, -4, "damaged")],
+    [
+        (0, 0, "not a stored mask"),
+        (1, 4, "version 4"),
+        (5, 9, "damaged"),
+        (6, 2, "damaged"),
+        (9, -4, "damaged"),
+    ],
 )
-def test_a_damaged_pickle(word, value, message):
-    stored = bytearray(pickle.dumps(Mask.padding([[1, 0]])))
+def test_a_damaged_pickle_without_a_checksum(word, value, message):
+    stored = bytearray(stored_by_the_first_release("intervals_v1"))
     start = stored.index(b"TSMK") + 4 * word
     stored[start : start + 4] = value.to_bytes(4, "little", signed=True)
     with pytest.raises(ValueError, match=message):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize("bitmaps", [False, True])
+def test_any_flipped_bit_or_cut_is_refused(bitmaps):
+    mask = Mask.from_dense(torch.arange(7)[:, None] % 2 == 0) if bitmaps else Mask.blockwise([0, 1])
+    assert mask.has_bitmaps == bitmaps
+    stored, _ = mask.__getstate__()
+    number = int.from_bytes(stored, "little")
+    flips = [(number ^ 1 << bit).to_bytes(len(stored), "little") for bit in range(8 * len(stored))]
+    sampled = flips[:400] + flips[400::61]
+    for damaged in sampled + [stored[:-cut] for cut in (1, 8, 16, len(stored) - 33)]:
+        with pytest.raises(ValueError, match="stored mask"):
+            Mask.__new__(Mask).__setstate__((damaged, False))
 
 
 def ints(*shape):
@@ -192,6 +226,7 @@ def ints(*shape):
         (lambda: Mask.shared_prefix(ints(2, 8), ints(2, 9)), ValueError, r"part.*8\].*9\]"),
         (lambda: Mask.prefix_lm(ints(2, 8), ints(1, 8)), ValueError, "is_prefix"),
         (lambda: Mask.from_cu_seqlens([0, 5, 3], 8), ValueError, "entry 2 is 3, after 5"),
+        (lambda: Mask.from_cu_seqlens([4, 4], 8), ValueError, "could be lengths"),
         (lambda: Mask.from_cu_seqlens([0, 9], 8), ValueError, "at most 8"),
         (lambda: Mask.from_cu_seqlens([], 8), ValueError, r"sequences \+ 1"),
         (lambda: Mask.from_cu_seqlens([0, 8], 8.0), TypeError, "length"),
