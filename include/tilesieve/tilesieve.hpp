@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "tilesieve/allocator.hpp"
 #include "tilesieve/attention.hpp"
 #include "tilesieve/error.hpp"
 #include "tilesieve/fp8.hpp"

@@ -1,11 +1,13 @@
 #include "core/buffer.hpp"
 
 #include <cstring>
+#include <mutex>
 #include <new>
+#include <string>
 #include <utility>
 
 #include "core/device.hpp"
-#include "core/errors.hpp"
+#include "tilesieve/allocator.hpp"
 
 namespace tilesieve {
 namespace {
@@ -14,12 +16,39 @@ class HostBuffer final : public Buffer {
  public:
   explicit HostBuffer(std::size_t bytes)
       : Buffer(::operator new(bytes, std::align_val_t{kAlignment}, std::nothrow)) {
-    if (data() == nullptr) fail_runtime("out of memory: could not allocate ", bytes, " bytes");
+    if (data() == nullptr) {
+      throw OutOfMemory("out of memory: could not allocate " + std::to_string(bytes) + " bytes");
+    }
   }
   ~HostBuffer() override { ::operator delete(data(), std::align_val_t{kAlignment}); }
 };
 
+// Never destroyed: a thread may still build masks during exit.
+struct ChosenAllocator {
+  std::mutex mutex;
+  Allocator allocator;
+
+  static ChosenAllocator& get() {
+    static auto& chosen = *new ChosenAllocator;
+    return chosen;
+  }
+};
+
 }  // namespace
+
+std::shared_ptr<void> borrow(std::size_t bytes, const Queue& queue) {
+  ChosenAllocator& chosen = ChosenAllocator::get();
+  std::unique_lock lock(chosen.mutex);
+  const Allocator allocator = chosen.allocator;
+  lock.unlock();
+  return allocator ? allocator(bytes, queue.device, queue.stream) : nullptr;
+}
+
+void set_allocator(Allocator allocator) {
+  ChosenAllocator& chosen = ChosenAllocator::get();
+  const std::scoped_lock lock(chosen.mutex);
+  chosen.allocator.swap(allocator);
+}
 
 Queue Queue::of(Device device, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {

@@ -68,6 +68,9 @@ void copy_bytes(void* to, const void* from, std::size_t bytes, const Queue& queu
 // The bytes that buffers on all GPUs take now, those that wait to be freed included.
 std::size_t gpu_bytes_held();
 
+// Memory from the allocator that the caller has set; null if there is none, or it declines.
+std::shared_ptr<void> borrow(std::size_t bytes, const Queue& queue);
+
 // The GPU's side of the above, in a build with CUDA.
 namespace gpu {
 Queue describe_queue(Device device, Stream stream);

@@ -3,13 +3,18 @@
 
 #include <cuda_runtime_api.h>
 
+#include <string>
+
 #include "core/errors.hpp"
+#include "tilesieve/allocator.hpp"
 
 namespace tilesieve {
 
 inline void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorMemoryAllocation)
+    throw OutOfMemory(std::string(doing) + ": out of memory");
   fail_runtime(doing, ": ", cudaGetErrorString(status));
 }
 

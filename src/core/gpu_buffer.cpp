@@ -1,6 +1,7 @@
 // A buffer remembers the last use on each stream by an event. Its destructor makes no CUDA call,
 // since it may run during a capture, in the driver's own thread or at exit: it retires the memory,
-// and a later allocation frees it, once that is safe in the allocating stream's order.
+// and a later allocation frees it, once that is safe in the allocating stream's order. Memory that
+// was borrowed from the caller's allocator goes back at once if only its own stream has used it.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -42,7 +43,18 @@ void drop_marks(std::vector<Mark>& marks, Predicate should_drop) {
   });
 }
 
+bool are_all_on(const std::vector<Mark>& marks, const Queue& queue) {
+  return std::ranges::all_of(marks, [&](const Mark& mark) { return mark.is_on(queue); });
+}
+
 std::atomic<std::size_t> held_bytes = 0;
+
+struct Block {
+  void* data;
+  std::size_t bytes;
+  Queue queue;                     // that it was allocated on
+  std::shared_ptr<void> borrowed;  // null for the library's own memory
+};
 
 class Heap {
  public:
@@ -54,33 +66,39 @@ class Heap {
     return heaps[device.index];
   }
 
-  void* allocate(std::size_t bytes, const Queue& queue) {
+  Block allocate(std::size_t bytes, const Queue& queue) {
     const RelaxedCapture relaxed;
-    void* data = nullptr;
+    Block block{nullptr, bytes, queue, nullptr};
     if (queue.capture != 0) {
       // A stream-ordered allocation would belong to the graph, and exist only while it runs.
-      check_cuda(cudaMalloc(&data, bytes), "allocating GPU memory");
+      check_cuda(cudaMalloc(&block.data, bytes), "allocating GPU memory");
     } else {
       free_retired(queue);
-      std::call_once(pool_made_, [&] { make_pool(queue.device); });
-      check_cuda(cudaMallocFromPoolAsync(&data, bytes, pool_, queue.stream),
-                 "allocating GPU memory");
+      block.borrowed = borrow(bytes, queue);
+      block.data = block.borrowed ? block.borrowed.get() : take_from_pool(bytes, queue);
     }
     held_bytes += bytes;
-    return data;
+    return block;
   }
 
-  void retire(void* data, std::size_t bytes, std::vector<Mark> marks) {
+  // A block without data leaves only its events to be destroyed.
+  void retire(Block block, std::vector<Mark> marks) {
     const std::scoped_lock lock(mutex_);
-    retired_.push_back({data, bytes, std::move(marks)});
+    retired_.push_back({std::move(block), std::move(marks)});
   }
 
  private:
   struct Retired {
-    void* data;
-    std::size_t bytes;
+    Block block;
     std::vector<Mark> marks;
   };
+
+  void* take_from_pool(std::size_t bytes, const Queue& queue) {
+    std::call_once(pool_made_, [&] { make_pool(queue.device); });
+    void* data = nullptr;
+    check_cuda(cudaMallocFromPoolAsync(&data, bytes, pool_, queue.stream), "allocating GPU memory");
+    return data;
+  }
 
   void make_pool(Device device) {
     cudaMemPoolProps properties{};
@@ -101,15 +119,20 @@ class Heap {
       const std::scoped_lock lock(mutex_);
       candidates.swap(retired_);
     }
-    for (auto& [data, bytes, marks] : candidates) {
-      drop_marks(marks,
-                 [&](const Mark& mark) { return mark.queue.capture != 0 || mark.has_passed(); });
-      if (std::ranges::all_of(marks, [&](const Mark& mark) { return mark.is_on(queue); })) {
+    for (auto& [block, marks] : candidates) {
+      const Queue& freeing = block.borrowed ? block.queue : queue;
+      const bool has_data = block.data != nullptr;
+      drop_marks(marks, [&](const Mark& mark) {
+        return !has_data || mark.queue.capture != 0 || mark.has_passed();
+      });
+      if (!are_all_on(marks, freeing)) {
+        retire(std::move(block), std::move(marks));
+      } else if (has_data) {
         drop_marks(marks, [](const Mark&) { return true; });
-        check_cuda(cudaFreeAsync(data, queue.stream), "freeing GPU memory");
-        held_bytes -= bytes;
-      } else {
-        retire(data, bytes, std::move(marks));
+        held_bytes -= block.bytes;
+        if (!block.borrowed) {
+          check_cuda(cudaFreeAsync(block.data, queue.stream), "freeing GPU memory");
+        }
       }
     }
   }
@@ -122,9 +145,15 @@ class Heap {
 
 class GpuBuffer final : public Buffer, public std::enable_shared_from_this<GpuBuffer> {
  public:
-  GpuBuffer(Heap& heap, std::size_t bytes, const Queue& queue)
-      : Buffer(heap.allocate(bytes, queue)), heap_(heap), bytes_(bytes) {}
-  ~GpuBuffer() override { heap_.retire(data(), bytes_, std::move(marks_)); }
+  GpuBuffer(Heap& heap, Block block) : Buffer(block.data), heap_(heap), block_(std::move(block)) {}
+  ~GpuBuffer() override {
+    // A graph's buffer may be ending in the driver's thread, where the allocator must not run.
+    if (block_.borrowed && last_capture_ == 0 && are_all_on(marks_, block_.queue)) {
+      held_bytes -= block_.bytes;
+      block_ = {};
+    }
+    heap_.retire(std::move(block_), std::move(marks_));
+  }
 
  private:
   static constexpr std::size_t kMarksBeforePruning = 16;
@@ -194,7 +223,7 @@ class GpuBuffer final : public Buffer, public std::enable_shared_from_this<GpuBu
   }
 
   Heap& heap_;
-  std::size_t bytes_;
+  Block block_;
   std::mutex mutex_;
   std::vector<Mark> marks_;
   std::uint64_t last_capture_ = 0;
@@ -215,8 +244,8 @@ Queue describe_queue(Device device, Stream stream) {
 }
 
 std::shared_ptr<Buffer> allocate(std::size_t bytes, const Queue& queue) {
-  return std::make_shared<GpuBuffer>(Heap::of(queue.device), std::max<std::size_t>(bytes, 1),
-                                     queue);
+  Heap& heap = Heap::of(queue.device);
+  return std::make_shared<GpuBuffer>(heap, heap.allocate(std::max<std::size_t>(bytes, 1), queue));
 }
 
 std::size_t bytes_held() { return held_bytes; }

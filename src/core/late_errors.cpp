@@ -14,14 +14,14 @@
 namespace tilesieve {
 namespace {
 
-struct LateError {
+struct Flagged {
   int* flag;
   std::string message;
 };
 
 struct Registry {
   std::mutex mutex;
-  std::vector<LateError> errors;
+  std::vector<Flagged> errors;
 } registry;
 
 int* allocate_flag() {
@@ -36,7 +36,24 @@ int* allocate_flag() {
 #endif
 }
 
+std::atomic<LateErrorSlot*> the_slot = nullptr;
+
 }  // namespace
+
+#ifdef TILESIEVE_HAS_CUDA
+LateErrorSlot* late_error_slot() {
+  // Never freed: a graph may be replayed at any time.
+  static LateErrorSlot* const slot = [] {
+    const RelaxedCapture relaxed;
+    void* memory = nullptr;
+    check_cuda(
+        cudaHostAlloc(&memory, sizeof(LateErrorSlot), cudaHostAllocPortable | cudaHostAllocMapped),
+        "allocating pinned memory");
+    return the_slot = new (memory) LateErrorSlot{};
+  }();
+  return slot;
+}
+#endif
 
 int* new_late_error_flag(std::string message) {
   int* flag = allocate_flag();
@@ -51,6 +68,13 @@ void raise_late_errors() {
   for (const auto& [flag, message] : registry.errors) {
     if (std::atomic_ref(*flag).exchange(0) != 0) fail_value(message);
   }
+  LateErrorSlot* const slot = the_slot;
+  if (slot == nullptr || std::atomic_ref(slot->filled) == 0) return;
+  const LateError error = slot->error;
+  std::atomic_ref(slot->filled) = 0;
+  fail_value(error.explain(error),
+             ". The GPU found this in an earlier call, whose results are NaN; this call has done "
+             "nothing");
 }
 
 }  // namespace tilesieve

@@ -63,8 +63,20 @@ Integers offsets_of(const Offsets& offsets) {
   require_rank(view, name, 1, 1, "[sequences + 1]");
   require_integers(view, name);
   if (view.shape[0] == 0) fail_value(name, " must have shape [sequences + 1], got [0]");
-  checked_count(view.shape[0], name);
+  if (view.shape[0] > INT32_MAX / 2) {
+    fail_value(name, " must have fewer than 2^30 entries, got ", view.shape[0]);
+  }
   return {.data = view.data, .dtype = view.dtype, .key_stride = view.strides[0]};
+}
+
+std::string explain_bad_offset(const LateError& error) {
+  using std::to_string;
+  const std::string found = std::string(error.argument) + " must ascend from 0 to at most " +
+                            to_string(error.limit) + ", the number of tokens; entry " +
+                            to_string(error.index) + " is " + to_string(error.value);
+  if (error.index > 0) return found + ", after " + to_string(error.previous);
+  if (error.value < 0 || error.value > error.limit) return found;
+  return found + ", and the entries could be lengths; pass 0 and then their running sum";
 }
 
 }  // namespace
@@ -150,19 +162,20 @@ rule::Sequences sequences(const Offsets& q, const Offsets& k, Reach reach) {
   return {q_offsets, k_offsets, static_cast<int>(q.view.shape[0] - 1), reach};
 }
 
-void require_ascending(const Offsets& offsets) {
-  const auto& [view, name, length] = offsets;
-  require_readable(view, name);
-  if (is_gpu(view.device)) return;
-  const Integers values = offsets_of(offsets);
-  std::int64_t previous = 0;
-  for (int index = 0; index < view.shape[0]; ++index) {
-    const std::int64_t offset = values.at(0, 0, index);
-    if (offset < previous || offset > length) {
-      fail_value(name, " must ascend from 0 to at most ", length, ", the number of tokens; entry ",
-                 index, " is ", offset, index > 0 ? ", after " + std::to_string(previous) : "");
-    }
-    previous = offset;
+OffsetsCheck offsets_check(const Offsets& q, const Offsets& k) {
+  return {{offsets_of(q), q.name, q.length},
+          {offsets_of(k), k.name, k.length},
+          static_cast<int>(q.view.shape[0]),
+          explain_bad_offset};
+}
+
+void require_good_offsets(const Offsets& q, const Offsets& k) {
+  require_readable(q.view, q.name);
+  require_readable(k.view, k.name);
+  if (is_gpu(q.view.device)) return;
+  const OffsetsCheck check = offsets_check(q, k);
+  for (int position = 0; position < check.count(); ++position) {
+    if (check.is_bad(position)) fail_value(explain_bad_offset(check.error_at(position)));
   }
 }
 

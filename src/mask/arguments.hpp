@@ -7,6 +7,7 @@
 
 #include "mask/bitmaps/pattern.hpp"
 #include "mask/intervals/rules.hpp"
+#include "mask/offsets_check.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::mask {
@@ -45,14 +46,16 @@ TensorView broadcast(const TensorView& view, std::string_view name,
 
 struct Offsets {
   const TensorView& view;
-  std::string_view name;
-  int length;  // of the token axis that they divide
+  const char* name;  // a literal, since the GPU may report it much later
+  int length;        // of the token axis that they divide
 };
 
 // Checks shapes alone.
 rule::Sequences sequences(const Offsets& q, const Offsets& k, Reach reach);
 
-// Checks the values too where they are on the CPU; a GPU's could not be read without waiting.
-void require_ascending(const Offsets& offsets);
+// These two are for offsets that `sequences` has accepted.
+OffsetsCheck offsets_check(const Offsets& q, const Offsets& k);
+// Checks addresses, and values on the CPU. A GPU's could not be read without waiting.
+void require_good_offsets(const Offsets& q, const Offsets& k);
 
 }  // namespace tilesieve::mask

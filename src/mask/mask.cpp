@@ -10,6 +10,7 @@
 #include "mask/arguments.hpp"
 #include "mask/combine.hpp"
 #include "mask/state.hpp"
+#include "mask/verdict.hpp"
 
 namespace tilesieve {
 namespace {
@@ -73,6 +74,7 @@ Mask transferred(const State& source, Device device, Stream stream) {
   if (on_gpu.capture != 0) {
     fail_value("mask.to(", device, ") cannot be captured in a graph; move the mask beforehand");
   }
+  mask::require_good_verdict(source, on_gpu);
   const mask::ContentsInUse from = source.read(on_gpu);
   auto copy = std::make_shared<State>(source.form(), from.contents.bitmaps.size(),
                                       is_gpu(device) ? on_gpu : Queue{});
@@ -105,11 +107,13 @@ Mask Mask::intersect(const Mask& other, Stream stream) const {
   }
   const mask::ContentsInUse mine = state_->read(queue);
   const mask::ContentsInUse theirs = other.state_->read(queue);
-  return State::from_rule(
+  Mask both = State::from_rule(
       form,
       mask::rule::Intersection{side_of(state_->form(), mine.contents, form),
                                side_of(other.state_->form(), theirs.contents, form)},
       device(), stream);
+  mask::inherit_verdict(*state_, *other.state_, *both.state_, queue);
+  return both;
 }
 
 Mask Mask::to(Device device, Stream stream) const {
@@ -127,8 +131,10 @@ void Mask::copy_from(const Mask& other, Stream stream) {
   }
   const DeviceGuard guard(device());
   const Queue queue = Queue::of(device(), stream);
+  if (is_gpu(device())) raise_late_errors();
   if (has_bitmaps() == other.has_bitmaps()) {
     state_->assign(other.state_->read(queue).contents, queue);
+    mask::inherit_verdict(*other.state_, *other.state_, *state_, queue);
   } else {
     mask::refuse_capture(queue, "overwriting bitmaps with intervals");
     state_->assign(
@@ -146,6 +152,7 @@ void Mask::to_dense(const TensorView& visible, Stream stream) const {
   require_shape(visible, "visible", {form.batch, form.heads, rows, form.kv_len});
   require_writable(visible, "visible");
   if (!is_contiguous(visible)) fail_value("visible must be contiguous");
+  if (is_gpu(device())) raise_late_errors();
   if (element_count(visible) == 0) return;
   const DeviceGuard guard(device());
   const mask::ContentsInUse held = state_->read(Queue::of(device(), stream));

@@ -11,6 +11,7 @@
 #include "mask/band.hpp"
 #include "mask/combine.hpp"
 #include "mask/intervals/runs.hpp"
+#include "mask/verdict.hpp"
 
 namespace tilesieve::mask {
 namespace {
@@ -110,6 +111,24 @@ Mask take_heads(const Mask& mask, const TensorView& heads, Stream stream) {
                {});
   }
   return State::from_contents(form, {values.data(), contents.bitmaps}, mask.device(), stream);
+}
+
+Mask take_batch(const Mask& mask, int first, int count, Stream stream) {
+  const State& source = State::of(mask);
+  Form form = source.form();
+  if (first < 0 || count < 0 || count > form.batch - first) {
+    fail_value("mask has a batch of ", form.batch, ", so no ", count, " entries from ", first,
+               " on");
+  }
+  const DeviceGuard guard(mask.device());
+  const Queue queue = Queue::of(mask.device(), stream);
+  const ContentsInUse whole = source.read(queue);
+  form.batch = first;
+  const void* values = static_cast<const std::byte*>(whole.contents.values) + form.bytes();
+  form.batch = count;
+  Mask part = State::from_contents(form, {values, whole.contents.bitmaps}, mask.device(), stream);
+  inherit_verdict(source, source, State::of(part), queue);
+  return part;
 }
 
 }  // namespace tilesieve::mask

@@ -13,4 +13,7 @@ Mask take_rows(const Mask& mask, const TensorView& rows, std::int64_t q_len, boo
 // `heads` are CPU integers, and may repeat.
 Mask take_heads(const Mask& mask, const TensorView& heads, Stream stream);
 
+// A copy of `count` batch entries. Unlike the others, it does not wait for the GPU.
+Mask take_batch(const Mask& mask, int first, int count, Stream stream);
+
 }  // namespace tilesieve::mask

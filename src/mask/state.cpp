@@ -6,6 +6,7 @@
 
 #include "core/device.hpp"
 #include "core/errors.hpp"
+#include "core/late_errors.hpp"
 #include "mask/band.hpp"
 
 namespace tilesieve::mask {
@@ -21,6 +22,15 @@ std::size_t room_for(std::size_t bitmap_count, const Form& form) {
 }
 
 std::size_t bitmaps_offset(const Form& form) { return round_up(form.bytes(), Buffer::kAlignment); }
+
+// In an interval mask: after the values and the fill's scratch memory.
+std::size_t verdict_offset(const Form& form) {
+  return form.bytes() + fill_scratch_bytes(form.batch, form.kv_len);
+}
+
+int* verdict_in(const Buffer& values, const Form& form) {
+  return static_cast<int*>(values.data()) + verdict_offset(form) / sizeof(int);
+}
 
 }  // namespace
 
@@ -46,14 +56,14 @@ std::string shape_text(const Form& form) {
 
 State::State(const Form& form, std::size_t bitmap_count, const Queue& queue)
     : form_(checked(form)), device_(queue.device), written_by_graph_(queue.capture != 0) {
+  if (is_gpu(device_)) raise_late_errors();
   allocate(bitmap_count, queue);
 }
 
 void State::allocate(std::size_t bitmap_count, const Queue& queue) {
   const std::size_t room = form_.has_cells() ? room_for(bitmap_count, form_) : 0;
-  values_ = Buffer::allocate(form_.has_cells()
-                                 ? bitmaps_offset(form_) + room * sizeof(Bitmap)
-                                 : form_.bytes() + fill_scratch_bytes(form_.batch, form_.kv_len),
+  values_ = Buffer::allocate(form_.has_cells() ? bitmaps_offset(form_) + room * sizeof(Bitmap)
+                                               : verdict_offset(form_) + sizeof(int),
                              queue);
   bitmap_room_ = room;
 }
@@ -68,6 +78,15 @@ ContentsInUse State::read(const Queue& queue) const {
   const std::scoped_lock lock(mutex_);
   in_graph_ = in_graph_ || queue.capture != 0;
   return {contents(), {values_, Access::kRead, queue}};
+}
+
+VerdictInUse State::read_verdict(const Queue& queue) const {
+  return {has_verdict_ ? verdict_in(*values_, form_) : nullptr, {values_, Access::kRead, queue}};
+}
+
+VerdictInUse State::write_verdict(const Queue& queue) {
+  has_verdict_ = true;
+  return {verdict_in(*values_, form_), {values_, Access::kWrite, queue}};
 }
 
 Mask State::from_contents(const Form& form, const Contents& contents, Device device,

@@ -70,13 +70,19 @@ struct PlanInUse {
   Buffer::Use storage;
 };
 
+// See verdict.hpp. The address is null in a mask without one.
+struct VerdictInUse {
+  int* address;
+  Buffer::Use use;
+};
+
 // Queues given to it are on its device, which is the current one.
 class State {
  public:
   // The contents are not initialised.
   State(const Form& form, std::size_t bitmap_count, const Queue& queue);
 
-  // `contents` lie on the host.
+  // `contents` lie on the host or on `device`.
   static Mask from_contents(const Form& form, const Contents& contents, Device device,
                             Stream stream);
   static Mask from_rule(const Form& form, const Rule& rule, Device device, Stream stream);
@@ -88,6 +94,11 @@ class State {
   [[nodiscard]] std::uint64_t version() const { return version_; }
 
   [[nodiscard]] ContentsInUse read(const Queue& queue) const;
+
+  // Only interval masks can have a verdict. One that was given one keeps it.
+  [[nodiscard]] bool has_verdict() const { return has_verdict_; }
+  [[nodiscard]] VerdictInUse read_verdict(const Queue& queue) const;
+  [[nodiscard]] VerdictInUse write_verdict(const Queue& queue);
 
   // Copies `source`, on the host or on this device, and drops the plans.
   void assign(const Contents& source, const Queue& queue);
@@ -114,6 +125,7 @@ class State {
   const Form form_;
   const Device device_;
   std::atomic<std::uint64_t> version_ = 0;
+  std::atomic<bool> has_verdict_ = false;
 
   mutable std::mutex mutex_;
   std::shared_ptr<Buffer> values_;  // followed by the bitmaps, or by the fill's scratch memory

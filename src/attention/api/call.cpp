@@ -7,6 +7,7 @@
 
 #include "attention/quantize/format.hpp"
 #include "core/backend.hpp"
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
 #include "core/sim_library.hpp"
@@ -237,10 +238,12 @@ void check_memory(const Call& call) {
     if (gradients->d_lse) require_readable(*gradients->d_lse, "d_lse");
     if (gradients->d_sinks) require_writable(*gradients->d_sinks, "d_sinks");
   }
-  if (call.packing) {
-    mask::require_ascending(row_offsets(call));
-    mask::require_ascending(key_offsets(call));
-  }
+  if (call.packing) mask::require_good_offsets(row_offsets(call), key_offsets(call));
+  if (is_gpu(q.device)) raise_late_errors();
+}
+
+mask::OffsetsCheck offsets_check(const Call& call) {
+  return mask::offsets_check(row_offsets(call), key_offsets(call));
 }
 
 }  // namespace tilesieve::attn

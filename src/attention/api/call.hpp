@@ -5,6 +5,7 @@
 
 #include "attention/problem.hpp"
 #include "mask/intervals/rules.hpp"
+#include "mask/offsets_check.hpp"
 #include "mask/plan.hpp"
 #include "tilesieve/attention.hpp"
 
@@ -35,7 +36,11 @@ Extents check_inputs(const TensorView& q, const TensorView& k, const TensorView&
 // Checks everything but the tensors' memory, and chooses the back end.
 Call check_call(const Arguments& arguments);
 
-// Checks the rest: addresses, and offsets that the host can read.
+// Checks the rest: addresses, and offsets that the host can read. On a GPU, it throws what the GPU
+// has found in an earlier call.
 void check_memory(const Call& call);
+
+// Of a varlen call.
+mask::OffsetsCheck offsets_check(const Call& call);
 
 }  // namespace tilesieve::attn

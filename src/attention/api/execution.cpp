@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/api/bad_values.hpp"
 #include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
@@ -132,6 +133,7 @@ void Execution::run(Stream stream) const {
   for (const Transfer& copy : staging_.copies_in()) ops_.transfer(copy, stream);
   if (has_rows()) run_with_plan(stream);
   for (const Transfer& copy : staging_.copies_out()) ops_.transfer(copy, stream);
+  spoil_results_if_bad(call_, stream);
 }
 
 void Execution::run_with_plan(Stream stream) const {

@@ -1,9 +1,11 @@
 // Each constructor checks its arguments and names a rule (rules.hpp).
+#include "core/device.hpp"
 #include "core/errors.hpp"
 #include "core/views.hpp"
 #include "mask/arguments.hpp"
 #include "mask/band.hpp"
 #include "mask/state.hpp"
+#include "mask/verdict.hpp"
 #include "tilesieve/mask.hpp"
 
 namespace tilesieve {
@@ -36,10 +38,14 @@ Form band_form(int batch, std::int64_t q_len, std::int64_t kv_len) {
 Mask packed(const mask::Offsets& q, const mask::Offsets& k, mask::Reach reach, bool causal,
             Stream stream) {
   const rule::Sequences sequences = mask::sequences(q, k, reach);
-  mask::require_ascending(q);
-  mask::require_ascending(k);
-  return State::from_rule({1, 1, q.length, k.length, causal, true}, sequences, q.view.device,
-                          stream);
+  mask::require_good_offsets(q, k);
+  const Device device = q.view.device;
+  Mask made = State::from_rule({1, 1, q.length, k.length, causal, true}, sequences, device, stream);
+  if (is_gpu(device)) {
+    const DeviceGuard guard(device);
+    mask::judge(mask::offsets_check(q, k), State::of(made), Queue::of(device, stream));
+  }
+  return made;
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "core/buffer.hpp"
 #include "fake_cuda.hpp"
+#include "tilesieve/allocator.hpp"
 
 namespace tilesieve {
 namespace {
@@ -35,6 +36,7 @@ class GpuBuffer : public testing::Test {
   // Once all is idle, everything must go but the last allocation itself.
   void TearDown() override {
     graph.destroy();
+    set_allocator({});
     for (CUstream_st& stream : streams) stream = {.busy = false};
     survives_allocation(nullptr, a);
     EXPECT_EQ(fake_cuda::allocations.size(), 1);
@@ -121,6 +123,55 @@ TEST_F(GpuBuffer, EventsNeverCrossTheEdgeOfACapture) {
 
   use(inside, Access::kWrite, a);
   EXPECT_EQ(a.waited_for, Streams{});
+}
+
+class BorrowedBuffer : public GpuBuffer {
+ protected:
+  void SetUp() override {
+    set_allocator([this](std::size_t bytes, Device, Stream) {
+      auto memory = std::make_shared<std::vector<char>>(bytes);
+      if (bytes == 64) loan = memory;
+      return bytes == 64 ? std::shared_ptr<void>(memory, memory->data()) : nullptr;
+    });
+  }
+
+  std::weak_ptr<void> loan;
+};
+
+TEST_F(BorrowedBuffer, GoesBackAtOnceIfOnlyItsOwnStreamUsedIt) {
+  auto buffer = written_on(a);
+  EXPECT_FALSE(loan.expired());
+  EXPECT_FALSE(fake_cuda::allocations.contains(buffer->data()));
+  buffer.reset();
+  EXPECT_TRUE(loan.expired());
+}
+
+TEST_F(BorrowedBuffer, OutlivesWorkOnOtherStreams) {
+  use(written_on(a), Access::kRead, b);
+  a.busy = false;
+  survives_allocation(nullptr, b);  // the allocator would hand it out again on a
+  EXPECT_FALSE(loan.expired());
+  b.busy = false;
+  survives_allocation(nullptr, c);
+  EXPECT_TRUE(loan.expired());
+}
+
+TEST_F(BorrowedBuffer, NeverGoesBackFromAGraphsDestructor) {
+  auto buffer = written_on(a);
+  b.graph = &graph;
+  use(buffer, Access::kRead, b);
+  b.graph = nullptr;
+  buffer.reset();
+  graph.destroy();
+  EXPECT_FALSE(loan.expired());
+  survives_allocation(nullptr, a);
+  EXPECT_TRUE(loan.expired());
+}
+
+TEST_F(BorrowedBuffer, IsNotAskedForDuringACapture) {
+  a.graph = &graph;
+  const auto buffer = written_on(a);
+  EXPECT_TRUE(fake_cuda::allocations.contains(buffer->data()));
 }
 
 }  // namespace
