@@ -22,6 +22,12 @@ def flag(value: Any, name: str) -> bool:
     raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a name, given as a string, got {value!r}")
+    return value
+
+
 def integer(value: Any, name: str) -> int:
     """`value`, saturated to int64."""
     try:

@@ -145,6 +145,8 @@ def adopt(value: Any, name: str) -> Any:
             raise ValueError(f"{name} is on {value.device}; the CPU and CUDA GPUs are accepted")
         if value.is_nested or value.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(value).__name__}; a plain tensor is accepted")
         return value.resolve_neg()
     if isinstance(value, Array):
         return value
@@ -182,8 +184,16 @@ def _without_gradient(value: Any, name: str) -> Any:
     return value
 
 
+def unwrapped(value: Any) -> Any:
+    """All values of a DTensor, or of a collective's pending result, as a plain tensor."""
+    if type(value).__name__ == "DTensor":
+        value = value.full_tensor()
+    return value.wait() if type(value).__name__ == "AsyncCollectiveTensor" else value
+
+
 def adopt_integers(value: Any, name: str) -> Any:
     """`adopt` for offsets, ids and the like, which may also come as lists or unsigned."""
+    value = unwrapped(value)
     if isinstance(value, list | tuple | range):
         try:
             value = np.asarray(value)
@@ -198,6 +208,11 @@ def adopt_integers(value: Any, name: str) -> Any:
 
 def device_of(array: Any) -> Device:
     return parse_device(array.device)
+
+
+def context_of(array: Any) -> Any:
+    """As `context_on`, for an adopted array. Only PyTorch's tensors are ordered on its stream."""
+    return None if isinstance(array, Array) else array
 
 
 def dtype_of(array: Any) -> str:

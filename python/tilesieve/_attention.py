@@ -9,8 +9,8 @@ from typing import Any
 from tilesieve import _ops
 from tilesieve._arguments import Window, flag, optional_number, window_sides
 from tilesieve._arrays import adopt, is_torch, restore
-from tilesieve._mask import Mask
-from tilesieve._ops import Inputs, Options
+from tilesieve._mask import Mask, is_block_mask
+from tilesieve._options import Options
 from tilesieve._tracing import untraced
 
 
@@ -18,7 +18,7 @@ def attention(
     q: Any,
     k: Any,
     v: Any,
-    mask: Mask | None = None,
+    mask: Any = None,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -36,7 +36,7 @@ def attention(
         q, k, v: [batch, q_len, heads, head_dim], [batch, kv_len, kv_heads, head_dim] and
             [batch, kv_len, kv_heads, value_dim], with any strides and head dims up to 256. bf16 or
             fp16; fp32 too on the CPU. PyTorch tensors, or other DLPack arrays without gradients.
-        mask: A `Mask` on the same device.
+        mask: A `Mask` on the same device, or a FlexAttention `BlockMask`, which each call converts.
         causal: Row i, at position `p = i + kv_len - q_len`, sees key j if `j <= p`.
         window: `(left, right)` for `p - left <= j <= p + right`. None on a side is unbounded.
         scale: `head_dim ** -0.5` by default.
@@ -53,12 +53,20 @@ def attention(
         nothing has an `out` of 0 and an `lse` of -inf, or its sink.
     """
     if mask is not None and not isinstance(mask, Mask):
-        raise TypeError(
-            f"mask must be a tilesieve.Mask or None, got {type(mask).__name__}; "
-            "see Mask.documents, Mask.padding and the other constructors"
-        )
-    settings = _settings(causal, window, scale, softcap, deterministic, precision, backend)
-    return _run(q, k, v, sinks, return_lse, Options(mask, None, None, *settings))
+        mask = _converted(mask, q)
+    left, right = window_sides(window, "window")
+    options = Options(
+        mask=mask,
+        causal=causal,
+        left=left,
+        right=right,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        backend=backend,
+        precision=precision,
+    )
+    return _run(q, k, v, sinks, return_lse, options)
 
 
 def attention_varlen(
@@ -87,8 +95,20 @@ def attention_varlen(
     """
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a PyTorch tensor or a DLPack array, got NoneType")
-    settings = _settings(causal, window, scale, softcap, deterministic, precision, backend)
-    return _run(q, k, v, sinks, return_lse, Options(None, cu_seqlens_q, cu_seqlens_k, *settings))
+    left, right = window_sides(window, "window")
+    options = Options(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        causal=causal,
+        left=left,
+        right=right,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        backend=backend,
+        precision=precision,
+    )
+    return _run(q, k, v, sinks, return_lse, options)
 
 
 def flashmask_attention(
@@ -101,21 +121,31 @@ def flashmask_attention(
     causal: bool = False,
     window_size: int | Window | None = None,
     return_softmax_lse: bool = False,
+    return_seed_offset: bool = False,
+    fixed_seed_offset: Any = None,
+    rng_name: str = "",
     training: bool = True,
     name: str | None = None,
     softmax_scale: float | None = None,
     block_mask: Any = None,
+    group: Any = None,
+    use_varlen: bool = False,
     learnable_sink: Any = None,
 ) -> Any:
     """`attention` under the argument names of Paddle's `flashmask_attention`.
 
     `startend_row_indices` is read as by `Mask.from_row_indices`. `window_size` is a pair, or `w`
     for `(w, w)`. `block_mask` is read as by `Mask.from_blocks`, with blocks of 128 by 128.
-    `name` is a label, as in Paddle, and has no effect. Each call builds and plans a
+    `name`, `use_varlen`, which picks among Paddle's kernels, and the dropout's `fixed_seed_offset`
+    and `rng_name` have no effect. Each call builds and plans a
     mask; to share that work between layers, pass one `Mask` to `attention`.
     """
     if optional_number(dropout, "dropout") and flag(training, "training"):
         raise ValueError(f"dropout must be 0 when training, got {dropout}: tilesieve has none")
+    if flag(return_seed_offset, "return_seed_offset"):
+        raise ValueError("return_seed_offset must be False: tilesieve has no dropout to seed")
+    if group is not None:
+        raise ValueError("group must be None; to span ranks, see tilesieve.distributed")
     mask = None
     if startend_row_indices is not None:
         mask = Mask.from_row_indices(startend_row_indices, causal)
@@ -148,47 +178,36 @@ def _block_mask(keep: Any, query: Any, key: Any) -> Mask:
         raise type(error)(re.sub(r"\bkeep\b", "block_mask", str(error), count=1)) from None
 
 
-def _settings(
-    causal: Any,
-    window: Any,
-    scale: Any,
-    softcap: Any,
-    deterministic: Any,
-    precision: Any,
-    backend: Any,
-) -> tuple[bool, int | None, int | None, float | None, float | None, bool, str, str]:
-    if not isinstance(precision, str):
-        raise TypeError(f"precision must be a name such as 'native' or 'int8', got {precision!r}")
-    if not isinstance(backend, str):
-        raise TypeError(f"backend must be a name such as 'auto' or 'cpu', got {backend!r}")
-    return (
-        flag(causal, "causal"),
-        *window_sides(window, "window"),
-        optional_number(scale, "scale"),
-        optional_number(softcap, "softcap"),
-        flag(deterministic, "deterministic"),
-        backend,
-        precision,
-    )
+def _converted(mask: Any, q: Any) -> Mask:
+    if not is_block_mask(mask):
+        raise TypeError(
+            f"mask must be a tilesieve.Mask, a BlockMask or None, got {type(mask).__name__}; "
+            "see Mask.documents, Mask.padding and the other constructors"
+        )
+    shape = getattr(q, "shape", ())
+    return Mask.from_block_mask(mask, *(shape[::2] if len(shape) == 4 else ()))
 
 
 def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) -> Any:
-    return_lse = flag(return_lse, "return_lse")
-    given = Inputs(q, k, v, sinks)
-    if is_torch(q) and is_torch(k) and is_torch(v) and (sinks is None or is_torch(sinks)):
+    with_lse = return_lse is not False and flag(return_lse, "return_lse")
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if (
+        isinstance(q, tensor)
+        and isinstance(k, tensor)
+        and isinstance(v, tensor)
+        and (sinks is None or isinstance(sinks, tensor))
+    ):
         import tilesieve.torch._dispatch
 
-        out, lse = tilesieve.torch._dispatch.attend(given, options, return_lse)
-    else:
-        out, lse = _attend_arrays(given, options, return_lse)
-    return (out, lse) if return_lse else out
+        return tilesieve.torch._dispatch.attend((q, k, v, sinks), options, with_lse)
+    return _attend_arrays((q, k, v, sinks), options, with_lse)
 
 
 @untraced
-def _attend_arrays(given: Inputs, options: Options, with_lse: bool) -> tuple[Any, Any]:
+def _attend_arrays(given: tuple[Any, ...], options: Options, with_lse: bool) -> Any:
     inputs, options = _ops.adopt_all(given, options)
     wanted = any(is_torch(x) and x.requires_grad for x in inputs)
     if wanted and sys.modules["torch"].is_grad_enabled():
         raise TypeError("for gradients, q, k, v and sinks must all be PyTorch tensors")
-    out, lse = _ops.forward(inputs, options, with_lse=with_lse)
-    return restore(out, given.q), restore(lse, given.q)
+    out, lse, _ = (restore(x, given[0]) for x in _ops.forward(inputs, options, with_lse=with_lse))
+    return (out, lse) if with_lse else out

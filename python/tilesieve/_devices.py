@@ -64,12 +64,15 @@ def from_dlpack_device(kind: int, index: int) -> Device:
     return CPU if kind in _DLPACK_CPU_TYPES else Device(f"cuda:{index}")
 
 
-def current_stream(device: Device) -> int:
-    """PyTorch's current stream on `device`, or else the default stream."""
+def context_on(device: Device) -> Any:
+    """A tensor that brings PyTorch's current stream and allocator on `device` into a mask's call.
+
+    None, for the default stream and the library's own memory, unless PyTorch uses GPUs.
+    """
     torch = _torch_with_cuda() if device.type == "cuda" else None
     if torch is None or (device.index or 0) >= torch.cuda.device_count():
-        return 0
-    return int(torch.cuda.current_stream(device.index).cuda_stream)
+        return None
+    return torch.empty(0, device=str(device))
 
 
 def synchronize(device: object) -> None:

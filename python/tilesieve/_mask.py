@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilesieve._arguments import Window, flag, integer, window_sides
-from tilesieve._arrays import Array, adopt_integers, device_of, is_torch
-from tilesieve._devices import CPU, Device, current_stream, parse_device
+from tilesieve._arrays import Array, adopt_integers, context_of, device_of, is_torch
+from tilesieve._devices import CPU, Device, context_on, parse_device
 from tilesieve._mask_handle import MaskHandle, issue_token, referent_of
 from tilesieve._native import library
-from tilesieve._pieces import PairFunction, evaluate, stream_of
+from tilesieve._pieces import PairFunction, evaluate
 from tilesieve._tracing import traceable, untraced
 
 _MAX_LENGTH = 2**24
@@ -24,7 +24,7 @@ class Mask(MaskHandle):
     """Which rows may see which keys. Build one for a batch and give it to every layer.
 
     A mask lives on its inputs' device (for lists, the CPU). Constructors take a snapshot of their
-    inputs in stream order. All but `from_dense`, `from_function` and `from_blocks` never wait for
+    inputs in stream order. All but those for patterns, from `from_dense` on, never wait for
     the GPU, and may be captured in a CUDA graph. Where an input has a batch axis, one entry may be
     given without it.
     """
@@ -116,7 +116,7 @@ class Mask(MaskHandle):
             integer(global_tokens, "global_tokens"),
             *window_sides(window, "window", one_for_both=True),
             where.native(),
-            current_stream(where),
+            context_on(where),
         )
         return _wrap(handle, where)
 
@@ -152,9 +152,7 @@ class Mask(MaskHandle):
         if isinstance(q_offset, numbers.Number):
             where = CPU if device is None else parse_device(device)
             offset = integer(q_offset, "q_offset")
-            handle = library().mask_band(
-                offset, *sizes, *sides, where.native(), current_stream(where)
-            )
+            handle = library().mask_band(offset, *sizes, *sides, where.native(), context_on(where))
             return _wrap(handle, where)
         mask = _build("mask_band_at", {"q_offset": q_offset}, *sizes, *sides)
         return mask if device is None else mask.to(device)
@@ -181,9 +179,8 @@ class Mask(MaskHandle):
     ) -> Mask:
         """FlexAttention's `fn(b, h, i, j)`, true where row i sees key j.
 
-        `fn` gets int64 index tensors on `device` that broadcast against each other, for one piece
-        of the mask at a time; NumPy arrays if PyTorch is not imported. None for `batch` or `heads`
-        means 1.
+        It means what `create_mask` means: `fn` is written for one pair of int64 scalars on
+        `device`, and mapped over the mask piece by piece. None for `batch` or `heads` means 1.
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function of (b, h, i, j), got {type(fn).__name__}")
@@ -195,6 +192,21 @@ class Mask(MaskHandle):
         )
         where = parse_device(device)
         return _wrap(evaluate(fn, shape, where), where)
+
+    @classmethod
+    @untraced
+    def from_block_mask(cls, block_mask: Any, batch: int = 1, heads: int = 1) -> Mask:
+        """What FlexAttention computes under a `BlockMask`, in a call of that batch and heads.
+
+        They matter only if its `mask_mod` reads an index along which its blocks are broadcast.
+        """
+        if not is_block_mask(block_mask):
+            raise TypeError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
+        from tilesieve.torch import _flex
+
+        described = _flex.as_function(block_mask, integer(batch, "batch"), integer(heads, "heads"))
+        q_len, kv_len = block_mask.seq_lengths
+        return cls.from_function(*described, q_len, kv_len, block_mask.kv_indices.device)
 
     @classmethod
     @traceable
@@ -258,8 +270,8 @@ class Mask(MaskHandle):
         target = parse_device(device)
         if target == self._device:
             return self
-        stream = current_stream(target if self._device == CPU else self._device)
-        handle = library().mask_to(self._handle, target.native(), stream)
+        context = context_on(target if self._device == CPU else self._device)
+        handle = library().mask_to(self._handle, target.native(), context)
         return _wrap(handle, target, self._from_numpy)
 
     @untraced
@@ -270,7 +282,7 @@ class Mask(MaskHandle):
         """
         if not isinstance(other, Mask):
             raise TypeError(f"other must be a Mask, got {type(other).__name__}")
-        library().mask_copy_from(self._handle, other._handle, current_stream(self._device))
+        library().mask_copy_from(self._handle, other._handle, context_on(self._device))
         self._token = self._fresh_token()
         return self
 
@@ -292,10 +304,10 @@ class Mask(MaskHandle):
         torch = None if self._from_numpy else sys.modules.get("torch")
         if torch is None:
             dense = Array.empty(shape, "bool", self._device)
-            library().mask_to_dense(self._handle, dense, 0)
+            library().mask_to_dense(self._handle, dense, None)
             return dense.numpy()
         visible = torch.empty(shape, dtype=torch.bool, device=str(self._device))
-        library().mask_to_dense(self._handle, visible, current_stream(self._device))
+        library().mask_to_dense(self._handle, visible, visible)
         return visible
 
     @traceable
@@ -304,11 +316,16 @@ class Mask(MaskHandle):
 
         Waits for the GPU unless each mask is known to show every key to one run of rows.
         """
+        if is_block_mask(other):
+            other = Mask.from_block_mask(other, self.batch, self.heads)
         if not isinstance(other, Mask):
             return NotImplemented
-        stream = current_stream(self._device)
-        handle = library().mask_intersect(self._handle, other._handle, stream)
+        context = context_on(self._device)
+        handle = library().mask_intersect(self._handle, other._handle, context)
         return _wrap(handle, self._device, self._from_numpy or other._from_numpy)
+
+    def __rand__(self, other: Any) -> Mask:
+        return self.__and__(other)
 
     def __getstate__(self) -> tuple[bytes, bool]:
         return bytes(library().mask_serialize(self._handle)), self._from_numpy
@@ -336,16 +353,37 @@ class Mask(MaskHandle):
         `rows` ascend in whole aligned blocks of 64, but for the call's last. Waits for the GPU.
         """
         taken = adopt_integers(rows.cpu() if is_torch(rows) else rows, "rows")
-        sides, stream = window_sides(window, "window"), current_stream(self._device)
-        handle = library().mask_take_rows(self._handle, taken, q_len, causal, *sides, stream)
+        sides, context = window_sides(window, "window"), context_on(self._device)
+        handle = library().mask_take_rows(self._handle, taken, q_len, causal, *sides, context)
         return _wrap(handle, self._device, self._from_numpy)
 
     @untraced
     def _take_heads(self, heads: Sequence[int]) -> Mask:
         """A copy of some mask heads, which may repeat. Waits for the GPU."""
         taken = adopt_integers(heads, "heads")
-        handle = library().mask_take_heads(self._handle, taken, current_stream(self._device))
+        handle = library().mask_take_heads(self._handle, taken, context_on(self._device))
         return _wrap(handle, self._device, self._from_numpy)
+
+    @traceable
+    def _shard(self, batch: Sequence[int], heads: Sequence[int]) -> Mask:
+        """For one rank's part of a call: each axis gives its first index, its count and the total.
+
+        A mask that has only that rank's batch entries keeps them.
+        """
+        mask, (first, count, total) = self, batch
+        if self.batch not in (1, count, total):
+            raise ValueError(f"mask has a batch of {self.batch}; 1, {count} or {total} is accepted")
+        if self.batch not in (1, count):
+            context = context_on(self._device)
+            mask = _wrap(
+                library().mask_take_batch(self._handle, first, count, context), self._device
+            )
+        first, count, total = heads
+        if self.heads == 1 or count == total:
+            return mask
+        if self.heads == 0 or total % self.heads:
+            raise ValueError(f"mask has {self.heads} heads, which do not divide q's {total}")
+        return mask._take_heads([h * self.heads // total for h in range(first, first + count)])
 
     @untraced
     def __getattr__(self, name: str) -> Any:
@@ -362,6 +400,11 @@ Mask.__module__ = "tilesieve"
 MaskHandle._public = Mask
 
 
+def is_block_mask(value: object) -> bool:
+    flex = sys.modules.get("torch.nn.attention.flex_attention")
+    return flex is not None and isinstance(value, flex.BlockMask)
+
+
 def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
     mask = Mask.__new__(Mask)
     mask._handle, mask._device, mask._from_numpy = handle, device, from_numpy
@@ -372,6 +415,6 @@ def _wrap(handle: Any, device: Device, from_numpy: bool = False) -> Mask:
 def _build(export: str, inputs: dict[str, Any], *options: object) -> Mask:
     arrays = [adopt_integers(value, name) for name, value in inputs.items()]
     device = device_of(arrays[0])
-    stream = stream_of(arrays[0])
+    context = context_of(arrays[0])
     from_numpy = any(isinstance(value, np.ndarray) for value in inputs.values())
-    return _wrap(getattr(library(), export)(*arrays, *options, stream), device, from_numpy)
+    return _wrap(getattr(library(), export)(*arrays, *options, context), device, from_numpy)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ def library() -> Any:
     # Imported late because it imports PyTorch, where that is installed.
     import tvm_ffi
 
+    out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", RuntimeError)
+    tvm_ffi.register_error("tilesieve.OutOfMemory", out_of_memory)
     return tvm_ffi.load_module(str(library_path("tilesieve_python")))
 
 

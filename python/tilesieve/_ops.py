@@ -2,111 +2,123 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
-from tilesieve._arrays import adopt, adopt_integers, empty_like
-from tilesieve._mask_handle import MaskHandle
+from tilesieve._arrays import adopt, adopt_integers, dtype_of, empty_like
 from tilesieve._native import library
+from tilesieve._options import FIRST_PLAIN, PLAIN, Inputs, Options, Results, checked_plain
+
+__all__ = ["Inputs", "Options", "Results"]
+
+# The order in which a bound call takes its arguments. It may be given only the first ones.
+_FORWARD = (*Inputs._fields, *Options._fields[:FIRST_PLAIN], *Results._fields)
+_BACKWARD = (*_FORWARD, "d_out", "d_lse", *(f"d_{name}" for name in Inputs._fields))
 
 
-class Options(NamedTuple):
-    """What a call takes besides the arrays that have gradients, in the library's order."""
-
-    mask: MaskHandle | None = None
-    cu_seqlens_q: Any = None  # with it, arrays have no batch axis
-    cu_seqlens_k: Any = None
-    causal: bool = False
-    left: int | None = None
-    right: int | None = None
-    scale: float | None = None
-    softcap: float | None = None
-    deterministic: bool = True
-    backend: str = "auto"
-    precision: str = "native"
+def _by_name(plain: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(PLAIN, checked_plain(plain), strict=True))
 
 
-class Inputs(NamedTuple):
-    """The arrays that have gradients, or those gradients."""
-
-    q: Any
-    k: Any
-    v: Any
-    sinks: Any = None
+@functools.lru_cache(maxsize=256, typed=True)
+def bound(*plain: Any) -> Any:
+    """The library's attention with these plain options, which are so checked and read only once."""
+    return library().bind_attention(_by_name(plain), _BACKWARD)
 
 
-def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
-    """The caller's arrays, as the functions below take them."""
+def adopt_all(given: Sequence[Any], options: Options) -> tuple[Inputs, Options]:
+    """The caller's arguments, as the functions below take them."""
+    mask, rows, keys = options[:FIRST_PLAIN]
+    plain = checked_plain(options[FIRST_PLAIN:])
     q, k, v, sinks = given
     sinks = None if sinks is None else adopt(sinks, "sinks")
     inputs = Inputs(adopt(q, "q"), adopt(k, "k"), adopt(v, "v"), sinks)
-    if options.cu_seqlens_q is None:
-        return inputs, options
-    rows, keys = options.cu_seqlens_q, options.cu_seqlens_k
-    return inputs, options._replace(
-        cu_seqlens_q=adopt_integers(rows, "cu_seqlens_q"),
-        cu_seqlens_k=None if keys is None else adopt_integers(keys, "cu_seqlens_k"),
+    rows = None if rows is None else adopt_integers(rows, "cu_seqlens_q")
+    keys = None if keys is None else adopt_integers(keys, "cu_seqlens_k")
+    return inputs, Options(mask, rows, keys, *plain)
+
+
+def check_inputs(inputs: Inputs, options: Options) -> None:
+    """A call does this itself. If it fails sooner, this says what is wrong with q, k and v."""
+    library().attention_check_inputs(*inputs[:3], options.cu_seqlens_q is not None)
+
+
+def allocate_results(q: Any, v: Any, *, with_lse: bool = True, for_backward: bool) -> Results:
+    *batch, rows, heads, _ = q.shape
+    shape = (*batch, rows, heads, v.shape[-1])
+    return Results(
+        empty_like(q, shape),
+        empty_like(q, (*batch, heads, rows), "float32") if with_lse or for_backward else None,
+        empty_like(q, shape, "int8") if for_backward and dtype_of(q) != "float32" else None,
     )
 
 
-def empty_results(inputs: Inputs, options: Options, *, with_lse: bool = True) -> tuple[Any, Any]:
-    """`out` and `lse`, not initialised."""
-    q, k, v, _ = inputs
+def empty_results(
+    inputs: Inputs, options: Options, *, with_lse: bool = True, for_backward: bool = False
+) -> Results:
+    """Not initialised."""
     try:
-        return allocate_results(q, v, with_lse=with_lse)
+        return allocate_results(inputs.q, inputs.v, with_lse=with_lse, for_backward=for_backward)
     except Exception:
-        # The call itself checks the inputs. If they fail sooner, this says what is wrong with them.
-        library().attention_check_inputs(q, k, v, options.cu_seqlens_q is not None)
+        check_inputs(inputs, options)
         raise
-
-
-def allocate_results(q: Any, v: Any, *, with_lse: bool = True) -> tuple[Any, Any]:
-    *batch, rows, heads, _ = q.shape
-    out = empty_like(q, (*batch, rows, heads, v.shape[-1]))
-    return out, empty_like(q, (*batch, heads, rows), "float32") if with_lse else None
 
 
 def empty_gradients(inputs: Inputs) -> Inputs:
     return Inputs(*(None if x is None else empty_like(x, x.shape) for x in inputs))
 
 
-def forward_into(inputs: Inputs, out: Any, lse: Any, options: Options) -> None:
-    q, k, v, sinks = inputs
-    library().attention_forward(q, k, v, out, lse, sinks, *options)
+def forward_into(inputs: Sequence[Any], results: Sequence[Any], options: Options) -> int:
+    """Returns the mask's version."""
+    version: int = bound(*options[FIRST_PLAIN:])(*inputs, *options[:FIRST_PLAIN], *results)
+    return version
 
 
 def backward_into(
-    inputs: Inputs, out: Any, lse: Any, d_out: Any, d_lse: Any, gradients: Inputs, options: Options
+    inputs: Inputs, results: Results, d_out: Any, d_lse: Any, gradients: Inputs, options: Options
 ) -> None:
-    q, k, v, sinks = inputs
-    library().attention_backward(q, k, v, out, lse, d_out, d_lse, *gradients, sinks, *options)
+    call = bound(*options[FIRST_PLAIN:])
+    call(*inputs, *options[:FIRST_PLAIN], *results, d_out, d_lse, *gradients)
 
 
-def forward(inputs: Inputs, options: Options, *, with_lse: bool = True) -> tuple[Any, Any]:
-    out, lse = empty_results(inputs, options, with_lse=with_lse)
-    forward_into(inputs, out, lse, options)
-    return out, lse
+def forward(
+    inputs: Inputs, options: Options, *, with_lse: bool = True, for_backward: bool = False
+) -> Results:
+    results = empty_results(inputs, options, with_lse=with_lse, for_backward=for_backward)
+    forward_into(inputs, results, options)
+    return results
 
 
-def backward(
-    inputs: Inputs, out: Any, lse: Any, d_out: Any, d_lse: Any, options: Options
-) -> Inputs:
+def backward(inputs: Inputs, results: Results, d_out: Any, d_lse: Any, options: Options) -> Inputs:
     gradients = empty_gradients(inputs)
-    backward_into(inputs, out, lse, d_out, d_lse, gradients, options)
+    backward_into(inputs, results, d_out, d_lse, gradients, options)
     return gradients
 
 
+@functools.cache
+def _bound_near(export: str, rows: int, keys: int, *plain: Any) -> Any:
+    fixed = _by_name(plain) | {"wanted_rows": rows, "wanted_keys": keys}
+    return getattr(library(), export)(fixed, _FORWARD)
+
+
+def _near(
+    export: str, wanted: tuple[int, int], inputs: Inputs, results: Results, options: Options
+) -> Any:
+    call = _bound_near(export, *wanted, *options[FIRST_PLAIN:])
+    return call(*inputs, *options[:FIRST_PLAIN], *results)
+
+
 def forward_near(
-    wanted: tuple[int, int], inputs: Inputs, out: Any, lse: Any, options: Options
+    wanted: tuple[int, int], inputs: Inputs, results: Results, options: Options
 ) -> None:
     """`forward_into` on the compiled tile nearest to those rows and keys; 0 leaves one open."""
-    q, k, v, sinks = inputs
-    library().attention_forward_near(*wanted, q, k, v, out, lse, sinks, *options)
+    _near("bind_attention", wanted, inputs, results, options)
 
 
 def forward_tile(
-    wanted: tuple[int, int], inputs: Inputs, out: Any, options: Options
+    wanted: tuple[int, int], inputs: Inputs, results: Results, options: Options
 ) -> tuple[int, int]:
     """The rows and keys of the tiles that `forward_near` would use."""
-    q, k, v, sinks = inputs
-    rows, keys = library().attention_forward_tile(*wanted, q, k, v, out, sinks, *options)
+    rows, keys = _near("bind_attention_tile", wanted, inputs, results, options)
     return rows, keys

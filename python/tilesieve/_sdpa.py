@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
 from tilesieve._arguments import flag, optional_number
-from tilesieve._arrays import is_torch
+from tilesieve._arrays import is_torch, unwrapped
 from tilesieve._attention import attention
-from tilesieve._mask import Mask
+from tilesieve._mask import Mask, is_block_mask
 from tilesieve._tracing import is_compiling
+
+# Subclasses that hold a tensor's values and give them no other meaning, or stand in for them.
+_UNDERSTOOD = (
+    "torch.Tensor",
+    "torch.nn.parameter.Parameter",
+    "torch.distributed.tensor.DTensor",
+    "torch.distributed._functional_collectives.AsyncCollectiveTensor",
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.functional_tensor.FunctionalTensor",
+)
 
 
 def scaled_dot_product_attention(
@@ -29,6 +40,7 @@ def scaled_dot_product_attention(
         query, key, value: PyTorch tensors [..., heads, length, dim], whose leading axes broadcast.
         attn_mask: Booleans, true for visible, or floats that are 0 or -inf, which broadcast to
             [..., heads, q_len, kv_len]. Each call converts them; a `Mask` is taken as it is.
+            Also `causal_lower_right`, `causal_upper_left` and a FlexAttention `BlockMask`.
         is_causal: Row i sees key j if `j <= i`: top-left aligned, unlike `attention`'s `causal`.
 
     Returns:
@@ -37,6 +49,7 @@ def scaled_dot_product_attention(
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not is_torch(x):
             raise TypeError(f"{name} must be a PyTorch tensor, got {type(x).__name__}")
+        _require_understood(x, name)
         if x.ndim < 2:
             raise ValueError(f"{name} must be [..., length, dim], got shape {list(x.shape)}")
     if optional_number(dropout_p, "dropout_p"):
@@ -46,21 +59,35 @@ def scaled_dot_product_attention(
     *batch, heads, kv_heads = _leading_axes(query, key, value, flag(enable_gqa, "enable_gqa"))
     q_len, kv_len = query.shape[-2], key.shape[-2]
 
-    mask = attn_mask
-    if is_torch(attn_mask):
+    mask, causal = attn_mask, False
+    top_left = flag(is_causal, "is_causal")
+    if _is_causal_bias(attn_mask):
+        if (attn_mask.seq_len_q, attn_mask.seq_len_kv) != (q_len, kv_len):
+            raise ValueError(
+                f"attn_mask is a causal bias for {attn_mask.seq_len_q} rows and "
+                f"{attn_mask.seq_len_kv} keys, but query and key have {q_len} and {kv_len}"
+            )
+        mask, causal = None, attn_mask.variant.name == "LOWER_RIGHT"
+        top_left = top_left or not causal
+    elif is_torch(attn_mask):
+        _require_understood(attn_mask, "attn_mask")
         _require_broadcast(attn_mask, [*batch, heads, q_len, kv_len])
-        visible = _with_axes(attn_mask, query.ndim)
+        visible = _with_axes(unwrapped(attn_mask), query.ndim)
         if len(batch) > 1:
             visible = _one_batch_axis(visible, batch, visible.shape[-3])
         mask = mask_of_tensor(visible, "attn_mask", kv_len)
+    elif is_block_mask(attn_mask):
+        mask = Mask.from_block_mask(attn_mask, math.prod(batch), heads)
     elif not (mask is None or isinstance(mask, Mask)):
         raise TypeError(
-            f"attn_mask must be a tensor, a tilesieve.Mask or None, got {type(mask).__name__}"
+            "attn_mask must be a tensor, a tilesieve.Mask, a BlockMask or None, got "
+            f"{type(mask).__name__}"
         )
-    causal = flag(is_causal, "is_causal")
-    if causal and q_len != kv_len:
-        top_left = Mask.band(q_len, kv_len, 0, device=query.device)
-        mask, causal = top_left if mask is None else mask & top_left, False
+    if top_left and q_len == kv_len:
+        causal = True
+    elif top_left:
+        band = Mask.band(q_len, kv_len, 0, device=query.device)
+        mask = band if mask is None else mask & band
 
     q = _one_batch_axis(query, batch, heads).transpose(1, 2)
     k = _one_batch_axis(key, batch, kv_heads).transpose(1, 2)
@@ -91,6 +118,21 @@ def mask_of_tensor(values: Any, name: str, kv_len: int) -> Mask:
     if values.shape[1] == values.shape[2] == 1:  # no need to look for a pattern, or to wait
         return Mask.padding(values[:, 0, 0])
     return Mask.from_dense(values)
+
+
+def _is_causal_bias(value: object) -> bool:
+    bias = sys.modules.get("torch.nn.attention.bias")
+    return bias is not None and type(value) is bias.CausalBias
+
+
+def _require_understood(x: Any, name: str) -> None:
+    """A subclass may give PyTorch's function a meaning of its own, and hold any values at all."""
+    kind = f"{type(x).__module__}.{type(x).__name__}"
+    if kind not in _UNDERSTOOD:
+        raise TypeError(
+            f"{name} is a {kind}, a tensor subclass whose meaning tilesieve does not know; pass a "
+            "plain tensor"
+        )
 
 
 def _with_axes(x: Any, axes: int) -> Any:

@@ -1,102 +1,148 @@
-// Attention. Every call ends in the same arguments, which are the fields of Python's `Options`.
+// Attention. Arguments cross by name, and kParameters is the one list of them. Python binds a
+// call's plain options once, and gets a function that takes the rest in an order that Python has
+// named.
 #include "tilesieve/attention.hpp"
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+
+#include <algorithm>
+#include <vector>
 
 #include "attention/api/call.hpp"
 #include "attention/api/execution.hpp"
 #include "bindings/mask_object.hpp"
+#include "core/errors.hpp"
 #include "tilesieve/runtime.hpp"
 
 namespace tilesieve::bindings {
 namespace {
 
-using Tensor = ffi::TensorView;
-
-struct Settings {
+struct Request {
+  AttentionTensors tensors;
   AttentionOptions options;
+  std::optional<AttentionGradients> gradients;
   std::optional<PackedSequences> sequences;
+  mask::TileShape wanted_tile{0, 0};
 
-  [[nodiscard]] attn::Call check(const AttentionTensors& tensors,
-                                 const AttentionGradients* gradients = nullptr) const {
-    return attn::check_call({tensors, options, gradients, sequences ? &*sequences : nullptr});
+  [[nodiscard]] attn::Call check() const {
+    attn::Call call = attn::check_call(
+        {tensors, options, gradients ? &*gradients : nullptr, sequences ? &*sequences : nullptr});
+    call.wanted_tile = wanted_tile;
+    return call;
   }
 };
 
-Settings settings_of(const OptionalTensor& sinks, const ffi::Optional<MaskRef>& mask,
-                     const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
-                     bool causal, const OptionalInteger& left, const OptionalInteger& right,
-                     const ffi::Optional<double>& scale, const ffi::Optional<double>& softcap,
-                     bool deterministic, const ffi::String& backend, const ffi::String& precision) {
-  Settings settings{{.causal = causal,
-                     .window = window_of(left, right),
-                     .scale = plain(scale),
-                     .softcap = plain(softcap),
-                     .sinks = view_of(sinks, "sinks"),
-                     .deterministic = deterministic,
-                     .backend = backend_from_name(text_of(backend)),
-                     .precision = precision_from_name(text_of(precision))}};
-  if (mask.has_value()) settings.options.mask = (*mask)->mask;
-  if (cu_seqlens_q.has_value()) {
-    settings.sequences = {view_of(*cu_seqlens_q, "cu_seqlens_q"),
-                          view_of(cu_seqlens_k, "cu_seqlens_k")};
-  }
-  return settings;
+template <class Part>
+Part& present(std::optional<Part>& part) {
+  return part ? *part : part.emplace();
 }
 
-void run(const attn::Call& call) {
+struct Argument {
+  ffi::AnyView value;
+  std::string_view name;
+
+  void read(TensorView& to) const { to = view_of(value.cast<ffi::TensorView>(), name); }
+  void read(std::optional<Mask>& to) const { to = value.cast<MaskRef>()->mask; }
+  void read(Backend& to) const { to = backend_from_name(value.cast<std::string>()); }
+  void read(Precision& to) const { to = precision_from_name(value.cast<std::string>()); }
+  template <class T>
+  void read(std::optional<T>& to) const {
+    read(to.emplace());
+  }
+  template <class Number>
+  void read(Number& to) const {
+    to = value.cast<Number>();
+  }
+};
+
+struct Parameter {
+  std::string_view name;
+  void (*read)(const Argument&, Request&);
+
+  // None leaves the default.
+  void set(ffi::AnyView value, Request& request) const {
+    if (value != nullptr) read({value, name}, request);
+  }
+};
+
+#define TILESIEVE_PARAMETER(name, member)                                       \
+  Parameter {                                                                   \
+    #name, [](const Argument& argument, Request& to) { argument.read(member); } \
+  }
+
+constexpr std::array kParameters{
+    TILESIEVE_PARAMETER(q, to.tensors.q),
+    TILESIEVE_PARAMETER(k, to.tensors.k),
+    TILESIEVE_PARAMETER(v, to.tensors.v),
+    TILESIEVE_PARAMETER(out, to.tensors.out),
+    TILESIEVE_PARAMETER(lse, to.tensors.lse),
+    TILESIEVE_PARAMETER(out_residual, to.tensors.out_residual),
+    TILESIEVE_PARAMETER(d_out, present(to.gradients).d_out),
+    TILESIEVE_PARAMETER(d_lse, present(to.gradients).d_lse),
+    TILESIEVE_PARAMETER(d_q, present(to.gradients).d_q),
+    TILESIEVE_PARAMETER(d_k, present(to.gradients).d_k),
+    TILESIEVE_PARAMETER(d_v, present(to.gradients).d_v),
+    TILESIEVE_PARAMETER(d_sinks, present(to.gradients).d_sinks),
+    TILESIEVE_PARAMETER(cu_seqlens_q, present(to.sequences).cu_seqlens_q),
+    TILESIEVE_PARAMETER(cu_seqlens_k, present(to.sequences).cu_seqlens_k),
+    TILESIEVE_PARAMETER(mask, to.options.mask),
+    TILESIEVE_PARAMETER(causal, to.options.causal),
+    TILESIEVE_PARAMETER(left, to.options.window.left),
+    TILESIEVE_PARAMETER(right, to.options.window.right),
+    TILESIEVE_PARAMETER(scale, to.options.scale),
+    TILESIEVE_PARAMETER(softcap, to.options.softcap),
+    TILESIEVE_PARAMETER(sinks, to.options.sinks),
+    TILESIEVE_PARAMETER(deterministic, to.options.deterministic),
+    TILESIEVE_PARAMETER(backend, to.options.backend),
+    TILESIEVE_PARAMETER(precision, to.options.precision),
+    TILESIEVE_PARAMETER(wanted_rows, to.wanted_tile.rows),
+    TILESIEVE_PARAMETER(wanted_keys, to.wanted_tile.keys),
+};
+
+const Parameter& parameter_named(const ffi::String& name) {
+  const auto* found = std::ranges::find(kParameters, text_of(name), &Parameter::name);
+  if (found == kParameters.end()) fail_type("attention has no argument '", text_of(name), "'");
+  return *found;
+}
+
+// Forward, or backward if the request has gradients. Returns the mask's version, for autograd.
+ffi::Any run(const Request& request) {
+  const attn::Call call = request.check();
   attn::check_memory(call);
   const Device device = call.tensors.q.device;
   const Scratch scratch(attn::Execution(call, nullptr).workspace_bytes(), device);
   attn::Execution(call, scratch.workspace().data).run(current_stream(device));
+  return static_cast<std::int64_t>(call.options.mask ? call.options.mask->version() : 0);
 }
 
-AttentionTensors tensors_of(Tensor q, Tensor k, Tensor v, Tensor out, const OptionalTensor& lse) {
-  return {view_of(q, "q"), view_of(k, "k"), view_of(v, "v"), view_of(out, "out"),
-          view_of(lse, "lse")};
+ffi::Any find_tile(const Request& request) {
+  const attn::Call call = request.check();
+  const mask::TileShape tile = attn::Execution(call, nullptr).tile();
+  return ffi::Array<int>{tile.rows, tile.keys};
 }
 
-attn::Call wanting(mask::TileShape tile, attn::Call call) {
-  call.wanted_tile = tile;
-  return call;
+// kJob as a function of the first of `names`, or of all, with `fixed` for its other arguments.
+template <ffi::Any (*kJob)(const Request&)>
+ffi::Function bind(const ffi::Map<ffi::String, ffi::Any>& fixed,
+                   const ffi::Array<ffi::String>& names) {
+  Request start;
+  for (const auto& [name, value] : fixed) parameter_named(name).set(value, start);
+  std::vector<Parameter> parameters;
+  for (const ffi::String& name : names) parameters.push_back(parameter_named(name));
+  return ffi::Function::FromPacked([start, parameters](ffi::PackedArgs values, ffi::Any* result) {
+    try {
+      if (values.size() > std::ssize(parameters)) fail_type("attention got too many arguments");
+      Request request = start;
+      for (int i = 0; i < values.size(); ++i) parameters[i].set(values[i], request);
+      *result = kJob(request);
+    } catch (const Error& error) {
+      rethrow_for_python(error);
+    }
+  });
 }
 
-// Spells out settings_of's parameters once for all the exports.
-template <auto kSettingsOf>
-struct Exports;
-
-template <class... Rest, Settings (*kSettingsOf)(Rest...)>
-struct Exports<kSettingsOf> {
-  static void forward(Tensor q, Tensor k, Tensor v, Tensor out, const OptionalTensor& lse,
-                      Rest... rest) {
-    run(kSettingsOf(rest...).check(tensors_of(q, k, v, out, lse)));
-  }
-
-  static void backward(Tensor q, Tensor k, Tensor v, Tensor out, const OptionalTensor& lse,
-                       Tensor d_out, const OptionalTensor& d_lse, Tensor d_q, Tensor d_k,
-                       Tensor d_v, const OptionalTensor& d_sinks, Rest... rest) {
-    const AttentionGradients gradients{view_of(d_out, "d_out"), view_of(d_q, "d_q"),
-                                       view_of(d_k, "d_k"),     view_of(d_v, "d_v"),
-                                       view_of(d_lse, "d_lse"), view_of(d_sinks, "d_sinks")};
-    run(kSettingsOf(rest...).check(tensors_of(q, k, v, out, lse), &gradients));
-  }
-
-  // These two take the compiled tile that is nearest to `rows` by `keys`.
-  static void forward_near(int rows, int keys, Tensor q, Tensor k, Tensor v, Tensor out,
-                           const OptionalTensor& lse, Rest... rest) {
-    run(wanting({rows, keys}, kSettingsOf(rest...).check(tensors_of(q, k, v, out, lse))));
-  }
-
-  static ffi::Array<int> forward_tile(int rows, int keys, Tensor q, Tensor k, Tensor v, Tensor out,
-                                      Rest... rest) {
-    const auto settings = kSettingsOf(rest...);
-    const attn::Call call = wanting({rows, keys}, settings.check(tensors_of(q, k, v, out, {})));
-    const mask::TileShape tile = attn::Execution(call, nullptr).tile();
-    return {tile.rows, tile.keys};
-  }
-};
-
-void check_inputs(Tensor q, Tensor k, Tensor v, bool packed) {
+void check_inputs(ffi::TensorView q, ffi::TensorView k, ffi::TensorView v, bool packed) {
   const TensorView query = view_of(q, "q");
   const TensorView key = view_of(k, "k");
   attn::check_inputs(query, key, view_of(v, "v"), packed);
@@ -105,9 +151,7 @@ void check_inputs(Tensor q, Tensor k, Tensor v, bool packed) {
 }  // namespace
 
 TILESIEVE_EXPORT(attention_check_inputs, check_inputs)
-TILESIEVE_EXPORT(attention_forward, Exports<settings_of>::forward)
-TILESIEVE_EXPORT(attention_backward, Exports<settings_of>::backward)
-TILESIEVE_EXPORT(attention_forward_near, Exports<settings_of>::forward_near)
-TILESIEVE_EXPORT(attention_forward_tile, Exports<settings_of>::forward_tile)
+TILESIEVE_EXPORT(bind_attention, bind<run>)
+TILESIEVE_EXPORT(bind_attention_tile, bind<find_tile>)
 
 }  // namespace tilesieve::bindings

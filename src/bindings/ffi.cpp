@@ -7,8 +7,37 @@
 
 #include "core/device.hpp"
 #include "core/errors.hpp"
+#include "tilesieve/allocator.hpp"
 
 namespace tilesieve::bindings {
+namespace {
+
+// Whether the call in progress received tensors of a framework that lends its allocator.
+bool has_framework_allocator() { return TVMFFIEnvGetDLPackManagedTensorAllocator() != nullptr; }
+
+// For the framework's current stream.
+ffi::Tensor allocate_from_framework(std::size_t bytes, Device device) {
+  const auto length = static_cast<std::int64_t>(bytes);
+  try {
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&length, 1),
+                                     {kDLUInt, 8, 1}, dlpack_device(device));
+  } catch (const ffi::Error& error) {
+    // PyTorch calls every failure here a MemoryError.
+    const std::string message = error.message();
+    if (message.find("out of memory") != std::string::npos) throw OutOfMemory(message);
+    fail_runtime(message);
+  }
+}
+
+[[gnu::constructor]] void take_masks_from_the_framework() {
+  set_allocator([](std::size_t bytes, Device device, Stream stream) -> std::shared_ptr<void> {
+    if (!has_framework_allocator() || stream != current_stream(device)) return nullptr;
+    const auto tensor = std::make_shared<ffi::Tensor>(allocate_from_framework(bytes, device));
+    return {tensor, tensor->data_ptr()};
+  });
+}
+
+}  // namespace
 
 DType dtype_of(DLDataType dtype, std::string_view name) {
   struct Entry {
@@ -82,10 +111,8 @@ Stream current_stream(Device device) {
 
 Scratch::Scratch(std::size_t bytes, Device device) {
   if (bytes == 0) return;
-  if (TVMFFIEnvGetDLPackManagedTensorAllocator() != nullptr) {
-    const auto length = static_cast<std::int64_t>(bytes);
-    borrowed_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&length, 1),
-                                          {kDLUInt, 8, 1}, dlpack_device(device));
+  if (has_framework_allocator()) {
+    borrowed_ = allocate_from_framework(bytes, device);
     workspace_ = {(*borrowed_).data_ptr(), bytes};
     return;
   }
@@ -97,6 +124,9 @@ Scratch::Scratch(std::size_t bytes, Device device) {
 }
 
 void rethrow_for_python(const Error& error) {
+  if (dynamic_cast<const OutOfMemory*>(&error) != nullptr) {
+    throw ffi::Error("tilesieve.OutOfMemory", error.what(), "");
+  }
   const char* kind = error.kind() == Error::Kind::kValue  ? "ValueError"
                      : error.kind() == Error::Kind::kType ? "TypeError"
                                                           : "RuntimeError";

@@ -1,5 +1,6 @@
-// Mask's constructors and methods. Some receive no tensor whose framework could name the current
-// stream, so all take it as their last argument.
+// Mask's constructors and methods. Some receive no tensor that could name a framework's current
+// stream and allocator, so all end in a context: any tensor of that framework on the mask's device,
+// or None for the default stream and the library's own memory.
 #include <tvm/ffi/container/array.h>
 
 #include <cstdint>
@@ -11,81 +12,83 @@
 namespace tilesieve::bindings {
 namespace {
 
-using Handle = std::int64_t;
+using Context = OptionalTensor;
 using Tensor = ffi::TensorView;
 
-Stream stream_of(Handle handle) { return reinterpret_cast<Stream>(handle); }
-
-MaskRef from_row_indices(Tensor indices, bool causal, Handle stream) {
-  return Mask::from_row_indices(view_of(indices, "indices"), causal, stream_of(stream));
+Stream stream_of(const Context& context) {
+  return context.has_value() ? current_stream(device_of((*context).device(), "device")) : nullptr;
 }
 
-MaskRef documents(Tensor ids, bool causal, Handle stream) {
-  return Mask::documents(view_of(ids, "ids"), causal, stream_of(stream));
+MaskRef from_row_indices(Tensor indices, bool causal, const Context& context) {
+  return Mask::from_row_indices(view_of(indices, "indices"), causal, stream_of(context));
 }
 
-MaskRef from_position_ids(Tensor positions, bool causal, Handle stream) {
-  return Mask::from_position_ids(view_of(positions, "positions"), causal, stream_of(stream));
+MaskRef documents(Tensor ids, bool causal, const Context& context) {
+  return Mask::documents(view_of(ids, "ids"), causal, stream_of(context));
 }
 
-MaskRef from_cu_seqlens(Tensor offsets, std::int64_t length, bool causal, Handle stream) {
-  return Mask::from_cu_seqlens(view_of(offsets, "cu_seqlens"), length, causal, stream_of(stream));
+MaskRef from_position_ids(Tensor positions, bool causal, const Context& context) {
+  return Mask::from_position_ids(view_of(positions, "positions"), causal, stream_of(context));
+}
+
+MaskRef from_cu_seqlens(Tensor offsets, std::int64_t length, bool causal, const Context& context) {
+  return Mask::from_cu_seqlens(view_of(offsets, "cu_seqlens"), length, causal, stream_of(context));
 }
 
 MaskRef from_two_cu_seqlens(Tensor offsets, Tensor k_offsets, std::int64_t length,
-                            std::int64_t kv_length, bool causal, Handle stream) {
+                            std::int64_t kv_length, bool causal, const Context& context) {
   return Mask::from_cu_seqlens(view_of(offsets, "cu_seqlens"), length,
                                view_of(k_offsets, "cu_seqlens_k"), kv_length, causal,
-                               stream_of(stream));
+                               stream_of(context));
 }
 
-MaskRef shared_prefix(Tensor ids, Tensor part, Handle stream) {
-  return Mask::shared_prefix(view_of(ids, "ids"), view_of(part, "part"), stream_of(stream));
+MaskRef shared_prefix(Tensor ids, Tensor part, const Context& context) {
+  return Mask::shared_prefix(view_of(ids, "ids"), view_of(part, "part"), stream_of(context));
 }
 
-MaskRef prefix_lm(Tensor ids, Tensor is_prefix, Handle stream) {
-  return Mask::prefix_lm(view_of(ids, "ids"), view_of(is_prefix, "is_prefix"), stream_of(stream));
+MaskRef prefix_lm(Tensor ids, Tensor is_prefix, const Context& context) {
+  return Mask::prefix_lm(view_of(ids, "ids"), view_of(is_prefix, "is_prefix"), stream_of(context));
 }
 
-MaskRef blockwise(Tensor ids, Handle stream) {
-  return Mask::blockwise(view_of(ids, "ids"), stream_of(stream));
+MaskRef blockwise(Tensor ids, const Context& context) {
+  return Mask::blockwise(view_of(ids, "ids"), stream_of(context));
 }
 
 MaskRef global_window(std::int64_t length, std::int64_t global_tokens, const OptionalInteger& left,
-                      const OptionalInteger& right, DLDevice device, Handle stream) {
+                      const OptionalInteger& right, DLDevice device, const Context& context) {
   return Mask::global_window(length, global_tokens, window_of(left, right),
-                             device_of(device, "device"), stream_of(stream));
+                             device_of(device, "device"), stream_of(context));
 }
 
-MaskRef eviction(Tensor evicted_at, Handle stream) {
-  return Mask::eviction(view_of(evicted_at, "evicted_at"), stream_of(stream));
+MaskRef eviction(Tensor evicted_at, const Context& context) {
+  return Mask::eviction(view_of(evicted_at, "evicted_at"), stream_of(context));
 }
 
-MaskRef padding(Tensor keep, Handle stream) {
-  return Mask::padding(view_of(keep, "keep"), stream_of(stream));
+MaskRef padding(Tensor keep, const Context& context) {
+  return Mask::padding(view_of(keep, "keep"), stream_of(context));
 }
 
 MaskRef band(std::int64_t q_offset, std::int64_t q_len, std::int64_t kv_len,
              const OptionalInteger& left, const OptionalInteger& right, DLDevice device,
-             Handle stream) {
+             const Context& context) {
   return Mask::band(q_len, kv_len, q_offset, window_of(left, right), device_of(device, "device"),
-                    stream_of(stream));
+                    stream_of(context));
 }
 
 MaskRef band_at(Tensor q_offset, std::int64_t q_len, std::int64_t kv_len,
-                const OptionalInteger& left, const OptionalInteger& right, Handle stream) {
+                const OptionalInteger& left, const OptionalInteger& right, const Context& context) {
   return Mask::band(q_len, kv_len, view_of(q_offset, "q_offset"), window_of(left, right),
-                    stream_of(stream));
+                    stream_of(context));
 }
 
-MaskRef from_dense(Tensor visible, Handle stream) {
-  return Mask::from_dense(view_of(visible, "visible"), stream_of(stream));
+MaskRef from_dense(Tensor visible, const Context& context) {
+  return Mask::from_dense(view_of(visible, "visible"), stream_of(context));
 }
 
 MaskRef from_blocks(Tensor keep, std::int64_t q_len, std::int64_t kv_len, std::int64_t block_rows,
-                    std::int64_t block_keys, Handle stream) {
+                    std::int64_t block_keys, const Context& context) {
   return Mask::from_blocks(view_of(keep, "keep"), q_len, kv_len, {block_rows, block_keys},
-                           stream_of(stream));
+                           stream_of(context));
 }
 
 // Python's from_function drives one of these, so that the user's function and its exceptions never
@@ -103,9 +106,9 @@ struct PiecesRef : ffi::ObjectRef {
 };
 
 ffi::ObjectRef start_pieces(std::int64_t batch, std::int64_t heads, std::int64_t q_len,
-                            std::int64_t kv_len, DLDevice device, Handle stream) {
+                            std::int64_t kv_len, DLDevice device, const Context& context) {
   return ffi::ObjectRef(ffi::make_object<PiecesObject>(mask::Piecewise(
-      batch, heads, q_len, kv_len, device_of(device, "device"), stream_of(stream))));
+      batch, heads, q_len, kv_len, device_of(device, "device"), stream_of(context))));
 }
 
 // Where the piece begins and ends along each axis; nothing once all have been added.
@@ -120,38 +123,43 @@ ffi::Array<std::int64_t> next_piece(const PiecesRef& self) {
   return bounds;
 }
 
-void add_piece(const PiecesRef& self, Tensor visible, Handle stream) {
-  self->pieces.add(view_of(visible, "fn's result"), "fn's result", stream_of(stream));
+void add_piece(const PiecesRef& self, Tensor visible, const Context& context) {
+  self->pieces.add(view_of(visible, "fn's result"), "fn's result", stream_of(context));
 }
 
-MaskRef finish_pieces(const PiecesRef& self, Handle stream) {
-  return self->pieces.finish(stream_of(stream));
+MaskRef finish_pieces(const PiecesRef& self, const Context& context) {
+  return self->pieces.finish(stream_of(context));
 }
 
-MaskRef intersect(const MaskRef& a, const MaskRef& b, Handle stream) {
-  return a->mask.intersect(b->mask, stream_of(stream));
+MaskRef intersect(const MaskRef& a, const MaskRef& b, const Context& context) {
+  return a->mask.intersect(b->mask, stream_of(context));
 }
 
 MaskRef take_rows(const MaskRef& self, Tensor rows, std::int64_t q_len, bool causal,
-                  const OptionalInteger& left, const OptionalInteger& right, Handle stream) {
+                  const OptionalInteger& left, const OptionalInteger& right,
+                  const Context& context) {
   return mask::take_rows(self->mask, view_of(rows, "rows"), q_len, causal, window_of(left, right),
-                         stream_of(stream));
+                         stream_of(context));
 }
 
-MaskRef take_heads(const MaskRef& self, Tensor heads, Handle stream) {
-  return mask::take_heads(self->mask, view_of(heads, "heads"), stream_of(stream));
+MaskRef take_batch(const MaskRef& self, int first, int count, const Context& context) {
+  return mask::take_batch(self->mask, first, count, stream_of(context));
 }
 
-MaskRef move_to(const MaskRef& self, DLDevice device, Handle stream) {
-  return self->mask.to(device_of(device, "device"), stream_of(stream));
+MaskRef take_heads(const MaskRef& self, Tensor heads, const Context& context) {
+  return mask::take_heads(self->mask, view_of(heads, "heads"), stream_of(context));
 }
 
-void copy_from(const MaskRef& self, const MaskRef& other, Handle stream) {
-  Mask(self->mask).copy_from(other->mask, stream_of(stream));
+MaskRef move_to(const MaskRef& self, DLDevice device, const Context& context) {
+  return self->mask.to(device_of(device, "device"), stream_of(context));
 }
 
-void to_dense(const MaskRef& self, Tensor visible, Handle stream) {
-  self->mask.to_dense(view_of(visible, "visible"), stream_of(stream));
+void copy_from(const MaskRef& self, const MaskRef& other, const Context& context) {
+  Mask(self->mask).copy_from(other->mask, stream_of(context));
+}
+
+void to_dense(const MaskRef& self, Tensor visible, const Context& context) {
+  self->mask.to_dense(view_of(visible, "visible"), stream_of(context));
 }
 
 // Batch, heads, q_len (-1 for any) and kv_len.
@@ -199,6 +207,7 @@ TILESIEVE_EXPORT(mask_finish_pieces, finish_pieces)
 TILESIEVE_EXPORT(mask_has_bitmaps, has_bitmaps)
 TILESIEVE_EXPORT(mask_intersect, intersect)
 TILESIEVE_EXPORT(mask_take_rows, take_rows)
+TILESIEVE_EXPORT(mask_take_batch, take_batch)
 TILESIEVE_EXPORT(mask_take_heads, take_heads)
 TILESIEVE_EXPORT(mask_to, move_to)
 TILESIEVE_EXPORT(mask_copy_from, copy_from)

@@ -181,12 +181,13 @@ def test_nothing_is_written_outside_the_results(backend, dims):
     """C++ callers bring their own outputs, with any strides."""
     given = _ops.Inputs(*inputs(backend, 2, 131, 70, dims=dims))
     options = _ops.Options(causal=True, backend=backend)
-    out, lse = _ops.empty_results(given, options)
+    out, lse, residual = _ops.empty_results(given, options, for_backward=True)
     d_out = torch.randn_like(out)
     out, *gradients = (oracle.among_nans(torch.full_like(x, math.nan)) for x in (out, *given[:3]))
     lse = oracle.among_nans(torch.full_like(lse, math.nan))
-    _ops.forward_into(given, out, lse, options)
-    _ops.backward_into(given, out, lse, d_out, None, _ops.Inputs(*gradients), options)
+    written = _ops.Results(out, lse, residual)
+    _ops.forward_into(given, written, options)
+    _ops.backward_into(given, written, d_out, None, _ops.Inputs(*gradients), options)
 
     results = dict(zip(["out", "lse", "d_q", "d_k", "d_v"], [out, lse, *gradients], strict=True))
     oracle.assert_same_bits(results, oracle.run(backend, *given[:3], d_out=d_out, causal=True))

@@ -149,6 +149,8 @@ def test_bad_offsets(offsets, error, message):
     ("options", "message"),
     [
         ({"dropout": 0.1}, "dropout"),
+        ({"return_seed_offset": True}, "return_seed_offset"),
+        ({"group": 1}, "group"),
         ({"block_mask": [1]}, "block_mask"),
         ({"window_size": -1}, "None"),
     ],

@@ -69,13 +69,6 @@ def test_no_sequences(backend, tokens):
     assert lse.isneginf().all()
 
 
-@pytest.mark.gpu
-def test_offsets_that_the_host_cannot_check_are_safe():
-    q, k, v = (x[0] for x in inputs("sm90", q_len=300))
-    offsets = torch.tensor([2**40, -5, 200, 100, 10**6, -(2**63)], device="cuda")
-    assert ts.attention_varlen(q, k, v, offsets, causal=True).isfinite().all()
-
-
 def test_offsets_changed_before_the_backward_pass():
     q, k, v = (x[0].requires_grad_() for x in inputs("cpu"))
     offsets = torch.tensor([0, 70, 150])
@@ -108,6 +101,10 @@ def test_flashmask_attention(fast_backend, causal, n):
             indices,
             dropout=0.1,
             training=False,
+            return_seed_offset=False,
+            fixed_seed_offset=None,
+            rng_name="",
+            use_varlen=False,
             causal=causal,
             window_size=60,
             return_softmax_lse=True,

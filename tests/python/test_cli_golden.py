@@ -39,8 +39,8 @@ def golden(tmp_path, capsys):
 
 
 def scale_d_v(monkeypatch, factor):
-    def scaled(inputs, out, lse, d_out, d_lse, gradients, options):
-        backward_into(inputs, out, lse, d_out, d_lse, gradients, options)
+    def scaled(inputs, results, d_out, d_lse, gradients, options):
+        backward_into(inputs, results, d_out, d_lse, gradients, options)
         gradients.v.stored()[:] *= factor
 
     backward_into = _ops.backward_into

@@ -79,8 +79,8 @@ def test_own_documents_count_visible_pairs(tmp_path, capsys):
 @pytest.mark.parametrize("length", ["200", "3000"], ids=["whole", "sampled"])
 @pytest.mark.parametrize("result", ["d_q", "d_k"])
 def test_a_wrong_tile_fails(capsys, monkeypatch, length, result):
-    def spoilt(inputs, out, lse, d_out, d_lse, gradients, options):
-        backward_into(inputs, out, lse, d_out, d_lse, gradients, options)
+    def spoilt(inputs, results, d_out, d_lse, gradients, options):
+        backward_into(inputs, results, d_out, d_lse, gradients, options)
         getattr(gradients, result[-1]).stored()[:, 64:128] = 0
 
     backward_into = _ops.backward_into

@@ -1,4 +1,4 @@
-"""Context parallelism on gloo ranks over the loopback interface, against one process."""
+"""Context parallelism and DTensors on ranks that talk over the loopback, against one process."""
 
 import datetime
 import functools
@@ -10,6 +10,8 @@ import traceback
 import pytest
 import torch
 from torch import distributed as dist
+from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
 
 import mask_cases
 import oracle
@@ -49,17 +51,19 @@ CASES = {
 }
 
 
-def compare_with_one_process(group, scheme, case):
+def compare_with_one_process(group, scheme, case, backend="cpu"):
     torch.manual_seed(0)
     make_mask, options = CASES[case]
     mask, band = make_mask(), dict(options)
     length = band.pop("length", LENGTH)
-    q, k, v = oracle.inputs("cpu", BATCH, length, None, HEADS, KV_HEADS, (16, 8), oracle.FP32)
-    sinks, d_out = torch.randn(HEADS), torch.randn(BATCH, length, HEADS, 8)
-    d_lse = torch.randn(BATCH, HEADS, length)
+    dtype, tolerance = (oracle.FP32, 1e-4) if backend == "cpu" else (oracle.FP16, 1e-2)
+    q, k, v = oracle.inputs(backend, BATCH, length, None, HEADS, KV_HEADS, (16, 8), dtype)
+    sinks, d_out = torch.randn(HEADS).to(q.device), torch.randn(BATCH, length, HEADS, 8).to(q)
+    d_lse = torch.randn(BATCH, HEADS, length).to(q.device)
+    mask = mask and mask.to(q.device)
     scores = {"scale": 0.3, "softcap": 9.0}
     whole = oracle.run(
-        "cpu", q, k, v, mask, sinks=sinks, d_out=d_out, d_lse=d_lse, **band, **scores
+        backend, q, k, v, mask, sinks=sinks, d_out=d_out, d_lse=d_lse, **band, **scores
     )
 
     context = ContextParallel(mask, length, scheme=scheme, group=group, **band)
@@ -73,7 +77,7 @@ def compare_with_one_process(group, scheme, case):
     dist.all_reduce(own["d_sinks"], group=group)
     for name in ("out", "lse", "d_q", "d_k", "d_v"):
         own[name] = context.unshard(own[name], dim=-1 if name == "lse" else 1)
-    torch.testing.assert_close(own, whole, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(own, whole, rtol=tolerance, atol=tolerance)
 
 
 def refuse_bad_input(group):
@@ -88,47 +92,147 @@ def refuse_bad_input(group):
         context.attention(*[context.shard(q)] * 3)
 
 
+@functools.cache
+def mesh_of(*shape):
+    return DeviceMesh("cpu", torch.arange(RANKS).view(shape))
+
+
+# The mesh, q's placements, and the batch, heads and KV heads.
+SHARDINGS = {
+    "batch": ((4,), [Shard(0)], (4, 2, 1)),
+    "uneven batch": ((4,), [Shard(0)], (3, 2, 2)),
+    "heads": ((4,), [Shard(2)], (2, 8, 4)),
+    "fewer KV heads than ranks": ((4,), [Shard(2)], (2, 8, 2)),
+    "uneven heads": ((4,), [Shard(2)], (2, 6, 2)),
+    "batch and heads": ((2, 2), [Shard(0), Shard(2)], (4, 4, 2)),
+    "heads twice": ((2, 2), [Shard(2), Shard(2)], (1, 8, 4)),
+    "replicas": ((2, 2), [Replicate(), Shard(0)], (2, 2, 2)),
+}
+
+
+def compare_dtensors(case, compile_it=False):
+    torch.manual_seed(0)
+    shape, placements, (batch, heads, kv_heads) = SHARDINGS[case]
+    mesh = mesh_of(*shape)
+    q, k, v = oracle.inputs("cpu", batch, 40, None, heads, kv_heads, (16, 8), oracle.FP32)
+    sinks, d_out = torch.randn(heads, requires_grad=True), torch.randn(batch, 40, heads, 8)
+    mask = ts.Mask.eviction(torch.randint(40, (batch, kv_heads, 40)))
+
+    def attend(q, k, v, sinks):
+        return ts.attention(q, k, v, mask, sinks=sinks, return_lse=True)
+
+    d_lse = torch.randn(batch, heads, 40)
+    whole = oracle.differentiate(attend, q, k, v, sinks, d_out, d_lse)
+    d_lse = distribute_tensor(d_lse, mesh, [Shard(1) if p.is_shard(2) else p for p in placements])
+    q, k, v, d_out = (distribute_tensor(x, mesh, placements) for x in (q, k, v, d_out))
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compile_it else attend
+    own = oracle.differentiate(function, q, k, v, sinks, d_out, d_lse)
+    assert own["out"].placements == tuple(placements)
+    joined = {name: x if name == "d_sinks" else x.full_tensor() for name, x in own.items()}
+    torch.testing.assert_close(joined, whole, rtol=1e-4, atol=1e-4)
+
+
+def compare_sdpa_on_dtensors():
+    torch.manual_seed(0)
+    q, visible = torch.randn(4, 4, 20, 8), torch.rand(4, 1, 20, 20) < 0.7
+    for axis in (0, 1):
+        own = distribute_tensor(q, mesh_of(4), [Shard(axis)])
+        mask = distribute_tensor(visible, mesh_of(4), [Shard(0)])
+        out = ts.scaled_dot_product_attention(own, own, own, mask, is_causal=True)
+        expected = ts.scaled_dot_product_attention(q, q, q, visible.tril())
+        torch.testing.assert_close(out.full_tensor(), expected)
+
+
+def refuse_sharded_sequences():
+    q = torch.zeros(1, 16, 2, 8)
+    by_token, by_head = (distribute_tensor(q, mesh_of(4), [Shard(axis)]) for axis in (1, 2))
+    with pytest.raises(ValueError, match="q may be sharded by batch or by heads only"):
+        ts.attention(by_token, by_token, by_token)
+    with pytest.raises(TypeError, match="k must be a DTensor"):
+        ts.attention(by_head, q, q)
+    for function in (ts.attention, ts.scaled_dot_product_attention):
+        sharded = context_parallel(mesh_of(4), buffers=[q.clone()], buffer_seq_dims=[1])
+        with sharded, pytest.raises(RuntimeError, match="context_parallel"):
+            function(q, q, q)
+        function(q, q, q)
+
+
+SCHEMES = ("gather", "all_to_all")
 CHECKS = {
     f"{scheme}, {case}": functools.partial(compare_with_one_process, scheme=scheme, case=case)
-    for scheme in ("gather", "all_to_all")
+    for scheme in SCHEMES
     for case in CASES
 } | {"bad input": refuse_bad_input}
+DTENSOR_CHECKS = {case: functools.partial(compare_dtensors, case) for case in SHARDINGS} | {
+    "compiled": functools.partial(compare_dtensors, "batch and heads", compile_it=True),
+    "sdpa": compare_sdpa_on_dtensors,
+    "sharded sequences": refuse_sharded_sequences,
+}
+PATIENCE = datetime.timedelta(seconds=120)
+
+
+def join(rank, ranks, folder, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
+
+
+def outcome_of(check, *arguments):
+    try:
+        check(*arguments)
+    except (Exception, pytest.fail.Exception):
+        return traceback.format_exc()
+    return "passed"
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    patience = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
-    pair, _ = dist.new_subgroups(2, timeout=patience)
-    outcomes = {}
-    for group in (pair, None):
-        for name, check in CHECKS.items():
-            try:
-                check(group)
-                outcome = "passed"
-            except (Exception, pytest.fail.Exception):
-                outcome = traceback.format_exc()
-            outcomes[f"{dist.get_world_size(group)}, {name}"] = outcome
+    join(rank, RANKS, folder, "gloo")
+    pair, _ = dist.new_subgroups(2, timeout=PATIENCE)
+    outcomes = {
+        f"{dist.get_world_size(group)}, {name}": outcome_of(check, group)
+        for group in (pair, None)
+        for name, check in CHECKS.items()
+    }
+    outcomes |= {name: outcome_of(check) for name, check in DTENSOR_CHECKS.items()}
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
+
+
+def start(function, arguments, ranks):
+    multiprocessing.set_forkserver_preload(["torch", "torch.distributed.tensor.experimental"])
+    torch.multiprocessing.start_processes(function, arguments, ranks, start_method="forkserver")
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Starting ranks is slow, so one set of them runs every check."""
     folder = tmp_path_factory.mktemp("ranks")
-    multiprocessing.set_forkserver_preload(["torch"])
-    torch.multiprocessing.start_processes(run_rank, (folder,), RANKS, start_method="forkserver")
+    start(run_rank, (folder,), RANKS)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_on_every_rank(outcomes, ranks, check):
+@pytest.mark.parametrize(
+    "check", [*(f"{ranks}, {name}" for ranks in (2, 4) for name in CHECKS), *DTENSOR_CHECKS]
+)
+def test_on_every_rank(outcomes, check):
     for rank, own in enumerate(outcomes):
-        assert own[f"{ranks}, {check}"] == "passed", f"rank {rank}: {own[f'{ranks}, {check}']}"
+        assert own[check] == "passed", f"rank {rank}: {own[check]}"
+
+
+def run_rank_on_the_gpu(rank, ranks, folder, backend):
+    join(rank, ranks, folder, backend)
+    for scheme in SCHEMES:
+        for case in ("full", "causal window", "documents", "mask for each KV head", "irregular"):
+            compare_with_one_process(None, scheme, case, "sm90")
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "ranks"), [(None, 1), ("gloo", 2)], ids=["nccl", "gloo"])
+def test_ranks_on_one_gpu(backend, ranks, tmp_path):
+    """With no backend named, PyTorch takes NCCL."""
+    start(run_rank_on_the_gpu, (ranks, tmp_path, backend), ranks)
 
 
 @pytest.mark.parametrize("name", masks.NAMES)

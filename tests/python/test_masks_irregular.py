@@ -110,12 +110,12 @@ def test_from_function_goes_piece_by_piece(device, shape):
     pieces = []
 
     def visible(b, h, i, j):
-        pieces.append(torch.broadcast_shapes(b.shape, h.shape, i.shape, j.shape).numel())
+        pieces.append(b.shape)
         return (i + 2 * j + offsets[b, h]) % 5 < 2
 
     mask = Mask.from_function(visible, *shape, device=device)
-    assert sum(pieces) == np.prod(shape)
-    assert device == "cuda" or max(pieces) <= 2**20
+    assert set(pieces) == {()}
+    assert device == "cuda" or len(pieces) >= np.prod(shape) / 2**20 > 1
     whole = torch.meshgrid(*(torch.arange(n, device=device) for n in shape), indexing="ij")
     assert_shows(mask, visible(*whole))
 
@@ -241,7 +241,7 @@ def restored(words):
 def test_the_stored_form_of_bitmaps_is_stable():
     mask = restored(stored_words())
     assert mask.to_dense().flatten().tolist() == [True, False, True, False, True]
-    assert stored_words().tobytes() in pickle.dumps(mask)
+    assert stored_words()[2:].tobytes() in pickle.dumps(mask)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import tilesieve as ts
 
@@ -29,6 +30,25 @@ def assert_like_pytorch(inputs, *arguments, function=ts.scaled_dot_product_atten
 def test_is_causal_aligns_top_left(device, q_len, kv_len):
     inputs = tensors(q_len=q_len, kv_len=kv_len, device=device)
     assert_like_pytorch(inputs, is_causal=True, scale=0.1)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(70, 70), (70, 90), (1, 50)])
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize("compile_it", [False, True])
+def test_causal_biases(device, bias, q_len, kv_len, compile_it):
+    inputs = tensors(q_len=q_len, kv_len=kv_len, device=device)
+    diagonal = kv_len - q_len if bias is causal_lower_right else 0
+    visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=device).tril(diagonal)
+    attend = ts.scaled_dot_product_attention
+    if compile_it:
+        torch.compiler.reset()
+        attend = torch.compile(attend, backend="eager")
+    given = bias(q_len, kv_len)
+    assert_like_pytorch(inputs, visible, function=lambda q, k, v, _: attend(q, k, v, given))
+
+
+class Unknown(torch.Tensor):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -87,6 +107,9 @@ def test_it_compiles():
         ({"attn_mask": torch.zeros(70, 90, requires_grad=True)}, ValueError, "additive bias"),
         ({"attn_mask": torch.ones(70, 90, dtype=torch.int64)}, TypeError, "boolean or floating"),
         ({"attn_mask": torch.ones(70, 91, dtype=torch.bool)}, ValueError, r"\[2, 4, 70, 90\]"),
+        ({"attn_mask": causal_lower_right(70, 91)}, ValueError, "91 keys.*70 and 90"),
+        ({"attn_mask": torch.zeros(70, 90).as_subclass(Unknown)}, TypeError, "attn_mask.*Unknown"),
+        ({"key": torch.ones(2, 4, 90, 32).as_subclass(Unknown)}, TypeError, "key.*Unknown"),
         ({"attn_mask": "causal"}, TypeError, "attn_mask must be a tensor"),
         ({"key": torch.ones(2, 2, 90, 32)}, ValueError, "enable_gqa=True"),
         ({"key": torch.ones(32)}, ValueError, "key must be"),

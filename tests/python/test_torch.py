@@ -58,11 +58,11 @@ def test_the_operators_pass_opcheck(device, packed):
     if packed:
         q, k, v, sinks = (*(x[0].detach().requires_grad_() for x in (q, k, v)), None)
         options = _ops.Options(cu_seqlens_q=torch.tensor([0, 5, 24], device=device), causal=True)
-    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options))
+    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options, False))
     inputs = [x if x is None else x.detach() for x in (q, k, v, sinks)]
-    out, lse = operators.attention(*inputs, *options)
-    seeds = torch.randn_like(out), torch.randn_like(lse)
-    torch.library.opcheck(operators.attention_backward, (*inputs, out, lse, *seeds, *options))
+    saved = operators.attention(*inputs, *options, True)
+    seeds = map(torch.randn_like, saved[:2])
+    torch.library.opcheck(operators.attention_backward, (*inputs, *saved, *seeds, *options))
 
 
 def test_the_mask_operator_passes_opcheck(device):
@@ -196,10 +196,52 @@ def test_checkpointing(device, kind, monkeypatch):
     tensors, mask = leaves(device), ts.Mask.documents(ids(20, device))
     expected = results(layer, tensors, mask)[1:]
     calls, forward_into = [], _ops.forward_into
-    monkeypatch.setattr(_ops, "forward_into", lambda *a: calls.append(forward_into(*a)))
+    monkeypatch.setattr(
+        _ops, "forward_into", lambda *a: calls.append(forward_into(*a)) or calls[-1]
+    )
     (compiled(step)[0] if kind == "compiled" else step)(*tensors, mask).sum().backward()
     torch.testing.assert_close([x.grad for x in tensors], list(expected), rtol=0, atol=0)
     assert len(calls) == (1 if kind == "selective" else 2)
+
+
+@pytest.mark.parametrize("compile_it", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_outputs_residual_is_kept_for_a_backward_pass_alone(compile_it, dtype, monkeypatch):
+    seen = []
+
+    def spy_on(name):
+        function = getattr(_ops, name)
+        monkeypatch.setattr(_ops, name, lambda *a: seen.append(_ops.Results(*a[1])) or function(*a))
+
+    spy_on("forward_into")
+    spy_on("backward_into")
+    function, tensors = compiled(layer)[0] if compile_it else layer, leaves("cpu", dtype=dtype)
+    out, *_ = results(function, tensors, None)
+    with torch.no_grad():
+        function(*tensors, None)
+    written, read, unneeded = (x.out_residual for x in seen)
+    assert unneeded is None
+    if dtype == torch.float32:
+        assert written is read is None
+    else:
+        assert (written.shape, written.dtype) == (out.shape, torch.int8)
+        assert read.data_ptr() == written.data_ptr()
+
+
+def test_options_that_compare_equal_are_still_checked():
+    q = torch.ones(1, 4, 1, 8)
+    ts.attention(q, q, q, causal=True, scale=1.0)
+    with pytest.raises(TypeError, match="causal"):
+        ts.attention(q, q, q, causal=1.0, scale=1.0)
+    for scale in (True, [1.0]):
+        with pytest.raises(TypeError, match="scale must be a number"):
+            ts.attention(q, q, q, causal=True, scale=scale)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_lazily_negated_inputs(requires_grad):
+    q, k = torch.randn(1, 9, 1, 8), torch.randn(1, 9, 1, 8, requires_grad=requires_grad)
+    assert torch.equal(ts.attention(q, k, torch._neg_view(k)), ts.attention(q, k, -k))
 
 
 def test_function_transforms_are_refused():

@@ -92,30 +92,35 @@ class Trial:
             causal, mask = False, ts.Mask.from_row_indices(indices, causal)
         self._options = _ops.Options(mask=mask, causal=causal, backend=backend, precision=precision)
         self._results: dict[str, Array] = {}
+        self._out_residual = None
+        if self._d_out is not None and self._d_out.dtype != "float32":
+            self._out_residual = Array.empty(self._d_out.shape, "int8", device)
         self._last_seconds = (math.inf, math.inf)
 
     def tile(self) -> tuple[int, int]:
         """The rows and keys of the forward kernel that serves this call."""
-        out, _ = _ops.empty_results(self._inputs, self._options, with_lse=False)
-        return _ops.forward_tile(self._wanted_tile, self._inputs, out, self._options)
+        results = _ops.empty_results(self._inputs, self._options, with_lse=False)
+        return _ops.forward_tile(self._wanted_tile, self._inputs, results, self._options)
+
+    def _forward_results(self) -> _ops.Results:
+        return _ops.Results(self._results["out"], self._results["lse"], self._out_residual)
 
     def _forward(self) -> None:
-        out, lse = self._results["out"], self._results["lse"]
-        _ops.forward_near(self._wanted_tile, self._inputs, out, lse, self._options)
+        _ops.forward_near(self._wanted_tile, self._inputs, self._forward_results(), self._options)
 
     def _backward(self, d_out: Array | None) -> None:
-        out, lse = self._results["out"], self._results["lse"]
+        results = self._forward_results()
         gradients = _ops.Inputs(*(self._results.get(f"d_{name}") for name in _ops.Inputs._fields))
-        _ops.backward_into(self._inputs, out, lse, d_out, None, gradients, self._options)
+        _ops.backward_into(self._inputs, results, d_out, None, gradients, self._options)
 
-    def repeatable_pass(self) -> Callable[[], None]:
+    def repeatable_pass(self) -> Callable[[], object]:
         """The backward pass if the call has a `d_out`, and otherwise the forward pass."""
-        out, lse = _ops.forward(self._inputs, self._options)
+        results = _ops.forward(self._inputs, self._options, for_backward=self._d_out is not None)
         if self._d_out is None:
-            return lambda: _ops.forward_into(self._inputs, out, lse, self._options)
+            return lambda: _ops.forward_into(self._inputs, results, self._options)
         gradients = _ops.empty_gradients(self._inputs)
         return lambda: _ops.backward_into(
-            self._inputs, out, lse, self._d_out, None, gradients, self._options
+            self._inputs, results, self._d_out, None, gradients, self._options
         )
 
     def run(self, d_out: Array | None = None) -> Arrays:

@@ -12,7 +12,7 @@ from torch import distributed as dist
 
 from tilesieve._arguments import Window, flag, window_sides
 from tilesieve._attention import attention
-from tilesieve._mask import Mask
+from tilesieve._mask import Mask, is_block_mask
 from tilesieve._tracing import untraced
 from tilesieve.distributed._collectives import Shares, gather, heads_for_tokens, tokens_for_heads
 from tilesieve.distributed._deal import BLOCK, Deal, deal, require_mask
@@ -26,7 +26,7 @@ class ContextParallel:
     Every rank builds one for each batch, from the same arguments, and uses it in every layer.
 
     Args:
-        mask: That of the whole sequence, on this rank's device.
+        mask: The whole sequence's `Mask` or `BlockMask`, on this rank's device.
         length: The whole sequence's.
         scheme: "gather" deals blocks of tokens out so that ranks have equal work, and gathers K
             and V. "all_to_all" gives each rank one run of tokens, and trades them for a share of
@@ -41,7 +41,7 @@ class ContextParallel:
 
     def __init__(
         self,
-        mask: Mask | None,
+        mask: Any,
         length: int,
         *,
         scheme: str = "gather",
@@ -52,6 +52,7 @@ class ContextParallel:
     ) -> None:
         if scheme not in _SCHEMES:
             raise ValueError(f"scheme must be 'gather' or 'all_to_all', got {scheme!r}")
+        mask = Mask.from_block_mask(mask) if is_block_mask(mask) else mask
         self._length = length = require_mask(mask, length)
         causal, sides = flag(causal, "causal"), window_sides(window, "window")
         if not dist.is_initialized():
@@ -59,8 +60,7 @@ class ContextParallel:
         if dist.get_rank(group) < 0:
             raise ValueError(f"group must include this rank, {dist.get_rank()}")
         if device is None:
-            usual = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
-            device = usual if mask is None else str(mask.device)
+            device = _usual_device(group) if mask is None else str(mask.device)
         ranks = dist.get_world_size(group)
 
         # The deal also serves as the mask's fingerprint, so it is made under either scheme.
@@ -120,6 +120,8 @@ class ContextParallel:
             _require_tokens(x, name, 1, len(self.positions), "this rank's")
             if x.ndim != 4:
                 raise ValueError(f"{name} must be [batch, tokens, heads, dim], got {list(x.shape)}")
+        if self._mask is not None:  # under gloo, nothing else says where the tensors will be
+            self._mask = self._mask.to(q.device)
         options = {"scale": scale, "softcap": softcap, "precision": precision, "backend": backend}
         settings: dict[str, Any] = {**options, **self._band, "return_lse": return_lse}
         if self.deal is not None:
@@ -154,6 +156,11 @@ class ContextParallel:
             )
         if sinks is not None and sinks.shape != (heads,):
             raise ValueError(f"sinks must have shape [{heads}], got {list(sinks.shape)}")
+
+
+def _usual_device(group: Any) -> str:
+    # `get_backend` says "undefined" after a plain `init_process_group()`.
+    return "cuda" if "cuda:nccl" in dist.get_backend_config(group) else "cpu"
 
 
 def _tokens_of(blocks: tuple[int, ...], length: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilesieve._arguments import Window, flag, integer, window_sides
-from tilesieve._mask import Mask
+from tilesieve._mask import Mask, is_block_mask
 from tilesieve._native import library
 
 BLOCK = 128  # rows, and the side of the tiles that are counted
@@ -31,7 +31,7 @@ class Deal:
 
 
 def deal(
-    mask: Mask | None,
+    mask: Any,
     length: int,
     ranks: int,
     *,
@@ -43,6 +43,7 @@ def deal(
     Needs no process group, and waits for a mask on a GPU. Ranks get equal numbers of blocks, to
     within one, unless that leaves the busiest more than 5% above the mean.
     """
+    mask = Mask.from_block_mask(mask) if is_block_mask(mask) else mask
     length, ranks = require_mask(mask, length), integer(ranks, "ranks")
     if ranks < 1:
         raise ValueError(f"ranks must be at least 1, got {ranks}")

@@ -1,6 +1,7 @@
 """Attention as PyTorch operators, for the compiler and for whatever else watches the dispatcher.
 
-Both end in the fields of `Options`, with the mask as its token.
+Both take the fields of `Options`, with the mask as its token. An operator cannot return None, so
+an empty `out_residual` stands for none.
 """
 
 from __future__ import annotations
@@ -11,19 +12,13 @@ import torch
 
 from tilesieve import _ops
 from tilesieve._mask_handle import referent_of
-from tilesieve._ops import Inputs, Options
+from tilesieve._options import FIRST_PLAIN, PLAIN, Inputs, Options, Results
 from tilesieve.torch._autograd import NO_SECOND_ORDER, require_unchanged, result_gradients
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks"
-_TYPES = {
-    "Tensor?": ("mask", "cu_seqlens_q", "cu_seqlens_k"),
-    "SymInt?": ("left", "right"),
-    "float?": ("scale", "softcap"),
-    "bool": ("causal", "deterministic"),
-    "str": ("backend", "precision"),
-}
-_TYPE_OF = {name: kind for kind, names in _TYPES.items() for name in names}
-_OPTIONS = ", ".join(f"{_TYPE_OF[name]} {name}" for name in Options._fields)
+_OPTIONS = ", ".join(
+    f"{PLAIN[name].in_schema if name in PLAIN else 'Tensor?'} {name}" for name in Options._fields
+)
 # The compiler's CUDA graphs would replay the first mask for ever, since they cannot see a token.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -36,36 +31,44 @@ def _options(token: Any, *rest: Any) -> Options:
     return Options(referent.handle, *rest)
 
 
+def _as_tensors(results: Results) -> tuple[Any, Any, Any]:
+    out, lse, residual = results
+    return out, lse, out.new_empty(0, dtype=torch.int8) if residual is None else residual
+
+
 @torch.library.custom_op(
     "tilesieve::attention",
     mutates_args=(),
-    schema=f"({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    schema=f"({_INPUTS}, {_OPTIONS}, bool for_backward) -> (Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
-def attention(q: Any, k: Any, v: Any, sinks: Any, *options: Any) -> tuple[Any, Any]:
-    return _ops.forward(Inputs(q, k, v, sinks), _options(*options))
+def attention(q: Any, k: Any, v: Any, sinks: Any, *rest: Any) -> tuple[Any, Any, Any]:
+    *options, for_backward = rest
+    inputs = Inputs(q, k, v, sinks)
+    return _as_tensors(_ops.forward(inputs, _options(*options), for_backward=for_backward))
 
 
 @attention.register_fake
-def _(q: Any, k: Any, v: Any, sinks: Any, *options: Any) -> tuple[Any, Any]:
+def _(q: Any, k: Any, v: Any, sinks: Any, *rest: Any) -> tuple[Any, Any, Any]:
+    *options, for_backward = rest
     axes = 4 if Options(*options).cu_seqlens_q is None else 3
     for name, x in zip("qkv", (q, k, v), strict=True):
         if x.ndim != axes:
             raise ValueError(f"{name} must have {axes} axes, got shape {list(x.shape)}")
-    return _ops.allocate_results(q, v)
+    return _as_tensors(_ops.allocate_results(q, v, for_backward=for_backward))
 
 
 @torch.library.custom_op(
     "tilesieve::attention_backward",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_OPTIONS})"
-    " -> Tensor[]",
+    schema=f"({_INPUTS}, Tensor out, Tensor lse, Tensor out_residual, Tensor d_out, Tensor? d_lse, "
+    f"{_OPTIONS}) -> Tensor[]",
     tags=_TAGS,
 )
-def attention_backward(
-    q: Any, k: Any, v: Any, sinks: Any, out: Any, lse: Any, d_out: Any, d_lse: Any, *options: Any
-) -> list[Any]:
-    gradients = _ops.backward(Inputs(q, k, v, sinks), out, lse, d_out, d_lse, _options(*options))
+def attention_backward(q: Any, k: Any, v: Any, sinks: Any, *rest: Any) -> list[Any]:
+    out, lse, residual, d_out, d_lse, *options = rest
+    results = Results(out, lse, residual.contiguous() if residual.numel() else None)
+    gradients = _ops.backward(Inputs(q, k, v, sinks), results, d_out, d_lse, _options(*options))
     return [x for x in gradients if x is not None]
 
 
@@ -74,18 +77,18 @@ def _(q: Any, k: Any, v: Any, sinks: Any, *rest: Any) -> list[Any]:
     return [x for x in _ops.empty_gradients(Inputs(q, k, v, sinks)) if x is not None]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    tensors = len(Inputs._fields) + len(_TYPES["Tensor?"])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any, Any]) -> None:
+    tensors = len(Inputs._fields) + FIRST_PLAIN
     ctx.save_for_backward(*output, *inputs[:tensors])
-    ctx.settings = inputs[tensors:]
+    ctx.plain = inputs[tensors:-1]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
-    out, lse, q, k, v, sinks, *options = ctx.saved_tensors
+def _differentiate(ctx: Any, d_out: Any, d_lse: Any, _: Any) -> tuple[Any, ...]:
+    out, lse, residual, q, k, v, sinks, *options = ctx.saved_tensors
     seeds = result_gradients(out, d_out, d_lse)
-    gradients = attention_backward(q, k, v, sinks, out, lse, *seeds, *options, *ctx.settings)
-    return *Inputs(*gradients), *(None for _ in Options._fields)
+    gradients = attention_backward(q, k, v, sinks, out, lse, residual, *seeds, *options, *ctx.plain)
+    return *Inputs(*gradients), *(None for _ in Options._fields), None
 
 
 def _refuse(ctx: Any, *gradients: Any) -> None:

@@ -22,8 +22,8 @@ def run(backend: str) -> None:
     q, k, v, d_out = (Array.from_numpy(x, "bfloat16", device) for x in values)
     inputs = _ops.Inputs(q, k, v)
     options = _ops.Options(causal=True, backend=backend)
-    out, lse = _ops.forward(inputs, options)
-    _ops.backward(inputs, out, lse, d_out, None, options)
+    results = _ops.forward(inputs, options, for_backward=True)
+    _ops.backward(inputs, results, d_out, None, options)
     _devices.synchronize(q.device)
 
 
