@@ -27,7 +27,7 @@ pytest = OMP_WAIT_POLICY=passive CUDACXX=$(nvcc) pytest --numprocesses $(JOBS) -
 cpp_files = $(shell find include src tests examples -regex '.*\.\([ch]pp\|cuh?\)')
 
 .PHONY: run test build libraries configure wheel lint tidy format clean \
-        test-ptxas test-wheel test-cpp test-python test-transformers test-gpu
+        test-ptxas test-wheel test-cpp test-python test-transformers test-ffi test-gpu
 
 run: libraries
 	$(venv)/bin/tilesieve run $(ARGS)
@@ -35,7 +35,7 @@ run: libraries
 # Stages that wait for the network, or use one core, run beside those that use all.
 test:
 	@sh tools/timed_stages.sh "$(MAKE)" configure build+lint test-ptxas tidy+test-wheel \
-	  test-cpp test-python test-transformers
+	  test-cpp test-python test-transformers test-ffi
 
 $(venv)/.for-build: pyproject.toml
 	sh tools/install_system_packages.sh g++ ccache python3-venv libgtest-dev nlohmann-json3-dev
@@ -50,6 +50,11 @@ $(venv)/.for-build: pyproject.toml
 $(venv)/.for-tests: $(venv)/.for-build
 	$(pip_install) --group test
 	touch $@
+
+$(venv)/oldest-ffi: pyproject.toml | $(venv)/.for-tests
+	rm -rf $@ $@.part
+	$(pip_install) --no-compile --no-deps --target $@.part --group oldest-ffi
+	mv $@.part $@
 
 $(venv)/newest-transformers: pyproject.toml | $(venv)/.for-tests
 	rm -rf $@ $@.part
@@ -116,6 +121,12 @@ test-gpu: $(venv)/.for-tests build
 	tilesieve run --backend sm90
 	$(ctest)
 	$(pytest) -m gpu $(ARGS)
+
+# The libraries are built against the newest apache-tvm-ffi that the package allows. This runs them
+# on the oldest, with tests that between them pass every kind of value to and from the library.
+test-ffi: $(venv)/oldest-ffi libraries
+	PYTHONPATH=$< pytest -m "not gpu" -k "not sim" \
+	  $(patsubst %,tests/python/test_%.py,arrays attention_errors masks)
 
 # test-python has the oldest Transformers that the package allows, and this the newest.
 test-transformers: $(venv)/newest-transformers libraries

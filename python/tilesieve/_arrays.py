@@ -89,7 +89,7 @@ class Array:
             "shape": self.shape,
             "strides": tuple(stride * dtype.itemsize for stride in self._tensor.strides),
             "typestr": dtype.str,
-            "data": (self._tensor.data_ptr(), False),
+            "data": (library().array_address(self), False),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
 

@@ -70,6 +70,12 @@ ffi::Tensor reinterpret_array(const ffi::Tensor& array, DLDataType dtype) {
                                          array.device());
 }
 
+// Python's Tensor does not tell this in tvm-ffi 0.1.11.
+std::int64_t array_address(ffi::TensorView array) {
+  return reinterpret_cast<std::intptr_t>(array.data_ptr()) +
+         static_cast<std::int64_t>(array.byte_offset());
+}
+
 void copy_array(ffi::TensorView destination, ffi::TensorView source) {
   const TensorView to = view_of(destination, "destination");
   const TensorView from = view_of(source, "source");
@@ -129,6 +135,7 @@ double gpu_seconds(DLDevice device, [[maybe_unused]] const ffi::Function& work) 
 
 TILESIEVE_EXPORT(empty_array, empty_array)
 TILESIEVE_EXPORT(reinterpret_array, reinterpret_array)
+TILESIEVE_EXPORT(array_address, array_address)
 TILESIEVE_EXPORT(copy_array, copy_array)
 TILESIEVE_EXPORT(hand_over, hand_over)
 TILESIEVE_EXPORT(synchronize, synchronize)
