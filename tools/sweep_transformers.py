@@ -92,10 +92,13 @@ def _masked(model: Any, given: dict[str, Any], causal_only: bool) -> torch.Tenso
 
 
 def _alone(model: Any, given: dict[str, Any]) -> torch.Tensor:
-    rows = [ids.split(n) for ids, n in zip(given["input_ids"], LENGTHS, strict=True)]
-    return torch.stack(
-        [torch.cat([_forward(model, input_ids=x[None])[0] for x in r]) for r in rows]
+    ids, positions = (
+        x.view(1, -1).split(OFFSETS.diff().tolist(), 1) for x in (given["input_ids"], POSITIONS)
     )
+    each = [
+        _forward(model, input_ids=x, position_ids=p) for x, p in zip(ids, positions, strict=True)
+    ]
+    return torch.cat(each, 1).view(BATCH, LENGTH, -1)
 
 
 def _cases(model: Any, given: dict[str, Any]) -> Iterator[tuple[str, Run, list[Run]]]:

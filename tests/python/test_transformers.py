@@ -137,6 +137,13 @@ def test_layers_compiled_one_by_one(monkeypatch):
     assert counter.frame_count <= 2
 
 
+@pytest.mark.one_version
+def test_an_exported_model_takes_any_packing():
+    (ours, eager), ids = pair("llama", num_hidden_layers=1, use_cache=False), tokens()
+    program = torch.export.export(ours, (ids,), {"position_ids": packed_positions(10, 14)}).module()
+    assert_close(program(ids, position_ids=packed_positions(3, 21))[0], apart(eager, ids, [3, 21]))
+
+
 def test_compiled_decoding_on_a_static_cache(monkeypatch):
     monkeypatch.delattr(ts.Mask, "to_dense")
     torch.compiler.reset()

@@ -95,13 +95,15 @@ def forget_packing(module, args, kwargs):
     return args, {name: x for name, x in kwargs.items() if name not in packed_batch([1])}
 
 
-def test_offsets_that_no_layer_can_see_are_refused():
+@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q"])
+def test_packing_that_a_layer_cannot_see_is_refused(told_by):
     ours = build("llama", "tilesieve")
     ours.model.layers[1].self_attn.register_forward_pre_hook(
         lambda *call: ((), forget_packing(*call)[1] | {"attention_mask": None}), with_kwargs=True
     )
     with pytest.raises(ValueError, match="sequences would see each other"):
-        ours(tokens(), **packed_batch(*ROWS))
+        ours(tokens(), **{told_by: packed_batch(*ROWS)[told_by]})
+    ours(tokens(), position_ids=packed_positions(LENGTH))
 
 
 def test_packing_without_the_models_call():

@@ -16,9 +16,15 @@ from tilesieve.integrations.transformers._calls import (
     note_served,
     once_a_call,
 )
-from tilesieve.integrations.transformers._packing import Layout, Packing, packing_of
+from tilesieve.integrations.transformers._packing import (
+    Layout,
+    Packing,
+    packing_of,
+    positions_of_rows,
+    starts_of_positions,
+)
 from tilesieve.integrations.transformers._rules import Rule
-from tilesieve.integrations.transformers._step_mask import Contents, StepMask
+from tilesieve.integrations.transformers._step_mask import Contents, StepMask, values_of
 from tilesieve.integrations.transformers._steps import OPEN, Step, Visibility, visibility
 
 # Arguments that some models pass, and that would change the result.
@@ -31,6 +37,10 @@ _UNSUPPORTED = {
     "sinks": "a sink for each token",
     "cache": "a paged cache",
 }
+_LOST = (
+    "{} hands it neither {} nor the mask that was built from them, so packed sequences would see "
+    "each other; pad the batch instead"
+)
 
 
 def attention_forward(
@@ -88,21 +98,12 @@ def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> 
 
 def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) -> Visibility:
     packing = packing_of(extras)
+    _require_offsets(packing, mask.contents.packing if isinstance(mask, StepMask) else None, layout)
     if isinstance(mask, StepMask):
         broadcasts = mask.contents.step.layout.q_len == 1 and layout.q_len > 1
         if mask.contents.dense is None and not broadcasts:
             return _as_built(mask.contents, layout, packing)
-        mask = mask.contents.materialize()
-
-    # A checkpointed layer runs again outside the call, so only what it is handed may count.
-    call = current_call()
-    if call is not None and (packing.cu_q is None or packing.cu_q is call.packing.cu_q):
-        known = call.packing_for(layout.batch, layout.q_len)
-        if known.cu_q is not None and packing.cu_q is None:
-            raise ValueError(
-                f"{call.model} neither hands it cu_seq_lens_q nor leaves its mask as it was built, "
-                "so the sequences would see each other; pad the batch"
-            )
+        mask = values_of(mask)
     if isinstance(mask, torch.Tensor):
         offsets = Packing(None, packing.cu_q, packing.cu_k)
         return once_a_call(lambda: _of_tensor(mask, layout, offsets), mask, *offsets, *layout[:3])
@@ -116,8 +117,34 @@ def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) 
     reach = None if size is None else size - 1
     if not causal and reach is None:
         layout = Layout(*layout[:3], 0, layout.device)
+    if causal and mask is None and packing.positions is None and packing.cu_q is None:
+        _require_one_document(layout)
     step = Step(layout, Rule(reach, 0 if causal else reach), causal, given=mask)
     return once_a_call(lambda: visibility(step, packing), mask, causal, size, *packing, *layout[:3])
+
+
+# A checkpointed layer runs again outside the model's call. So only what a layer is handed may
+# shape its result, and what else the call knows can only refuse it.
+def _require_offsets(handed: Packing, built_with: Packing | None, layout: Layout) -> None:
+    call = current_call()
+    if call is None or call.packing.cu_q is None:
+        return
+    if handed.cu_q is None or handed.cu_q is call.packing.cu_q:
+        call.packing_for(layout.batch, layout.q_len)
+    if handed.cu_q is None and (built_with is None or built_with.cu_q is None):
+        raise ValueError(_LOST.format(call.model, "cu_seq_lens_q"))
+
+
+def _require_one_document(layout: Layout) -> None:
+    call = current_call()
+    if call is None or layout.q_len == 1 or is_compiling():
+        return
+    given = call.packing_for(layout.batch, layout.q_len).positions
+    positions = positions_of_rows(given, layout)
+    if positions is None:
+        return
+    if once_a_call(lambda: bool(starts_of_positions(positions, None, layout).any()), given):
+        raise ValueError(_LOST.format(call.model, "position_ids"))
 
 
 def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:

@@ -69,4 +69,5 @@ def build_mask(
     call = current_call()
     packing = None if call is None else call.packing_for(batch_size, q_length)
     step = Step(layout, rule, causal, keep, pattern, given, kv_offset)
-    return step_mask(Contents(step, packing, dtype if dtype.is_floating_point else torch.float32))
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    return step_mask(Contents(step, packing), dtype, layout.device)
