@@ -7,5 +7,6 @@
 #include "tilesieve/fp8.hpp"
 #include "tilesieve/fp8_tuning.hpp"
 #include "tilesieve/mask.hpp"
+#include "tilesieve/prefixes.hpp"
 #include "tilesieve/runtime.hpp"
 #include "tilesieve/tensor.hpp"

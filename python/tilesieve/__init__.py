@@ -4,16 +4,19 @@ from tilesieve import fp8
 from tilesieve._attention import attention, attention_varlen, flashmask_attention
 from tilesieve._mask import Mask
 from tilesieve._native import backends
+from tilesieve._prefixes import PackedPrefixes, pack_prefixes
 from tilesieve._sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Mask",
+    "PackedPrefixes",
     "attention",
     "attention_varlen",
     "backends",
     "flashmask_attention",
     "fp8",
+    "pack_prefixes",
     "scaled_dot_product_attention",
 ]

@@ -94,6 +94,21 @@ class Mask(MaskHandle):
 
     @classmethod
     @traceable
+    def tree(cls, parents: Any, lengths: Any, length: int | None = None) -> Mask:
+        """Nodes in depth-first order: a token sees its ancestors, and its own node causally.
+
+        Node n has `lengths[..., n]` tokens and the parent `parents[..., n]`, or -1. Tokens past the
+        last node see nothing. `length` defaults to the largest total, which waits for a GPU.
+        """
+        if length is None:
+            sizes = adopt_integers(lengths, "lengths")
+            counts = np.array(sizes.tolist() if is_torch(sizes) else sizes.numpy(), ndmin=1)
+            length = int(counts.clip(0).sum(-1).max(initial=0))
+        inputs = {"parents": parents, "lengths": lengths}
+        return _build("mask_tree", inputs, integer(length, "length"))
+
+    @classmethod
+    @traceable
     def prefix_lm(cls, ids: Any, is_prefix: Any) -> Mask:
         """Causal in a document, whose leading run of `is_prefix` is seen by all of it."""
         return _build("mask_prefix_lm", {"ids": ids, "is_prefix": is_prefix})

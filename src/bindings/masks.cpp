@@ -3,11 +3,14 @@
 // or None for the default stream and the library's own memory.
 #include <tvm/ffi/container/array.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "bindings/mask_object.hpp"
 #include "mask/bitmaps/piecewise.hpp"
 #include "mask/select.hpp"
+#include "tilesieve/prefixes.hpp"
 
 namespace tilesieve::bindings {
 namespace {
@@ -44,6 +47,27 @@ MaskRef from_two_cu_seqlens(Tensor offsets, Tensor k_offsets, std::int64_t lengt
 
 MaskRef shared_prefix(Tensor ids, Tensor part, const Context& context) {
   return Mask::shared_prefix(view_of(ids, "ids"), view_of(part, "part"), stream_of(context));
+}
+
+MaskRef tree(Tensor parents, Tensor lengths, std::int64_t length, const Context& context) {
+  return Mask::tree(view_of(parents, "parents"), view_of(lengths, "lengths"), length,
+                    stream_of(context));
+}
+
+// All are contiguous int64 on the CPU. `offsets` divide `joined`, and the results are as long.
+MaskRef pack(Tensor joined, Tensor offsets, Tensor tokens, Tensor positions, Tensor indices) {
+  const auto values = [](Tensor x) { return static_cast<std::int64_t*>(view_of(x, "x").data); };
+  std::vector<std::vector<std::int64_t>> sequences;
+  for (std::int64_t next = 1; next < offsets.numel(); ++next) {
+    const std::int64_t* end = values(offsets) + next;
+    sequences.emplace_back(values(joined) + end[-1], values(joined) + end[0]);
+  }
+  const PackedPrefixes packed = pack_prefixes(sequences);
+  std::ranges::copy(packed.tokens, values(tokens));
+  std::ranges::copy(packed.position_ids, values(positions));
+  std::int64_t* next = values(indices);
+  for (const auto& places : packed.indices) next = std::ranges::copy(places, next).out;
+  return packed.mask;
 }
 
 MaskRef prefix_lm(Tensor ids, Tensor is_prefix, const Context& context) {
@@ -191,6 +215,8 @@ TILESIEVE_EXPORT(mask_from_position_ids, from_position_ids)
 TILESIEVE_EXPORT(mask_from_cu_seqlens, from_cu_seqlens)
 TILESIEVE_EXPORT(mask_from_two_cu_seqlens, from_two_cu_seqlens)
 TILESIEVE_EXPORT(mask_shared_prefix, shared_prefix)
+TILESIEVE_EXPORT(mask_tree, tree)
+TILESIEVE_EXPORT(mask_pack_prefixes, pack)
 TILESIEVE_EXPORT(mask_prefix_lm, prefix_lm)
 TILESIEVE_EXPORT(mask_blockwise, blockwise)
 TILESIEVE_EXPORT(mask_global_window, global_window)

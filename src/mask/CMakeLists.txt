@@ -1,6 +1,7 @@
 tilesieve_add_sources(arguments.cpp combine.cpp mask.cpp planner_cpu.cpp planner_layout.cpp
                       routines.cpp select.cpp serialize.cpp state.cpp verdict.cpp)
-tilesieve_add_sources(intervals/constructors.cpp intervals/fill_cpu.cpp intervals/runs.cpp)
+tilesieve_add_sources(intervals/constructors.cpp intervals/fill_cpu.cpp intervals/prefixes.cpp
+                      intervals/runs.cpp intervals/tree.cpp)
 tilesieve_add_sources(bitmaps/cell_table.cpp bitmaps/pattern_constructors.cpp
                       bitmaps/pattern_cpu.cpp bitmaps/piecewise.cpp)
 target_sources(tilesieve_sim_objects PRIVATE planner_layout.cpp)

@@ -5,11 +5,6 @@
 
 namespace tilesieve::mask {
 
-void judge([[maybe_unused]] const OffsetsCheck& check, State& made, const Queue& queue) {
-  [[maybe_unused]] const VerdictInUse to = made.write_verdict(queue);
-  if constexpr (kHasCuda) judge_on_gpu(check, to.address, queue.stream);
-}
-
 void inherit_verdict(const State& a, const State& b, State& made, const Queue& queue) {
   if (!a.has_verdict() && !b.has_verdict() && !made.has_verdict()) return;
   [[maybe_unused]] const VerdictInUse first = a.read_verdict(queue);
@@ -26,7 +21,7 @@ void require_good_verdict(const State& state, const Queue& queue) {
   copy_bytes(&bad, state.read_verdict(queue).address, sizeof(bad), queue);
   if (bad == 0) return;
   raise_late_errors();
-  fail_value("the mask was built from bad cu_seqlens, as an earlier error said");
+  fail_value("the mask was built from bad cu_seqlens or nodes, as an earlier error said");
 }
 
 }  // namespace tilesieve::mask

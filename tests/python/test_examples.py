@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,14 @@ def test_training_repeats_itself_and_tracks_pytorch(device, most_drift):
     assert losses[-1] < 0.7 * losses[0]
     assert "identical" in output
     assert float(output.split()[-1]) < most_drift
+
+
+def test_shared_prefixes_give_the_loss_and_gradients_of_separate_sequences(capsys):
+    results = runpy.run_path(str(EXAMPLES / "grpo_prefixes.py"))  # spares importing Transformers
+    bound = 0.02 if results["device"] == "cuda" else 1e-4
+    assert results["loss"] == pytest.approx(results["plain_loss"], abs=bound)
+    assert float(capsys.readouterr().out.split()[-1]) < bound
+    assert results["packed"].tokens.numel() < sum(map(len, results["sequences"])) / 2
 
 
 def test_context_parallelism_starts_with_torchrun(monkeypatch):

@@ -63,6 +63,16 @@ def test_a_window_counts_positions_under_a_shared_prefix(window, use_cache, mask
     assert (masks_used[0] is mask) == (window == 30)
 
 
+@every_family
+def test_a_prefix_tree_of_any_depth(family):
+    (ours, eager), (a, b, c, d) = pair(family), tokens(4, 6)
+    sequences = [torch.cat(x) for x in ([a, b, c], [a, b, d], [a, c], [a, b], [d, a], [a, c])]
+    packed = ts.pack_prefixes(sequences)
+    logits = ours(packed.tokens, packed.mask, position_ids=packed.position_ids).logits
+    for sequence, indices in zip(sequences, packed.indices, strict=True):
+        assert_close(logits[:, indices], eager(sequence[None]).logits)
+
+
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_a_given_mask_in_an_encoder(family):
     (ours, eager), ids = pair(family, kind=transformers.AutoModel), tokens()
@@ -115,6 +125,7 @@ EDITS = {
     "view": edit_a_view,
     "open": lambda m: m.clone().index_fill_(-1, torch.tensor([20]), 0),
     "boolean": lambda m: torch.where(m.to(torch.bool), HIDDEN, 0.0),
+    "a copy": lambda m: assign(m.to(torch.float32, copy=True)),
     "hand over": lambda m: m.to("cpu", torch.float32).detach(),
 }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -48,6 +49,20 @@ void fill(const OneRule& rule, const Table& table) {
       for (int key = 0; key < table.kv_len; ++key) {
         *next++ = hidden_by(rule, {batch, 0, key}, [&](int kind) { return cursors[kind].at(key); });
       }
+    }
+  }
+}
+
+// A node's keys are all alike, so each is asked once. Trees on the CPU have been checked.
+void fill(const rule::Tree& tree, const Table& table) {
+  std::fill_n(table.values, table.size(), visible_only_to({0, 0}));
+  for (int batch = 0; batch < table.batch; ++batch) {
+    HiddenRows* keys = table.values + std::int64_t{batch} * table.kv_len;
+    std::int64_t begin = 0;
+    for (int node = 0; node < tree.nodes; ++node) {
+      const std::int64_t end = begin + tree.lengths.at(batch, 0, node);
+      std::fill(keys + begin, keys + end, tree.hidden_from(batch, node, end));
+      begin = end;
     }
   }
 }

@@ -117,6 +117,31 @@ struct SharedPrefix {
   }
 };
 
+// Safe for any values, though only nodes in depth-first order mean something. In that order a
+// subtree is a run of nodes, which ends before the first whose parent lies before it.
+struct Tree {
+  static constexpr int kFlagKinds = 0;
+  Integers parents;
+  Integers lengths;
+  int nodes;
+
+  // `end` is where the node's own tokens end.
+  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden_from(int batch, int node, std::int64_t end) const {
+    for (int next = node + 1; next < nodes && parents.at(batch, 0, next) >= node; ++next) {
+      end += to_row(lengths.at(batch, 0, next));
+    }
+    return visible_only_to({0, to_row(end)});
+  }
+  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden(Key key) const {
+    std::int64_t end = 0;
+    for (int node = 0; node < nodes; ++node) {
+      end += to_row(lengths.at(key.batch, 0, node));
+      if (key.index < end) return hidden_from(key.batch, node, end);
+    }
+    return visible_only_to({0, 0});
+  }
+};
+
 struct PrefixLm {
   static constexpr int kFlagKinds = 2;
   Integers ids;
@@ -217,7 +242,7 @@ struct Intersection {
 
 using Rule = std::variant<rule::RowIndices, rule::Documents, rule::Blockwise, rule::SharedPrefix,
                           rule::PrefixLm, rule::Sequences, rule::GlobalWindow, rule::Padding,
-                          rule::OffsetBand, rule::Intersection>;
+                          rule::OffsetBand, rule::Intersection, rule::Tree>;
 
 // Asks a rule with flags. `flags_of(kind)` says where those of one kind stand.
 template <class Flagged, class FlagsOf>
