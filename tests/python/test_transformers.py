@@ -91,7 +91,10 @@ def test_the_usual_mask_functions_need_no_dense_matrix():
     assert read_rule(lambda b, h, i, j: j <= i - 1) is None
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+# Transformers 5.27 cannot compile a checkpointed layer whole, whatever its attention.
+@pytest.mark.parametrize(
+    "checkpointing", [False, pytest.param(True, marks=pytest.mark.one_version)]
+)
 def test_a_model_compiles_once_for_any_packing(checkpointing):
     torch.compiler.reset()
     (ours, eager), ids = pair("gemma2"), tokens()
@@ -202,7 +205,10 @@ def test_packed_documents_with_images(told_by):
     ids, images, packing = tokens(1), torch.randn(2, 3, 8, 8), packed_batch([10, 14])
     ids[0, 2:6] = ids[0, 15:19] = 2
     packing = packing if told_by == "cu_seq_lens_q" else {told_by: packing[told_by]}
-    ours = models[0](ids, images, token_type_ids=(ids == 2).long(), **packing)[0]
+    # The ones turn the library's own packing off, which in 5.27 misplaces the later images' blocks.
+    ours = models[0](
+        ids, images, torch.ones_like(ids), token_type_ids=(ids == 2).long(), **packing
+    )[0]
     pieces = zip(ids.split([10, 14], 1), images.split(1), strict=True)
     alone = [models[1](x, image, token_type_ids=(x == 2).long())[0] for x, image in pieces]
     assert_close(ours, torch.cat(alone, 1))

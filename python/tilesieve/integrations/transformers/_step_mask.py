@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from tilesieve._mask import Mask
+from tilesieve.integrations.transformers._calls import current_call
 from tilesieve.integrations.transformers._packing import Packing
 from tilesieve.integrations.transformers._steps import Step, Visibility, visibility
 
@@ -58,7 +59,11 @@ class StepMask(torch.Tensor):
         if func in _DESCRIPTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _HANDOVERS and isinstance(args[0], StepMask) and args[0].contents.dense is None:
+        # `generate` makes its masks contiguous for the compiler's sake. A model may mean it.
+        hands_over = func in _HANDOVERS or (
+            func is torch.Tensor.contiguous and current_call() is None
+        )
+        if hands_over and isinstance(args[0], StepMask) and args[0].contents.dense is None:
             with torch._C.DisableTorchFunctionSubclass():
                 moved = func(args[0][:1, :1, :1, :1], *args[1:], **kwargs)
             contents = args[0].contents
@@ -77,7 +82,7 @@ def values_of(mask: StepMask) -> torch.Tensor:
 def _descriptions() -> Iterator[Any]:
     """What tells nothing of a tensor's values. The compiler asks its inputs for most of it."""
     sizes = r"size|dim|numel|__len__|stride|storage_offset|element_size"
-    identity = r"__hash__|get_device|untyped_storage|has_names|_?is_(?!nonzero)\w+"
+    identity = r"__hash__|get_device|untyped_storage|data_ptr|has_names|_?is_(?!nonzero)\w+"
     for name, member in inspect.getmembers(torch.Tensor):
         if inspect.isgetsetdescriptor(member):
             if name not in ("data", "T", "mT", "H", "mH", "real", "imag"):
