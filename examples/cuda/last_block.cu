@@ -12,7 +12,6 @@ __global__ void total(const int* values, volatile int* partial, int* result, boo
   partial[blockIdx.x] = sum;
   if (!fault) __threadfence();
   if (atomicInc(&finished, kBlocks - 1) != kBlocks - 1) return;
-  __threadfence();
   for (int block = 0; block < kBlocks; ++block) *result += partial[block];
 }
 

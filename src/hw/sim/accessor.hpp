@@ -37,6 +37,7 @@ class Accessor {
   // Within the bounds of a memory that has a shadow of its own.
   void visit(Shadow& shadow, std::size_t offset, int bytes);
 
+  void set_view(const View& view) { views_ = {&view, 1}; }
   void set_relaxed() { access_.relaxed = true; }
 
   // For the copy of a struct, which may have bytes that nothing ever writes.

@@ -140,10 +140,12 @@ struct Sleep {
   int value = 0;  // the parity, the barrier's number, or the flag's wanted value
 };
 
-// What a thread's last __threadfence lets its atomics publish.
+// CUDA orders memory between a fence before a relaxed store and a fence after a load that sees it.
 struct FencedClocks {
-  Clock to_block;
+  Clock to_block;  // what the thread's last fence lets it publish
   Clock to_device;
+  Clock from_block;  // what it has seen published, and its next fence will acquire
+  Clock from_device;
 };
 
 // What only instrumented code needs.
@@ -153,6 +155,11 @@ struct PlainState {
   int repeats = 0;           // of an access to `last_address` that changed nothing
   bool just_fenced = false;  // it has written nothing since a __threadfence
   std::unique_ptr<FencedClocks> fenced;
+
+  FencedClocks& clocks() {
+    if (!fenced) fenced = std::make_unique<FencedClocks>();
+    return *fenced;
+  }
 };
 
 struct Thread {

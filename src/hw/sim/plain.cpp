@@ -3,6 +3,7 @@
 #include <link.h>
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -95,10 +96,22 @@ void note_write(Thread& thread) {
   thread.machine->note_progress();
 }
 
-void acquire(Thread& thread, const void* address) {
+void observe(Thread& thread, const void* address) {
   const auto signal = thread.block->signals.find(address);
-  if (signal != thread.block->signals.end()) thread.view.known.join(signal->second);
-  if (const Flag* flag = thread.machine->find_flag(address)) thread.view.known.join(flag->released);
+  if (signal != thread.block->signals.end()) thread.plain.clocks().from_block.join(signal->second);
+  if (const Flag* flag = thread.machine->find_flag(address)) {
+    thread.plain.clocks().from_device.join(flag->released);
+  }
+}
+
+// Atomics and volatile accesses go past the SM's cache, so they need no fence after the signal.
+std::optional<View> uncached_view(const Thread& thread, const PlainAccess& access) {
+  const FencedClocks* fenced = thread.plain.fenced.get();
+  if (fenced == nullptr || !(access.is_volatile || access.effect == Effect::kAtomic)) return {};
+  View view = thread.view;
+  view.known.join(fenced->from_block);
+  view.known.join(fenced->from_device);
+  return view;
 }
 
 void release(Thread& thread, const void* address) {
@@ -147,9 +160,11 @@ void check_plain(Thread& thread, const PlainAccess& access) {
     note_write(thread);
   } else {
     let_others_run(thread, access, relaxed || !reads);
-    if (relaxed || !reads) acquire(thread, access.address);
+    if (relaxed || !reads) observe(thread, access.address);
   }
   Accessor accessor(thread, access.effect, access.site);
+  const std::optional<View> uncached = uncached_view(thread, access);
+  if (uncached) accessor.set_view(*uncached);
   if (relaxed) accessor.set_relaxed();
   if (reads && (access.is_struct || access.bytes == 16)) accessor.set_may_have_padding();
   const SharedOp op = reads ? SharedOp::kLoad : writes ? SharedOp::kStore : SharedOp::kAtomic;

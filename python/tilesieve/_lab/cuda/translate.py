@@ -72,6 +72,12 @@ def _declaration(tokens: list[Token], keyword: int) -> _Declaration | None:
     return None
 
 
+def _reference(name: Token, kind: str, storage: str) -> str:
+    """Being static and constant, it needs no capture, and its use is no access."""
+    address = f"reinterpret_cast<{kind}*>({storage}.bytes + {_CUDA}kMargin)"
+    return f"static {kind}& {name.text} = *{address};"
+
+
 def _shared(tokens: list[Token], keyword: int) -> None:
     """The declaration becomes a typedef, and each name a reference to the simulator's storage."""
     declaration = _declaration(tokens, keyword)
@@ -96,25 +102,32 @@ def _shared(tokens: list[Token], keyword: int) -> None:
                 f'struct {kind}_tag {{ static const char* name() {{ return "{name.text}"; }} }};'
             )
             storage = f"{_CUDA}StaticShared<{kind}, {kind}_tag>::variable.storage"
-        address = f"reinterpret_cast<{kind}*>({storage}.bytes + {_CUDA}kSharedMargin)"
-        references.append(f"static {kind}& {name.text} = *{address};")
+        references.append(_reference(name, kind, storage))
     words[-1].replacement = " ".join([";", *references])
 
 
 def _device(tokens: list[Token], keyword: int) -> None:
-    """A variable is declared to the simulator. A function only loses its keyword."""
+    """A variable's name becomes a reference to the simulator's copy. A function stays as it is."""
     erase([tokens[keyword]])
     declaration = _declaration(tokens, keyword)
-    if declaration is None or declaration.has("__shared__") or declaration.has("extern"):
+    if declaration is None or declaration.has("__shared__"):
         return
-    if declaration.has("template"):
-        raise tokens[keyword].refusal(f"a {tokens[keyword].text} variable template")
+    is_plain_constant = declaration.has("const") and not any(map(declaration.has, "[*"))
+    if is_plain_constant or declaration.has("constexpr"):  # constant expressions may need it
+        return
+    for word in ("template", "extern"):
+        if declaration.has(word):
+            raise tokens[keyword].refusal(f"a {tokens[keyword].text} variable with `{word}`")
     constant = json.dumps(declaration.has("__constant__"))
-    declaration.tokens[-1].replacement = ";" + "".join(
-        f" static const {_CUDA}DeviceVariable tilesieve_variable_{name.start}"
-        f'("{name.text}", {name.text}, {constant});'
-        for name in declaration.names
-    )
+    references = []
+    for name in declaration.names:
+        name.replacement = initial = f"tilesieve_initial_{name.start}"
+        kind, holder = f"decltype({initial})", f"tilesieve_variable_{name.start}"
+        references += [
+            f'static {_CUDA}DeviceVariable<{kind}> {holder}("{name.text}", {initial}, {constant});',
+            _reference(name, kind, f"{holder}.storage"),
+        ]
+    declaration.tokens[-1].replacement = " ".join([";", *references])
 
 
 def _has_three(tokens: list[Token], index: int, bracket: str) -> bool:

@@ -72,11 +72,11 @@ struct Side {
 void copy_bytes(Side to, Side from, std::size_t bytes, Site site);
 void fill_bytes(void* to, int byte, std::size_t bytes, Site site);
 
-void declare_device_variable(const char* name, const volatile void* data, std::size_t bytes,
-                             bool is_constant);
+void declare_device_variable(const char* name, void* data, const volatile void* initial,
+                             std::size_t bytes, bool is_constant);
 
-// An access this far beyond a __shared__ variable is still reported by the variable's name.
-inline constexpr std::size_t kSharedMargin = 1 << 18;
+// An access this far beyond a variable is still reported by the variable's name.
+inline constexpr std::size_t kMargin = 1 << 18;
 void declare_shared_variable(const char* name, void* data, std::size_t bytes);
 
 // The calls of device code, which are reported at their caller's line.

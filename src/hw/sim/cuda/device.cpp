@@ -33,28 +33,28 @@ void for_each_lane(std::uint32_t lanes, Visit visit) {
   for (; lanes != 0; lanes &= lanes - 1) visit(std::countr_zero(lanes));
 }
 
-FencedClocks& fenced_clocks(Thread& thread) {
-  if (!thread.plain.fenced) thread.plain.fenced = std::make_unique<FencedClocks>();
-  return *thread.plain.fenced;
+// One thread may signal what another has fenced, or fence what another has seen.
+void share_fenced_clocks(std::span<Thread* const> threads) {
+  if (std::ranges::none_of(threads, [](Thread* one) { return one->plain.fenced != nullptr; }))
+    return;
+  for (const auto member :
+       {&FencedClocks::to_device, &FencedClocks::from_block, &FencedClocks::from_device}) {
+    Clock all;
+    for (Thread* thread : threads) all.join(thread->plain.clocks().*member);
+    for (Thread* thread : threads) thread->plain.clocks().*member = all;
+  }
 }
 
-// Each then follows all that the others have done. Any of them may signal what another has fenced.
+// Each then follows all that the others have done.
 void order_among(std::span<Thread* const> threads) {
   Clock clock;
   for (const Thread* thread : threads) clock.join(thread->view.known);
-  Clock fenced;
-  bool any_fenced = false;
   for (Thread* thread : threads) {
     clock.raise(thread->view.now);
     ++thread->view.now.epoch;
-    if (!thread->plain.fenced) continue;
-    fenced.join(thread->plain.fenced->to_device);
-    any_fenced = true;
   }
-  for (Thread* thread : threads) {
-    thread->view.known = clock;
-    if (any_fenced) fenced_clocks(*thread).to_device = fenced;
-  }
+  for (Thread* thread : threads) thread->view.known = clock;
+  share_fenced_clocks(threads);
 }
 
 bool open_barrier_if_full(Machine& machine, Block& block, int live_threads) {
@@ -193,7 +193,9 @@ std::uint32_t active_lanes() noexcept {
 
 void fence(bool whole_device) noexcept {
   device_call(TS_CALLER, [&](Thread& thread, Site /*site*/) {
-    FencedClocks& fenced = fenced_clocks(thread);
+    FencedClocks& fenced = thread.plain.clocks();
+    thread.view.known.join(fenced.from_block);
+    if (whole_device) thread.view.known.join(fenced.from_device);
     thread.view.release_into(fenced.to_block);
     thread.plain.just_fenced = true;
     if (!whole_device) return;

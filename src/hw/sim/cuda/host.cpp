@@ -117,7 +117,7 @@ Session::Region* check_side(Side side, std::size_t bytes, Site site) {
   if (region != nullptr && region->holds(side.address, bytes)) return region;
   const bool is_allocation = region != nullptr && the_program().allocations.contains(region->data);
   if (region != nullptr &&
-      region->distance_to(side.address) < (is_allocation ? kGlobalMargin : 1)) {
+      region->distance_to(side.address) < (is_allocation ? kGlobalMargin : kMargin)) {
     report_host_fault(
         Hazard::kOutOfBounds, site,
         text("the call reaches ", bytes, " bytes at ", region->offset_of(side.address),
@@ -144,7 +144,7 @@ Builtins builtins;
 
 void start_program(void* dynamic_shared) {
   run_launch = run_and_report;
-  SharedVariable::add("the dynamic shared memory", dynamic_shared, kMaxSharedBytes, kSharedMargin);
+  SharedVariable::add("the dynamic shared memory", dynamic_shared, kMaxSharedBytes, kMargin);
   the_program().dynamic_shared = SharedVariable::around(dynamic_shared);
   the_program().dynamic_shared->resize(0);
 }
@@ -219,14 +219,15 @@ void fill_bytes(void* to, int byte, std::size_t bytes, Site site) {
   if (bytes > 0) std::memset(check_target({to, true}, bytes, site), byte, bytes);
 }
 
-void declare_device_variable(const char* name, const volatile void* data, std::size_t bytes,
-                             bool is_constant) {
-  the_program().session.declare(text('`', name, '`'), const_cast<const void*>(data), bytes,
+void declare_device_variable(const char* name, void* data, const volatile void* initial,
+                             std::size_t bytes, bool is_constant) {
+  std::memcpy(data, const_cast<const void*>(initial), bytes);
+  the_program().session.declare(text('`', name, '`'), data, bytes,
                                 is_constant ? Contents::kInput : Contents::kWritten);
 }
 
 void declare_shared_variable(const char* name, void* data, std::size_t bytes) {
-  SharedVariable::add(text("shared `", name, '`'), data, bytes, kSharedMargin);
+  SharedVariable::add(text("shared `", name, '`'), data, bytes, kMargin);
 }
 
 }  // namespace tilesieve::hw::sim::cuda

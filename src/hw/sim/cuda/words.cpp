@@ -32,6 +32,12 @@ std::string thread_name(const CudaShape& shape, int block, int thread) {
 }
 
 std::string advice(const Access& first, const Access& second, const Thread& thread) {
+  const FencedClocks* fenced = thread.plain.fenced.get();
+  const auto [agent, epoch] = first.finished;
+  if (fenced != nullptr &&
+      max_of(fenced->from_block.at(agent), fenced->from_device.at(agent)) >= epoch) {
+    return "__threadfence() after the signal is seen, before the second";
+  }
   const bool one_line = on_one_line(first.site, second.site);
   const bool both_write = first.effect != Effect::kRead && second.effect != Effect::kRead;
   const std::string atomic = "if several threads update this value, use an atomic\n  or:     ";

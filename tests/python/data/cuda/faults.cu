@@ -11,7 +11,7 @@ __device__ float4 four_of(float x) { return make_float4(x, x, x, x); }
 __device__ float first_of(float4 four) { return four.x; }
 __device__ int halvings(int x) { return x < 2 ? 0 : 1 + halvings(x / 2); }  // [recursion]
 
-__device__ int table[8];
+__device__ int before_table[8], table[8], after_table[8];
 __constant__ int constants[8];
 
 #define FAULT(name)                                                                       \
@@ -69,8 +69,18 @@ FAULT(blocks_fence_too_narrow) {
   } else {
     while (atomicAdd(flags, 0) == 0) {
     }
+    __threadfence();
     out[blockIdx.x] = out[0];  // [blocks_fence_too_narrow]
   }
+}
+
+FAULT(blocks_lock_without_fence) {
+  if (threadIdx.x != 0) return;
+  while (atomicCAS(flags, 0, 1) != 0) continue;
+  if (fixed) __threadfence();
+  out[0] += 1;  // [blocks_lock_without_fence]
+  __threadfence();
+  atomicExch(flags, 0);
 }
 
 FAULT(struct_result) {

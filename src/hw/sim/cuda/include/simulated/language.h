@@ -38,27 +38,30 @@ inline constexpr int warpSize = tilesieve::hw::kWarpSize;
 namespace tilesieve::hw::sim::cuda {
 
 template <std::size_t kBytes>
-struct alignas(1024) SharedStorage {
-  char bytes[kSharedMargin + kBytes + kSharedMargin];
+struct alignas(1024) Storage {
+  char bytes[kMargin + kBytes + kMargin];
 };
 
-inline SharedStorage<kMaxSharedBytes> dynamic_shared;
-inline const bool kStarted = (start_program(dynamic_shared.bytes + kSharedMargin), true);
+inline Storage<kMaxSharedBytes> dynamic_shared;
+inline const bool kStarted = (start_program(dynamic_shared.bytes + kMargin), true);
 
 // `Tag` is a type of the declaration's own, so each instance of a template has its own variable.
 template <class T, class Tag>
 struct StaticShared {
   static inline struct Declared {
-    Declared() { declare_shared_variable(Tag::name(), storage.bytes + kSharedMargin, sizeof(T)); }
-    SharedStorage<sizeof(T)> storage;
+    Declared() { declare_shared_variable(Tag::name(), storage.bytes + kMargin, sizeof(T)); }
+    Storage<sizeof(T)> storage;
   } variable;
 };
 
+// A __device__ variable, moved to where an overrun cannot land in another.
+template <class T>
 struct DeviceVariable {
-  template <class T>
-  DeviceVariable(const char* name, T& variable, bool is_constant) {
-    declare_device_variable(name, &variable, sizeof(T), is_constant || std::is_const_v<T>);
+  DeviceVariable(const char* name, T& initial, bool is_constant) {
+    declare_device_variable(name, storage.bytes + kMargin, &initial, sizeof(T),
+                            is_constant || std::is_const_v<T>);
   }
+  Storage<sizeof(T)> storage;
 };
 
 template <class... Types>
