@@ -21,6 +21,10 @@ run(${CMAKE_COMMAND} -S ${EXAMPLE}/../racy_kernel -B ${scratch}/simulated -G ${G
     -DCMAKE_PREFIX_PATH=${scratch}/prefix)
 run(${CMAKE_COMMAND} --build ${scratch}/simulated)
 run(${scratch}/simulated/racy_kernel --fixed)
+execute_process(COMMAND ${scratch}/simulated/racy_kernel OUTPUT_VARIABLE output)
+if(NOT output MATCHES "race in kernel row_sums")
+  message(FATAL_ERROR "The racy kernel printed:\n${output}")
+endif()
 
 file(GLOB_RECURSE library ${scratch}/prefix/libtilesieve.so)
 run(nm --dynamic --defined-only ${library})

@@ -1,8 +1,11 @@
 #include "hw/sim/hooks.hpp"
 
+#include <dlfcn.h>
+
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <unordered_map>
 
 #include "hw/sim/cuda/api.hpp"
 #include "hw/sim/plain.hpp"
@@ -22,9 +25,31 @@ bool is_builtin(const void* address) {
   return address >= &cuda::builtins && address < &cuda::builtins + 1;
 }
 
-// The host's own code is instrumented too, and passes.
+// The loader gives the C++ library the program's copies of its templates, such as std::string's,
+// and so the simulator may itself run instrumented functions. This counts those that are open.
+thread_local int calls_by_simulator = 0;
+
+enum class Module : std::uint8_t { kProgram, kSimulator, kStandardLibrary };
+
+Module module_of(const void* code) {
+  thread_local std::unordered_map<const void*, Module> known;
+  const auto [entry, is_new] = known.try_emplace(code, Module::kProgram);
+  Dl_info theirs{};
+  Dl_info ours{};
+  if (is_new && dladdr(code, &theirs) != 0 && dladdr(&kInstalled, &ours) != 0) {
+    if (theirs.dli_fbase == ours.dli_fbase) entry->second = Module::kSimulator;
+    if (std::strstr(theirs.dli_fname, "libstdc++") != nullptr) {
+      entry->second = Module::kStandardLibrary;
+    }
+  }
+  return entry->second;
+}
+
+// Null for the host's code and the simulator's, which pass.
+Thread* thread_in_kernel() { return calls_by_simulator == 0 ? running_thread() : nullptr; }
+
 void see(const PlainAccess& access) {
-  Thread* thread = running_thread();
+  Thread* thread = thread_in_kernel();
   if (thread == nullptr || thread->fiber.has_on_stack(access.address)) return;
   if (is_builtin(access.address)) return;
   thread->machine->without_unwinding(*thread, [&] { check_plain(*thread, access); });
@@ -42,13 +67,13 @@ T* written(T* address, Site site) {
 }
 
 void fail_in_kernel(Hazard hazard, Site site, const std::string& what) {
-  if (Thread* thread = running_thread()) {
+  if (Thread* thread = thread_in_kernel()) {
     thread->machine->without_unwinding(*thread, [&] { fail(hazard, *thread, site, what); });
   }
 }
 
 void refuse_atomic(Site site) {
-  if (running_thread() == nullptr) return;
+  if (thread_in_kernel() == nullptr) return;
   fail_in_kernel(Hazard::kNotModelled, site,
                  "uses a C++ atomic, or a static variable that is initialised at run time");
 }
@@ -63,8 +88,7 @@ void require_instrumented(const Grid& grid) {
                    "\n  fix:    compile it with g++, in a target that links tilesieve::simulator"));
 }
 
-// NOLINTBEGIN(*-reserved-identifier, *-identifier-naming, *-macro-parentheses,
-// *-non-const-parameter)
+// NOLINTBEGIN(*-reserved-identifier, *-identifier-naming, *-macro-parentheses)
 #define TS_ACCESS_HOOKS(bytes)                              \
   void __tsan_read##bytes(const void* address) {            \
     see({address, bytes, Effect::kRead, TS_CALLER});        \
@@ -139,14 +163,23 @@ void __tsan_init() {}
 void __tsan_func_entry(const void* return_address) {
   constexpr int kKernelDepth = 2;  // a launch calls it through a lambda's function pointer
   Thread* thread = running_thread();
-  if (thread == nullptr || ++thread->plain.call_depth <= kKernelDepth) return;
+  if (thread == nullptr) return;
+  int& depth = thread->plain.call_depth;
+  const Module caller =
+      calls_by_simulator > 0 ? Module::kStandardLibrary : module_of(return_address);
+  if (caller == Module::kStandardLibrary || (caller == Module::kSimulator && depth > 0)) {
+    ++calls_by_simulator;
+    return;
+  }
+  if (++depth <= kKernelDepth) return;
   fail_in_kernel(Hazard::kNotModelled, site_of_call(return_address),
                  "calls a function that cannot be inlined: a recursive or virtual one, one from "
                  "another file, or one through a pointer");
 }
 
 void __tsan_func_exit() {
-  if (Thread* thread = running_thread()) --thread->plain.call_depth;
+  Thread* thread = running_thread();
+  if (thread != nullptr) --(calls_by_simulator > 0 ? calls_by_simulator : thread->plain.call_depth);
 }
 
 TS_ACCESS_HOOKS(1)
@@ -211,6 +244,6 @@ TS_MATH_HOOKS(float, f)
 TS_MATH_HOOKS(double, )
 
 }  // extern "C"
-// NOLINTEND(*-reserved-identifier, *-identifier-naming, *-macro-parentheses, *-non-const-parameter)
+// NOLINTEND(*-reserved-identifier, *-identifier-naming, *-macro-parentheses)
 
 }  // namespace tilesieve::hw::sim

@@ -107,7 +107,7 @@ void observe(Thread& thread, const void* address) {
 // Atomics and volatile accesses go past the SM's cache, so they need no fence after the signal.
 std::optional<View> uncached_view(const Thread& thread, const PlainAccess& access) {
   const FencedClocks* fenced = thread.plain.fenced.get();
-  if (fenced == nullptr || !(access.is_volatile || access.effect == Effect::kAtomic)) return {};
+  if (fenced == nullptr || (!access.is_volatile && access.effect != Effect::kAtomic)) return {};
   View view = thread.view;
   view.known.join(fenced->from_block);
   view.known.join(fenced->from_device);

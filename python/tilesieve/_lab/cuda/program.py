@@ -145,9 +145,9 @@ def built(path: Path, options: Sequence[str] = ()) -> Iterator[Program]:
             (folder / alias).write_text(f"#include <{header}>\n")
         text, compiled, executable = folder / "main.ii", folder / "main.o", folder / "main"
         search = [f"-isystem{where}" for where in (simulator / "cuda/include", folder, *headers)]
-        prelude = ["-DTILESIEVE_SIM", "-include", simulator / "cuda/include/cuda_runtime.h"]
+        prelude = ["-DTILESIEVE_SIM", f"-include{simulator}/cuda/include/cuda_runtime.h"]
         # With tracking, a system header's macro would make its expansion look like system code.
-        preprocess = ["-E", "-ftrack-macro-expansion=0", "-x", "c++", "-o", text]
+        preprocess = ["-E", "-ftrack-macro-expansion=0", "-x", "c++", "-o", str(text)]
         operand = f"./{path}" if str(path).startswith(("-", "@")) else path
         _compile(path, [*compiler, *search, *prelude, *options, *preprocess, operand])
         source = text.read_text(encoding="utf-8", errors="surrogateescape")

@@ -6,7 +6,6 @@
 #include <bit>
 #include <cstring>
 #include <span>
-#include <string_view>
 #include <utility>
 
 #include "hw/sim/cuda/api.hpp"
@@ -18,8 +17,7 @@
 namespace tilesieve::hw::sim::cuda {
 namespace {
 
-constexpr std::string_view kSyncWarp = "__syncwarp";
-constexpr std::string_view kActiveMask = "__activemask";
+constexpr const char* kSyncWarp = "__syncwarp";
 
 template <class Call>
 void device_call(Site site, Call call) noexcept {
@@ -86,7 +84,7 @@ bool finish_call_if_full(Warp& warp, int lane) {
     words[i] = warp.masked_calls[i]->words[i];
     threads.push_back(&warp.lanes[i]);
   });
-  if (call.name == kSyncWarp) order_among(threads);
+  if (std::strcmp(call.name, kSyncWarp) == 0) order_among(threads);
   if (lanes == warp.live) warp.lanes->machine->flush_banks(warp);
   for_each_lane(lanes, [&](int i) {
     MaskedCall& member = *std::exchange(warp.masked_calls[i], nullptr);
@@ -109,17 +107,17 @@ std::uint32_t join_call(Thread& thread, MaskedCall call, Site site) {
   return call.mask;
 }
 
-// The lanes that have come to the same instruction in this turn.
+// The lanes that have come to the same instruction in this turn. Their mask is 0 until it is known.
 std::uint32_t gather_active(Thread& thread, Site site) {
   auto& calls = thread.warp->masked_calls;
   auto place = reinterpret_cast<std::uint64_t>(site.file);
-  MaskedCall mine{kActiveMask.data(), 0, &place};
+  MaskedCall mine{"__activemask", 0, &place};
   calls[thread.lane()] = &mine;
   thread.machine->yield(thread);
   if (mine.mask != 0) return mine.mask;
   std::uint32_t lanes = 0;
   for (int i = 0; i < kWarpSize; ++i) {
-    if (calls[i] != nullptr && calls[i]->name == kActiveMask && *calls[i]->words == place) {
+    if (calls[i] != nullptr && calls[i]->mask == 0 && *calls[i]->words == place) {
       lanes |= 1U << i;
     }
   }
@@ -181,7 +179,7 @@ std::uint32_t exchange(const char* name, std::uint32_t mask, std::uint64_t* word
 void sync_lanes(std::uint32_t mask) noexcept {
   device_call(TS_CALLER, [&](Thread& thread, Site site) {
     std::array<std::uint64_t, kWarpSize> words{};
-    join_call(thread, {kSyncWarp.data(), mask, words.data()}, site);
+    join_call(thread, {kSyncWarp, mask, words.data()}, site);
   });
 }
 

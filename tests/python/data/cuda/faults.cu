@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 #include <utility>
 
 __device__ float4 four_of(float x) { return make_float4(x, x, x, x); }
@@ -194,7 +195,10 @@ FAULT(inline_ptx) {
 FAULT(recursion) { flags[threadIdx.x] = fixed ? 0 : halvings(threadIdx.x); }
 
 int main(int argc, char** argv) {
-  const auto is = [&](const char* name) { return std::strcmp(argv[1], name) == 0; };
+  // The simulator's reports then run on this program's instrumented copy of std::string.
+  const auto is = [&](const char* name) {
+    return std::string(argv[1]) + '.' == name + std::string(".");
+  };
   const bool fixed = argc > 2;
   float* out;
   int* flags;
