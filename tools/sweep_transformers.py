@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import huggingface_hub.constants
 import torch
 import transformers
 from transformers import masking_utils
@@ -216,6 +217,7 @@ def main() -> None:
     options = parser.parse_args()
     transformers.logging.set_verbosity(logging.CRITICAL)
     torch.set_num_threads(1)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # A few default configs would download others.
 
     options.results.touch()
     lines = options.results.read_text().splitlines()

@@ -222,7 +222,7 @@ def test_switching_a_loaded_model():
 
 
 SERVED = ["gpt2", "bart", "whisper", "vit", "clip", "gemma3", "deepseek_v3", "lfm2"]
-PERHAPS_REFUSED = ["deepseek_v4", "doge", "falcon", "gptj"]
+PERHAPS_REFUSED = ["deepseek_v4", "doge", "moshi", "falcon", "gptj"]
 
 
 @pytest.mark.parametrize("name", SERVED + PERHAPS_REFUSED)
@@ -275,6 +275,8 @@ def test_a_packed_batch_on_a_gpu(family):
     exact, ids, rows = copy.deepcopy(eager), tokens(length=300).cuda(), ([70, 1, 229], [200, 100])
     packing = {name: x.cuda() for name, x in packed_batch(*rows).items()}
     plain, want = rows_apart(eager.bfloat16(), ids, *rows), rows_apart(exact, ids, *rows)
+    # Transformers itself waits to look for packing, unless it has a mask, and to set up a cache.
+    packing |= {"attention_mask": torch.ones_like(ids), "use_cache": False}
     ours.bfloat16()(ids, **packing)
     torch.cuda.set_sync_debug_mode("error" if family in ("llama", "gemma2") else "default")
     try:

@@ -103,7 +103,8 @@ def test_packing_that_a_layer_cannot_see_is_refused(told_by):
     )
     with pytest.raises(ValueError, match="sequences would see each other"):
         ours(tokens(), **{told_by: packed_batch(*ROWS)[told_by]})
-    ours(tokens(), position_ids=packed_positions(LENGTH))
+    with pytest.raises(ValueError, match="skips the mask"):
+        ours(tokens(), position_ids=packed_positions(LENGTH))
 
 
 def test_packing_without_the_models_call():

@@ -119,6 +119,8 @@ def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) 
         layout = Layout(*layout[:3], 0, layout.device)
     if causal and mask is None and packing.positions is None and packing.cu_q is None:
         _require_one_document(layout)
+    if causal and mask is None and extras.get("is_causal") is None and layout.q_len > 1:
+        _refuse_skipped_mask()
     step = Step(layout, Rule(reach, 0 if causal else reach), causal, given=mask)
     return once_a_call(lambda: visibility(step, packing), mask, causal, size, *packing, *layout[:3])
 
@@ -145,6 +147,15 @@ def _require_one_document(layout: Layout) -> None:
         return
     if once_a_call(lambda: bool(starts_of_positions(positions, None, layout).any()), given):
         raise ValueError(_LOST.format(call.model, "position_ids"))
+
+
+def _refuse_skipped_mask() -> None:
+    call = current_call()
+    if call is not None and call.builds_masks:
+        raise ValueError(
+            f"{call.model} skips the mask of this layer, which calls itself causal. Eager "
+            f"attention then hides nothing and SDPA the future; pass attention_mask, or {INSTEAD}"
+        )
 
 
 def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:

@@ -31,8 +31,9 @@ _at_trace_time: Callable[[_Result], _Result] = torch.compiler.assume_constant_re
 class Call:
     """A model's forward pass: the packing that it was given for its `tokens` (batch, length)."""
 
-    def __init__(self, model: str, packing: Packing, tokens: tuple[int, ...] | None) -> None:
-        self.model, self.packing, self.tokens = model, packing, tokens
+    def __init__(self, model: type, packing: Packing, tokens: tuple[int, ...] | None) -> None:
+        self.model, self.packing, self.tokens = model.__name__, packing, tokens
+        self.builds_masks = _builds_masks(model)
         self.results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def packing_for(self, *tokens: int) -> Packing:
@@ -94,6 +95,12 @@ def _is_served(layer: type) -> bool:
 @_at_trace_time
 def _parameters(model: type[torch.nn.Module]) -> tuple[str, ...]:
     return tuple(inspect.signature(model.forward).parameters)[1:]
+
+
+@_at_trace_time
+def _builds_masks(model: type) -> bool:
+    source = sys.modules.get(model.__module__)
+    return any(hasattr(source, f"create_{kind}_mask") for kind in ("causal", "bidirectional"))
 
 
 def watch_models() -> None:
@@ -166,7 +173,7 @@ def _begin(
             )
         if "decoder_input_ids" in parameters:
             packing, tokens = Packing(), None
-    return Call(name, packing, tokens), kwargs
+    return Call(type(model), packing, tokens), kwargs
 
 
 def _shaped(argument: Any, batch: int, length: int) -> Any:
