@@ -1,6 +1,6 @@
 """Runs examples/cuda on the simulator and under NVIDIA's tools, and prints both sides' findings.
 
-Needs a Hopper GPU with nvcc, compute-sanitizer and Nsight Compute. docs/tools/cuda-files.md has the table.
+Needs a Hopper GPU with nvcc, compute-sanitizer and Nsight Compute.
 """
 
 from __future__ import annotations
