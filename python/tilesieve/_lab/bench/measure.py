@@ -9,6 +9,7 @@ import gc
 import importlib.metadata
 import importlib.util
 import statistics
+import warnings
 from functools import cache, partial
 
 import torch
@@ -26,6 +27,9 @@ from tilesieve._lab.workloads.cases import Case
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PEERS_PACKAGES = ("flash-attn-3", "flash-attn-4", "nvidia-cudnn-frontend")
+
+# PyTorch says this when a process's first backward pass begins with a matrix product.
+warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
 
 
 def _is_installed(module: str) -> bool:

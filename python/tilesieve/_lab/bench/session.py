@@ -127,14 +127,22 @@ class Session(ExitStack):
             return Measurement(FAILED, note=str(failure))
         return checked
 
+    def _check_all(self, entries: Mapping[str, Entry]) -> dict[str, Measurement]:
+        """The baseline meanwhile, since a process's first calls take seconds."""
+
+        def check(method: str) -> Measurement:
+            return self._checked.get(entries[method]) or self._check(entries[method])
+
+        with ThreadPoolExecutor(1) as thread:
+            apart = {method: thread.submit(check, method) for method in entries.keys() & {BASELINE}}
+            here = {method: check(method) for method in entries if method not in apart}
+        return {method: here.get(method) or apart[method].result() for method in entries}
+
     def measure(self, case: Case, methods: Sequence[str]) -> dict[str, Measurement]:
         if reason := self._too_large(case, len(methods)):
             return dict.fromkeys(methods, Measurement(SKIPPED, note=reason))
         entries = {method: self._entry(method, case) for method in methods}
-        measured = {
-            method: self._checked.get(entry) or self._check(entry)
-            for method, entry in entries.items()
-        }
+        measured = self._check_all(entries)
 
         def ask(method: str, function: str, *arguments: object) -> Any:
             """None from a method that has failed, now or before."""
