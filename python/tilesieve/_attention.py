@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from typing import Any
@@ -10,8 +11,8 @@ from tilesieve import _ops
 from tilesieve._arguments import Window, flag, optional_number, window_sides
 from tilesieve._arrays import adopt, is_torch, restore
 from tilesieve._mask import Mask, is_block_mask
-from tilesieve._options import Options
-from tilesieve._tracing import untraced
+from tilesieve._options import Inputs, Options
+from tilesieve._tracing import is_compiling, untraced
 
 
 def attention(
@@ -55,18 +56,8 @@ def attention(
     if mask is not None and not isinstance(mask, Mask):
         mask = _converted(mask, q)
     left, right = window_sides(window, "window")
-    options = Options(
-        mask=mask,
-        causal=causal,
-        left=left,
-        right=right,
-        scale=scale,
-        softcap=softcap,
-        deterministic=deterministic,
-        backend=backend,
-        precision=precision,
-    )
-    return _run(q, k, v, sinks, return_lse, options)
+    plain = causal, left, right, scale, softcap, deterministic, backend, precision
+    return _run(q, k, v, sinks, mask, None, None, plain, return_lse)
 
 
 def attention_varlen(
@@ -96,19 +87,8 @@ def attention_varlen(
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a PyTorch tensor or a DLPack array, got NoneType")
     left, right = window_sides(window, "window")
-    options = Options(
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        causal=causal,
-        left=left,
-        right=right,
-        scale=scale,
-        softcap=softcap,
-        deterministic=deterministic,
-        backend=backend,
-        precision=precision,
-    )
-    return _run(q, k, v, sinks, return_lse, options)
+    plain = causal, left, right, scale, softcap, deterministic, backend, precision
+    return _run(q, k, v, sinks, None, cu_seqlens_q, cu_seqlens_k, plain, return_lse)
 
 
 def flashmask_attention(
@@ -188,26 +168,44 @@ def _converted(mask: Any, q: Any) -> Mask:
     return Mask.from_block_mask(mask, *(shape[::2] if len(shape) == 4 else ()))
 
 
-def _run(q: Any, k: Any, v: Any, sinks: Any, return_lse: Any, options: Options) -> Any:
+def _run(
+    q: Any,
+    k: Any,
+    v: Any,
+    sinks: Any,
+    mask: Any,
+    rows: Any,
+    keys: Any,
+    plain: tuple[Any, ...],
+    return_lse: Any,
+) -> Any:
+    """Takes the fields of `Inputs` and `Options` loose, since the usual call builds neither."""
     with_lse = return_lse is not False and flag(return_lse, "return_lse")
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    if (
-        isinstance(q, tensor)
-        and isinstance(k, tensor)
-        and isinstance(v, tensor)
-        and (sinks is None or isinstance(sinks, tensor))
-    ):
-        import tilesieve.torch._dispatch
+    if type(q) is type(k) is type(v) is tensor and not is_compiling():
+        result = _eager().attend_if_usual(q, k, v, sinks, mask, rows, keys, plain, with_lse)
+        if result is not None:
+            return result
+    inputs, options = Inputs(q, k, v, sinks), Options(mask, rows, keys, *plain)
+    if is_torch(q) and is_torch(k) and is_torch(v) and (sinks is None or is_torch(sinks)):
+        from tilesieve.torch import _dispatch
 
-        return tilesieve.torch._dispatch.attend((q, k, v, sinks), options, with_lse)
-    return _attend_arrays((q, k, v, sinks), options, with_lse)
+        return _dispatch.attend(inputs, options, with_lse)
+    return _attend_arrays(inputs, options, with_lse)
+
+
+@functools.cache
+def _eager() -> Any:
+    from tilesieve.torch import _eager
+
+    return _eager
 
 
 @untraced
-def _attend_arrays(given: tuple[Any, ...], options: Options, with_lse: bool) -> Any:
+def _attend_arrays(given: Inputs, options: Options, with_lse: bool) -> Any:
     inputs, options = _ops.adopt_all(given, options)
     wanted = any(is_torch(x) and x.requires_grad for x in inputs)
     if wanted and sys.modules["torch"].is_grad_enabled():
         raise TypeError("for gradients, q, k, v and sinks must all be PyTorch tensors")
-    out, lse, _ = (restore(x, given[0]) for x in _ops.forward(inputs, options, with_lse=with_lse))
+    out, lse, _ = (restore(x, given.q) for x in _ops.forward(inputs, options, with_lse=with_lse))
     return (out, lse) if with_lse else out

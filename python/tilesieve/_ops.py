@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from tilesieve._arrays import adopt, adopt_integers, dtype_of, empty_like
@@ -23,11 +22,14 @@ def _by_name(plain: tuple[Any, ...]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256, typed=True)
 def bound(*plain: Any) -> Any:
-    """The library's attention with these plain options, which are so checked and read only once."""
+    """The library's attention with these plain options, which are so checked and read only once.
+
+    It runs the backward pass if it is given gradients, and returns the mask's version.
+    """
     return library().bind_attention(_by_name(plain), _BACKWARD)
 
 
-def adopt_all(given: Sequence[Any], options: Options) -> tuple[Inputs, Options]:
+def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
     """The caller's arguments, as the functions below take them."""
     mask, rows, keys = options[:FIRST_PLAIN]
     plain = checked_plain(options[FIRST_PLAIN:])
@@ -69,10 +71,8 @@ def empty_gradients(inputs: Inputs) -> Inputs:
     return Inputs(*(None if x is None else empty_like(x, x.shape) for x in inputs))
 
 
-def forward_into(inputs: Sequence[Any], results: Sequence[Any], options: Options) -> int:
-    """Returns the mask's version."""
-    version: int = bound(*options[FIRST_PLAIN:])(*inputs, *options[:FIRST_PLAIN], *results)
-    return version
+def forward_into(inputs: Inputs, results: Results, options: Options) -> None:
+    bound(*options[FIRST_PLAIN:])(*inputs, *options[:FIRST_PLAIN], *results)
 
 
 def backward_into(

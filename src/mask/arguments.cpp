@@ -71,9 +71,9 @@ Integers offsets_of(const Offsets& offsets) {
 
 std::string explain_bad_offset(const LateError& error) {
   using std::to_string;
-  const std::string found = std::string(error.argument) + " must ascend from 0 to at most " +
-                            to_string(error.limit) + ", the number of tokens; entry " +
-                            to_string(error.index) + " is " + to_string(error.value);
+  std::string found = std::string(error.argument) + " must ascend from 0 to at most " +
+                      to_string(error.limit) + ", the number of tokens; entry " +
+                      to_string(error.index) + " is " + to_string(error.value);
   if (error.index > 0) return found + ", after " + to_string(error.previous);
   if (error.value < 0 || error.value > error.limit) return found;
   return found + ", and the entries could be lengths; pass 0 and then their running sum";

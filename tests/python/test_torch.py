@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tilesieve as ts
 from tilesieve import _mask_handle, _ops
 from tilesieve.integrations import torch as operators
+from tilesieve.torch import _eager
 
 LENGTH = 96
 
@@ -20,6 +21,23 @@ LENGTH = 96
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def library_calls(monkeypatch):
+    """The arrays of each call that reaches the library, by name."""
+    calls, bound = [], _ops.bound
+
+    def spied_on(*plain):
+        def call(*arrays):
+            calls.append(dict(zip(_ops._BACKWARD, arrays, strict=False)))
+            return bound(*plain)(*arrays)
+
+        return call
+
+    for module in (_ops, _eager):
+        monkeypatch.setattr(module, "bound", spied_on)
+    return calls
 
 
 def leaves(device, length=LENGTH, dtype=torch.bfloat16):
@@ -184,7 +202,7 @@ def test_autocast(device, dtype, compile_it):
 
 
 @pytest.mark.parametrize("kind", ["reentrant", "plain", "selective", "compiled"])
-def test_checkpointing(device, kind, monkeypatch):
+def test_checkpointing(device, kind, library_calls):
     saved = [torch.ops.tilesieve.attention.default]
     options = {"use_reentrant": kind == "reentrant"}
     if kind == "selective":
@@ -195,31 +213,20 @@ def test_checkpointing(device, kind, monkeypatch):
 
     tensors, mask = leaves(device), ts.Mask.documents(ids(20, device))
     expected = results(layer, tensors, mask)[1:]
-    calls, forward_into = [], _ops.forward_into
-    monkeypatch.setattr(
-        _ops, "forward_into", lambda *a: calls.append(forward_into(*a)) or calls[-1]
-    )
+    library_calls.clear()
     (compiled(step)[0] if kind == "compiled" else step)(*tensors, mask).sum().backward()
     torch.testing.assert_close([x.grad for x in tensors], list(expected), rtol=0, atol=0)
-    assert len(calls) == (1 if kind == "selective" else 2)
+    assert sum("d_out" not in call for call in library_calls) == (1 if kind == "selective" else 2)
 
 
 @pytest.mark.parametrize("compile_it", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_outputs_residual_is_kept_for_a_backward_pass_alone(compile_it, dtype, monkeypatch):
-    seen = []
-
-    def spy_on(name):
-        function = getattr(_ops, name)
-        monkeypatch.setattr(_ops, name, lambda *a: seen.append(_ops.Results(*a[1])) or function(*a))
-
-    spy_on("forward_into")
-    spy_on("backward_into")
+def test_the_outputs_residual_is_kept_for_a_backward_pass_alone(compile_it, dtype, library_calls):
     function, tensors = compiled(layer)[0] if compile_it else layer, leaves("cpu", dtype=dtype)
     out, *_ = results(function, tensors, None)
     with torch.no_grad():
         function(*tensors, None)
-    written, read, unneeded = (x.out_residual for x in seen)
+    written, read, unneeded = (call["out_residual"] for call in library_calls)
     assert unneeded is None
     if dtype == torch.float32:
         assert written is read is None

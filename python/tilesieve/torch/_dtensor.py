@@ -51,7 +51,7 @@ def attend(
         x.full_tensor() if isinstance(x, DTensor) else x
         for x in (options.cu_seqlens_q, options.cu_seqlens_k)
     )
-    own = (_local(q, layout, layout), k, v, sinks)
+    own = Inputs(_local(q, layout, layout), k, v, sinks)
     out, lse = attend_locally(own, Options(mask, rows, keys, *options[3:]), True)
 
     out = _joined(out, mesh, layout, (*q.shape[:-1], out.shape[-1]))

@@ -13,7 +13,7 @@ import torch
 from tilesieve import _ops
 from tilesieve._mask_handle import referent_of
 from tilesieve._options import FIRST_PLAIN, PLAIN, Inputs, Options, Results
-from tilesieve.torch._autograd import NO_SECOND_ORDER, require_unchanged, result_gradients
+from tilesieve.torch._eager import NO_SECOND_ORDER, require_unchanged, result_gradients
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks"
 _OPTIONS = ", ".join(

@@ -1,0 +1,175 @@
+"""Attention and its gradients on plain tensors, past PyTorch's dispatcher.
+
+All of this is on the way of every eager call, whose host time is to be no more than that of
+PyTorch's own attention (tools/host_cost.py). So arguments travel loose, and results are allocated
+here in the forms that PyTorch parses fastest.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.nn import functional
+
+from tilesieve import _ops
+from tilesieve._native import library
+from tilesieve._ops import bound
+from tilesieve._options import PLAIN, Inputs, Options, Results
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PYTORCHS_ATTENTION = torch._C._nn.scaled_dot_product_attention
+_PRECISION = list(PLAIN).index("precision")
+NO_SECOND_ORDER = (
+    "tilesieve's attention has no second-order gradient: its backward pass cannot be differentiated"
+)
+
+
+def require_unchanged(mask: Any, version: int) -> None:
+    if library().mask_version(mask) != version:
+        raise RuntimeError(
+            "the mask was overwritten by copy_ after the forward pass, so its gradients can no "
+            "longer be computed; call backward first, or build a new mask"
+        )
+
+
+def result_gradients(out: Any, d_out: Any, d_lse: Any) -> tuple[Any, Any]:
+    """What autograd hands over, as the library takes it."""
+    d_out = torch.zeros_like(out) if d_out is None else d_out.resolve_neg()
+    return d_out, None if d_lse is None else d_lse.resolve_neg()
+
+
+def attend_if_usual(
+    q: Any,
+    k: Any,
+    v: Any,
+    sinks: Any,
+    mask: Any,
+    rows: Any,
+    keys: Any,
+    plain: tuple[Any, ...],
+    with_lse: bool,
+) -> Any:
+    """`attend`, or None if the call needs `_dispatch` to prepare it."""
+    if (
+        _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or functional.scaled_dot_product_attention is not PYTORCHS_ATTENTION
+        or q.is_neg()
+        or k.is_neg()
+        or v.is_neg()
+        or (sinks is not None and (type(sinks) not in PLAIN_TYPES or sinks.is_neg()))
+        or (rows is not None and type(rows) is not Tensor)
+        or (keys is not None and type(keys) is not Tensor)
+    ):
+        return None
+    return attend(q, k, v, sinks, mask, rows, keys, plain, with_lse)
+
+
+def _explain(inputs: Inputs, options: Options) -> None:
+    """The checks that a good call skips: without them a bad one fails too, but less clearly."""
+    try:
+        _ops.check_inputs(*_ops.adopt_all(inputs, options))
+    except (TypeError, ValueError) as cause:
+        raise cause from None
+
+
+def needs_gradients(q: Any, k: Any, v: Any, sinks: Any, plain: tuple[Any, ...]) -> bool:
+    wanted = q.requires_grad or k.requires_grad or v.requires_grad
+    if not ((wanted or (sinks is not None and sinks.requires_grad)) and is_grad_enabled()):
+        return False
+    if plain[_PRECISION] != "native":
+        raise ValueError(
+            f"precision must be 'native' for inputs that require a gradient, got "
+            f"{plain[_PRECISION]!r}; the 8-bit modes are forward only, so call them under "
+            "torch.no_grad()"
+        )
+    return True
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    sinks: Any,
+    mask: Any,
+    rows: Any,
+    keys: Any,
+    plain: tuple[Any, ...],
+    with_lse: bool,
+) -> Any:
+    """`out`, or `(out, lse)`."""
+    differentiable = needs_gradients(q, k, v, sinks, plain)
+    lse = residual = None
+    try:
+        if q.shape[-1] == v.shape[-1] and q.is_contiguous():
+            out = torch.empty_like(q)
+        else:
+            *leading, _ = q.shape
+            out = q.new_empty(*leading, v.shape[-1])
+        if with_lse or differentiable:
+            *batch, tokens, heads, _ = out.shape
+            lse = out.new_empty(*batch, heads, tokens, dtype=torch.float32)
+        if differentiable and out.itemsize == 2:
+            residual = torch.empty_like(out, dtype=torch.int8)
+        mask_version = bound(*plain)(q, k, v, sinks, mask, rows, keys, out, lse, residual)
+    except Exception:
+        _explain(Inputs(q, k, v, sinks), Options(mask, rows, keys, *plain))
+        raise
+    if differentiable:
+        # In a tuple, so that autograd takes the results for new tensors and not for inputs.
+        made = out, lse, residual, rows, keys, with_lse
+        return _record(made, (mask, mask_version, plain), q, k, v, sinks)
+    return (out, lse) if with_lse else out
+
+
+class Attention(torch.autograd.Function):
+    """Ties a call that has been made to its gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, made: Any, call: Any, q: Any, k: Any, v: Any, sinks: Any) -> Any:
+        out, lse, residual, rows, keys, with_lse = made
+        ctx.call = call
+        # Offsets are saved with the tensors, so that autograd notices if they change in place.
+        ctx.save_for_backward(out, lse, residual, rows, keys, q, k, v, sinks)
+        if not with_lse:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Any, ...]:
+        out, lse, residual, rows, keys, *inputs = ctx.saved_tensors
+        mask, mask_version, plain = ctx.call
+        if mask is not None:
+            require_unchanged(mask, mask_version)
+        options = Options(mask, rows, keys, *plain)
+        arguments = options, out, lse, residual, *result_gradients(out, d_out, d_lse), *inputs
+        if is_grad_enabled():
+            return None, None, *_Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
+        return None, None, *_Gradients.forward(None, *arguments)
+
+
+# `apply` without the Python wrapper that serves torch.func.
+_record: Any = super(torch.autograd.Function, Attention).apply
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass under `create_graph=True`, which fails only if it is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Any, ...]:
+        out, lse, residual, d_out, d_lse, *inputs = tensors
+        results = Results(out, lse, residual)
+        return tuple(_ops.backward(Inputs(*inputs), results, d_out, d_lse, options))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(NO_SECOND_ORDER)
