@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.nn.attention.flex_attention import create_block_mask
 
 import tilesieve as ts
 from transformers_support import (
@@ -79,6 +80,15 @@ def test_a_given_mask_in_an_encoder(family):
     mask = ts.Mask.documents([0] * 10 + [1] * 14, causal=False)
     out = ours(ids, attention_mask=mask, position_ids=packed_positions(10, 14))[0]
     assert_close(out, apart(eager, ids, [10, 14]))
+
+
+def test_a_block_mask_of_flex_attention(masks_used):
+    (ours, eager), ids = pair("llama"), tokens()
+    mask = create_block_mask(
+        lambda b, h, i, j: (j <= i) & (i // 10 == j // 10), None, None, LENGTH, LENGTH, "cpu"
+    )
+    assert_close(ours(ids, mask).logits, apart(eager, ids, 10))
+    assert masks_used[0] is masks_used[1]
 
 
 @pytest.mark.parametrize("refill", ["copy_", "numpy", "inference"])

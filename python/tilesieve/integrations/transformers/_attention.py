@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilesieve._attention import attention
-from tilesieve._mask import Mask
+from tilesieve._mask import Mask, is_block_mask
 from tilesieve._sdpa import mask_of_tensor
 from tilesieve._tracing import is_compiling
 from tilesieve.integrations.transformers._calls import (
@@ -66,7 +66,7 @@ def attention_forward(
 
     layout = Layout(batch, q_len, kv_len, kv_len - q_len, query.device)
     try:
-        mask, window, flat = _visibility(module, attention_mask, layout, extras)
+        mask, window, flat = _visibility(module, attention_mask, layout, q.shape[2], extras)
         if mask is not None and not is_compiling() and mask.device != query.device:
             mask = once_a_call(lambda: mask.to(query.device), mask, str(query.device))  # type: ignore[union-attr]
         if flat:
@@ -96,7 +96,9 @@ def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> 
         )
 
 
-def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) -> Visibility:
+def _visibility(
+    module: Any, mask: Any, layout: Layout, heads: int, extras: dict[str, Any]
+) -> Visibility:
     packing = packing_of(extras)
     _require_offsets(packing, mask.contents.packing if isinstance(mask, StepMask) else None, layout)
     if isinstance(mask, StepMask):
@@ -104,9 +106,10 @@ def _visibility(module: Any, mask: Any, layout: Layout, extras: dict[str, Any]) 
         if mask.contents.dense is None and not broadcasts:
             return _as_built(mask.contents, layout, packing)
         mask = values_of(mask)
-    if isinstance(mask, torch.Tensor):
+    if isinstance(mask, torch.Tensor) or is_block_mask(mask):
         offsets = Packing(None, packing.cu_q, packing.cu_k)
-        return once_a_call(lambda: _of_tensor(mask, layout, offsets), mask, *offsets, *layout[:3])
+        inputs = (mask, heads, *offsets, *layout[:3])
+        return once_a_call(lambda: _of_matrix(mask, layout, heads, offsets), *inputs)
     if not (mask is None or isinstance(mask, Mask)):
         raise ValueError(f"its mask is a {type(mask).__name__}, not a tensor or a tilesieve.Mask")
 
@@ -174,13 +177,17 @@ def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:
     return result
 
 
-def _of_tensor(tensor: torch.Tensor, layout: Layout, offsets: Packing) -> Visibility:
-    if tensor.ndim != 4:
-        tensor = tensor[(None,) * (4 - tensor.ndim)]  # as eager attention's sum broadcasts it
+def _of_matrix(matrix: Any, layout: Layout, heads: int, offsets: Packing) -> Visibility:
+    """A tensor or a `BlockMask` says all there is to say, but for offsets."""
     if offsets.cu_q is not None and layout.q_len != layout.kv_len:
         raise ValueError(
-            f"its mask is a tensor for {layout.q_len} queries and {layout.kv_len} keys, which does "
+            f"its mask is a matrix for {layout.q_len} queries and {layout.kv_len} keys, which does "
             "not say where the sequences of cu_seq_lens_q lie among those keys; pad the batch"
         )
-    pattern = mask_of_tensor(tensor.to(layout.device), "attention_mask", layout.kv_len)
+    if is_block_mask(matrix):
+        pattern = Mask.from_block_mask(matrix, layout.batch, heads).to(layout.device)
+    else:
+        if matrix.ndim < 4:
+            matrix = matrix[(None,) * (4 - matrix.ndim)]  # as eager attention's sum broadcasts it
+        pattern = mask_of_tensor(matrix.to(layout.device), "attention_mask", layout.kv_len)
     return visibility(Step(layout, Rule(), False, pattern=pattern), offsets)
