@@ -5,8 +5,8 @@
 #include "hw/host_or_device.hpp"
 
 #include "simulated/atomics.h"
+#include "simulated/intrinsics.h"
 #include "simulated/language.h"
-#include "simulated/math.h"
 #include "simulated/runtime.h"
 #include "simulated/synchronization.h"
 #include "simulated/vectors.h"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "simulated/language.h"
+#include "language.h"
 
 namespace tilesieve::hw::sim::cuda {
 

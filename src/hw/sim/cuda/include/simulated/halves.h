@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "core/float16.hpp"
-#include "simulated/math.h"
-#include "simulated/vectors.h"
+#include "intrinsics.h"
+#include "vectors.h"
 
 namespace tilesieve::hw::sim::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "simulated/language.h"
+#include "language.h"
 
 #define CUDART_VERSION 13000
 

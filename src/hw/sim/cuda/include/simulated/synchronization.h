@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "simulated/atomics.h"
-#include "simulated/language.h"
+#include "atomics.h"
+#include "language.h"
 
 inline void __syncthreads() { tilesieve::hw::sim::cuda::sync_threads(false); }
 inline int __syncthreads_count(int vote) {

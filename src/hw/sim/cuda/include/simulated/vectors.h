@@ -1,7 +1,7 @@
 // float4 and its kin, with CUDA's alignments.
 #pragma once
 
-#include "simulated/language.h"
+#include "language.h"
 
 #define TS_SIM_VECTORS_BUT_3(name, T)                                           \
   struct name##1 { T x; };                                                      \
