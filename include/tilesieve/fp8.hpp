@@ -54,6 +54,32 @@ struct GatedMatmulTensors {
   std::optional<TensorView> bias_up;
 };
 
+/// A product for each expert of a mixture. Expert `e` takes the rows of `a` from `offsets[e - 1]`,
+/// or 0, up to `offsets[e]`: any number, zero included. Rows past the last offset come out as 0.
+struct GroupedMatmulTensors {
+  TensorView a;        ///< [M, K], sorted by expert
+  TensorView b;        ///< [E, N, K]
+  TensorView offsets;  ///< [E]: int32, read when the work runs
+  TensorView out;      ///< [M, N]
+  Scale scale_a = 1.0F;
+  Scale scale_b = 1.0F;            ///< one value, or [E] followed by the shape for one expert
+  std::optional<TensorView> bias;  ///< [E, N]
+};
+
+/// `gate` and `up` are each like a grouped product's `b`, with one shape and dtype.
+struct GroupedGatedMatmulTensors {
+  TensorView a;
+  TensorView gate;
+  TensorView up;
+  TensorView offsets;
+  TensorView out;
+  Scale scale_a = 1.0F;
+  Scale scale_gate = 1.0F;
+  Scale scale_up = 1.0F;
+  std::optional<TensorView> bias_gate;
+  std::optional<TensorView> bias_up;
+};
+
 struct MatmulOptions {
   Activation activation = Activation::kNone;  ///< a gated product is SwiGLU with `kSilu`
   std::optional<Scale> out_scale;  ///< one value, for FP8 output only: `y / out_scale` is stored
@@ -77,8 +103,8 @@ struct QuantizeOptions {
 
 // Each `_workspace` function checks its arguments as the call does, and returns the bytes that the
 // call needs. It reads no tensor's memory, but a tensor's alignment counts: null is aligned. A
-// product needs none unless it must copy an operand: rows must be dense, and start on multiples
-// of 16 bytes. On sm80, K must be such a multiple too.
+// dense product needs none unless it must copy an operand: rows must be dense, and start on
+// multiples of 16 bytes. On sm80, K must be such a multiple too.
 // Calls only enqueue work on `stream`, are safe from several threads, and may be captured.
 
 /// out = activation(a b^T + bias)
@@ -92,6 +118,19 @@ TILESIEVE_API std::size_t gated_matmul_workspace(const GatedMatmulTensors& tenso
                                                  const MatmulOptions& options = {});
 TILESIEVE_API void gated_matmul(const GatedMatmulTensors& tensors, const MatmulOptions& options,
                                 Workspace workspace, Stream stream = nullptr);
+
+/// `matmul` and `gated_matmul` with each row's own expert. On a GPU they need a workspace of about
+/// 1.5 M + 24 E bytes. Offsets that fall or leave [0, M] are an error: at once on the CPU; on a
+/// GPU, `out` becomes NaN and the first call after the GPU has reached them throws.
+TILESIEVE_API std::size_t grouped_matmul_workspace(const GroupedMatmulTensors& tensors,
+                                                   const MatmulOptions& options = {});
+TILESIEVE_API void grouped_matmul(const GroupedMatmulTensors& tensors, const MatmulOptions& options,
+                                  Workspace workspace, Stream stream = nullptr);
+TILESIEVE_API std::size_t grouped_gated_matmul_workspace(const GroupedGatedMatmulTensors& tensors,
+                                                         const MatmulOptions& options = {});
+TILESIEVE_API void grouped_gated_matmul(const GroupedGatedMatmulTensors& tensors,
+                                        const MatmulOptions& options, Workspace workspace,
+                                        Stream stream = nullptr);
 
 /// out = x / scale, rounded to nearest even and saturated. A scale that is not given is the largest
 /// finite magnitude that it covers over the format's largest value, or 1 if that is zero.

@@ -25,6 +25,7 @@ struct TuningCase {
   Accumulate accumulate = Accumulate::kPrecise;
   bool batch_invariant = false;
   Backend backend = Backend::kAuto;  ///< sm90 and sm80 have entries of their own
+  std::int64_t experts = 0;  ///< of a grouped product, whose `m` counts the rows of them all
 };
 
 struct TuningResult {
@@ -42,7 +43,7 @@ struct TuningResult {
 TILESIEVE_API TuningResult tune(const TuningCase& tuning_case, bool again = false);
 
 /// The M whose entry serves `m` rows.
-TILESIEVE_API std::int64_t tuning_bucket(std::int64_t m);
+TILESIEVE_API std::int64_t tuning_bucket(std::int64_t m, bool grouped = false);
 
 /// `$TILESIEVE_CACHE`, else `tilesieve/gemm.json` under the XDG cache folder.
 TILESIEVE_API std::string tuning_cache_path();

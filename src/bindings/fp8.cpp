@@ -12,6 +12,7 @@
 #include "bindings/ffi.hpp"
 #include "core/device.hpp"
 #include "core/errors.hpp"
+#include "core/views.hpp"
 #include "gemm/api/scales.hpp"
 #include "tilesieve/fp8_tuning.hpp"
 #include "tilesieve/runtime.hpp"
@@ -77,10 +78,27 @@ void run_variant(const gemm::Product& product, std::string_view name, Workspace 
   fail_value("variant '", name, "' cannot run this product");
 }
 
-// Gated if there is an `up`. Unless it explains, returns whether there are warnings to take.
+// A product's tensors, with `a`, its scale and the output left to the caller.
+gemm::ProductTensors weights_of(ffi::TensorView b, const OptionalTensor& up, ffi::AnyView scale_b,
+                                ffi::AnyView scale_up, const OptionalTensor& bias,
+                                const OptionalTensor& bias_up, const OptionalTensor& offsets) {
+  const bool gated = up.has_value();
+  gemm::ProductTensors tensors{
+      .b = {view_of(b, gated ? "gate" : "b"), scale_of(scale_b, gated ? "scale_gate" : "scale_b"),
+            view_of(bias, gated ? "bias_gate" : "bias")},
+      .offsets = view_of(offsets, "offsets")};
+  if (gated) {
+    tensors.up = {*view_of(up, "up"), scale_of(scale_up, "scale_up"), view_of(bias_up, "bias_up")};
+  }
+  return tensors;
+}
+
+// Gated if there is an `up`, and grouped if `offsets`. Unless it explains, returns whether there
+// are warnings to take.
 ffi::Any multiply(ffi::TensorView a, ffi::TensorView b, const OptionalTensor& up,
                   ffi::AnyView scale_a, ffi::AnyView scale_b, ffi::AnyView scale_up,
-                  const OptionalTensor& bias, const OptionalTensor& bias_up, ffi::AnyView out_scale,
+                  const OptionalTensor& bias, const OptionalTensor& bias_up,
+                  const OptionalTensor& offsets, ffi::AnyView out_scale,
                   const ffi::String& activation, bool fast, bool batch_invariant,
                   const ffi::String& backend, ffi::TensorView out, int action,
                   const ffi::Optional<ffi::String>& variant) {
@@ -89,19 +107,11 @@ ffi::Any multiply(ffi::TensorView a, ffi::TensorView b, const OptionalTensor& up
                              .batch_invariant = batch_invariant,
                              .backend = backend_from_name(text_of(backend))};
   if (out_scale != nullptr) options.out_scale = scale_of(out_scale, "out_scale");
-  const gemm::Product product =
-      up.has_value() ? gemm::check_product(
-                           fp8::GatedMatmulTensors{
-                               view_of(a, "a"), view_of(b, "gate"), *view_of(up, "up"),
-                               view_of(out, "out"), scale_of(scale_a, "scale_a"),
-                               scale_of(scale_b, "scale_gate"), scale_of(scale_up, "scale_up"),
-                               view_of(bias, "bias_gate"), view_of(bias_up, "bias_up")},
-                           options)
-                     : gemm::check_product(
-                           fp8::MatmulTensors{view_of(a, "a"), view_of(b, "b"), view_of(out, "out"),
-                                              scale_of(scale_a, "scale_a"),
-                                              scale_of(scale_b, "scale_b"), view_of(bias, "bias")},
-                           options);
+  gemm::ProductTensors tensors = weights_of(b, up, scale_b, scale_up, bias, bias_up, offsets);
+  tensors.a = view_of(a, "a");
+  tensors.scale_a = scale_of(scale_a, "scale_a");
+  tensors.out = view_of(out, "out");
+  const gemm::Product product = gemm::check_product(tensors, options);
   if (static_cast<Action>(action) == Action::kExplain) return explain(product);
   const Scratch scratch(product.workspace_bytes(), product.device);
   if (variant.has_value()) {
@@ -110,6 +120,53 @@ ffi::Any multiply(ffi::TensorView a, ffi::TensorView b, const OptionalTensor& up
     tune::run(product, static_cast<Action>(action) == Action::kTuneAndRun, scratch.workspace(),
               current_stream(product.device));
   }
+  return !pending_warnings.empty();
+}
+
+// A dense tensor like `x`, with another dtype and last length, and no memory yet.
+TensorView dense_like(TensorView x, DType dtype, std::int64_t columns) {
+  x.dtype = dtype;
+  x.shape[x.rank - 1] = columns;
+  std::int64_t stride = 1;
+  for (int axis = x.rank - 1; axis >= 0; stride *= x.shape[axis--]) x.strides[axis] = stride;
+  return x;
+}
+
+// A layer's call: quantizes `x` into scratch memory and multiplies it. On one token, two calls and
+// their tensors would cost the host several times what the GPU needs.
+bool quantize_and_multiply(ffi::TensorView x, ffi::TensorView b, const OptionalTensor& up,
+                           const OptionalTensor& input_scale, ffi::AnyView scale_b,
+                           ffi::AnyView scale_up, const OptionalTensor& bias,
+                           const OptionalTensor& bias_up, const OptionalTensor& offsets,
+                           const ffi::String& activation, bool fast, bool batch_invariant,
+                           bool by_group, ffi::TensorView out, bool tunes) {
+  const TensorView input = view_of(x, "x");
+  gemm::require_matrices({input, "x"});
+  const std::int64_t k = input.shape[input.rank - 1];
+  TensorView values = dense_like(input, DType::kFloat8E4M3, k);
+  TensorView scales = dense_like(input, DType::kFloat32,
+                                 by_group ? ceil_div<std::int64_t>(k, gemm::kStepDepth) : 1);
+  const std::int64_t value_bytes = round_up<std::int64_t>(element_count(values), 16);
+  // One byte more, so that even empty tensors have an address.
+  const Scratch quantized(value_bytes + sizeof(float) * element_count(scales) + 1, input.device);
+  values.data = quantized.workspace().data;
+  scales.data = static_cast<std::byte*>(values.data) + value_bytes;
+
+  gemm::ProductTensors tensors = weights_of(b, up, scale_b, scale_up, bias, bias_up, offsets);
+  tensors.a = values;
+  tensors.scale_a = view_of(input_scale, "input_scale").value_or(scales);
+  tensors.out = view_of(out, "out");
+  const gemm::Product product =
+      gemm::check_product(tensors, {.activation = member_named<fp8::Activation>(activation),
+                                    .accumulate = accumulate_of(fast),
+                                    .batch_invariant = batch_invariant});
+  const Scratch scratch(product.workspace_bytes(), product.device);
+  const Stream stream = current_stream(product.device);
+  fp8::quantize({input, values, tensors.scale_a},
+                {.scaling = by_group ? fp8::Scaling::kGroup : fp8::Scaling::kRow,
+                 .scale_is_given = input_scale.has_value()},
+                {}, stream);
+  tune::run(product, tunes, scratch.workspace(), stream);
   return !pending_warnings.empty();
 }
 
@@ -127,12 +184,12 @@ ffi::Array<ffi::Any> tune_case(std::int64_t m, std::int64_t n, std::int64_t k, s
                                DLDevice device, DLDataType a, DLDataType b, DLDataType out,
                                const ffi::String& scaling, bool bias, bool gated,
                                const ffi::String& activation, bool fast, bool batch_invariant,
-                               const ffi::String& backend, bool again) {
+                               const ffi::String& backend, std::int64_t experts, bool again) {
   const fp8::TuningResult result =
       fp8::tune({m, n, k, batch, device_of(device, "device"), dtype_of(a, "a"), dtype_of(b, "b"),
                  dtype_of(out, "out"), member_named<fp8::Scaling>(scaling), bias, gated,
                  member_named<fp8::Activation>(activation), accumulate_of(fast), batch_invariant,
-                 backend_from_name(text_of(backend))},
+                 backend_from_name(text_of(backend)), experts},
                 again);
   return {result.m,
           result.variant,
@@ -148,6 +205,7 @@ ffi::Bytes cache_path() { return fp8::tuning_cache_path(); }
 }  // namespace
 
 TILESIEVE_EXPORT(fp8_multiply, multiply)
+TILESIEVE_EXPORT(fp8_quantize_and_multiply, quantize_and_multiply)
 TILESIEVE_EXPORT(fp8_quantize, quantize)
 TILESIEVE_EXPORT(fp8_tune, tune_case)
 TILESIEVE_EXPORT(fp8_bucket, fp8::tuning_bucket)

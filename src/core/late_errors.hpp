@@ -28,9 +28,6 @@ struct LateErrorSlot {
 // build with CUDA.
 LateErrorSlot* late_error_slot();
 
-// For a kernel with no numbers to report: a flag to store 1 to, which lasts as long as the process.
-int* new_late_error_flag(std::string message);
-
 // Throws the slot's error, if it has one, and empties it. Only calls on a GPU may ask: a forked
 // child, which can still work on the CPU, does not inherit the slot's memory.
 void raise_late_errors();

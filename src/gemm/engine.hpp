@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "gemm/common/variant.hpp"
 #include "gemm/problem.hpp"
+#include "gemm/schedule/variant.hpp"
 
 namespace tilesieve::gemm {
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/late_errors.hpp"
 #include "core/portable.hpp"
 #include "tilesieve/fp8.hpp"
 #include "tilesieve/tensor.hpp"
@@ -75,6 +76,17 @@ struct Operand {
   Factors factors;
 };
 
+inline constexpr int kMaxExperts = 1 << 16;
+
+// Which of a grouped product's tokens each expert takes.
+struct Routing {
+  const std::int32_t* ends = nullptr;  // where each expert's tokens end
+  std::int64_t stride = 1;
+  void* bands = nullptr;          // the kernels' workspace: see schedule/band.hpp
+  LateErrorSlot* slot = nullptr;  // if not null, kernels report the first bad end here
+  decltype(LateError::explain) explain = nullptr;
+};
+
 // out = activation(a b^T + bias) / out_scale; if gated, times (a up^T + up's bias) as well.
 struct Problem {
   int batch = 1;
@@ -91,6 +103,9 @@ struct Problem {
   Summation summation = Summation::kPrecise;
   bool batch_invariant = false;
   fp8::Scaling scaling = fp8::Scaling::kTensor;  // the finest of any operand; only for the cache
+  // Then the batch entries are experts, which share out the M rows of one `a` and one `out`.
+  bool grouped = false;
+  Routing routing;
 
   [[nodiscard]] bool has_bias() const {
     return b.factors.bias.data != nullptr || up.factors.bias.data != nullptr;

@@ -20,7 +20,7 @@ constexpr double kBorrowingLimit = 1.1;
 constexpr std::size_t kMaxRememberedDecisions = 1 << 16;
 
 // All that a decision depends on, without the strings of a Key: every call builds one.
-using Signature = std::array<std::int64_t, 14>;
+using Signature = std::array<std::int64_t, 15>;
 
 Signature signature_of(const gemm::Engine& engine, const gemm::Problem& p) {
   const auto number = [](auto value) { return static_cast<std::int64_t>(value); };
@@ -36,6 +36,7 @@ Signature signature_of(const gemm::Engine& engine, const gemm::Problem& p) {
           number(p.summation),
           number(p.activation),
           number(p.gated),
+          number(p.grouped),
           number(p.has_bias()),
           number(p.batch_invariant)};
 }

@@ -12,6 +12,7 @@ namespace tilesieve::tune {
 Key key_of(const gemm::Engine& engine, const gemm::Problem& problem) {
   std::string epilogue(gemm::name_of(problem.activation));
   if (problem.gated) epilogue = "gated " + epilogue;
+  if (problem.grouped) epilogue = "grouped " + epilogue;
   if (problem.has_bias()) epilogue += " with bias";
   return {.device = engine.device_name(),
           .kernels = engine.kernel_version(),
@@ -25,12 +26,13 @@ Key key_of(const gemm::Engine& engine, const gemm::Problem& problem) {
           .batch = problem.batch,
           .n = problem.n,
           .k = problem.k,
-          .m = bucket_of(problem.m)};
+          .m = bucket_of(problem.m, problem.grouped)};
 }
 
-std::int64_t bucket_of(std::int64_t m) {
+std::int64_t bucket_of(std::int64_t m, bool grouped) {
+  const std::int64_t largest = grouped ? 262144 : 16384;
   const auto power = static_cast<std::int64_t>(
-      std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(m, 16, 16384))));
+      std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(m, 16, largest))));
   const std::int64_t between = power / 4 * 3;
   return power > 128 && m <= between ? between : power;
 }

@@ -10,6 +10,8 @@
 namespace tilesieve::tune {
 namespace {
 
+using Weights = gemm::ProductTensors::Weights;
+
 // The case as a call would state it, so that it meets the same checks and gets the same key. No
 // memory is behind the tensors.
 gemm::Product check_case(const fp8::TuningCase& c) {
@@ -19,8 +21,15 @@ gemm::Product check_case(const fp8::TuningCase& c) {
       fail_value(name, " must be from 1 to ", gemm::kMaxLength, ", got ", value);
     }
   }
-  if (static_cast<double>(c.batch) * (c.m + c.k) * (c.n + c.k) > 0x1p54) {
-    fail_value("a batch of ", c.batch, " such products fits in no memory");
+  if (c.experts < 0 || c.experts > gemm::kMaxExperts) {
+    fail_value("experts must be from 0, for a dense product, to ", gemm::kMaxExperts, ", got ",
+               c.experts);
+  }
+  const bool grouped = c.experts > 0;
+  if (grouped && c.batch != 1) fail_value("batch must be 1 beside experts, got ", c.batch);
+  const std::int64_t matrices = grouped ? c.experts : c.batch;
+  if (static_cast<double>(matrices) * (c.m + c.k) * (c.n + c.k) > 0x1p54) {
+    fail_value("a batch of ", matrices, " such products fits in no memory");
   }
   if (gemm::name_of(c.scaling) == "group") {
     fail_value("scaling must be 'tensor', 'row' or 'block', as the weights' is; got 'group'");
@@ -32,29 +41,66 @@ gemm::Product check_case(const fp8::TuningCase& c) {
   const auto tensor = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
     return TensorView::contiguous(&kNowhere, dtype, c.device, shape);
   };
-  const TensorView a = tensor(c.a_dtype, {c.batch, c.m, c.k});
-  const TensorView b = tensor(c.b_dtype, {c.batch, c.n, c.k});
-  const TensorView out = tensor(c.out_dtype, {c.batch, c.m, c.n});
+  const auto rows = [&](DType dtype, std::int64_t columns) {
+    return grouped ? tensor(dtype, {c.m, columns}) : tensor(dtype, {c.batch, c.m, columns});
+  };
   const auto blocks = [](std::int64_t length) {
     return ceil_div<std::int64_t>(length, gemm::kStepDepth);
   };
-  fp8::Scale scale = 1.0F;
-  if (c.scaling == fp8::Scaling::kRow) scale = tensor(DType::kFloat32, {c.n, 1});
-  if (c.scaling == fp8::Scaling::kBlock)
-    scale = tensor(DType::kFloat32, {blocks(c.n), blocks(c.k)});
-  std::optional<TensorView> bias;
-  if (c.bias) bias = tensor(DType::kFloat32, {c.n});
+  Weights b{tensor(c.b_dtype, {matrices, c.n, c.k}), 1.0F};
+  if (c.scaling == fp8::Scaling::kRow) b.scale = tensor(DType::kFloat32, {matrices, c.n, 1});
+  if (c.scaling == fp8::Scaling::kBlock) {
+    b.scale = tensor(DType::kFloat32, {matrices, blocks(c.n), blocks(c.k)});
+  }
+  if (c.bias) {
+    b.bias = grouped ? tensor(DType::kFloat32, {c.experts, c.n}) : tensor(DType::kFloat32, {c.n});
+  }
+  gemm::ProductTensors tensors{
+      .a = rows(c.a_dtype, c.k), .scale_a = 1.0F, .b = b, .out = rows(c.out_dtype, c.n)};
+  if (c.gated) tensors.up = b;
+  if (grouped) tensors.offsets = tensor(DType::kInt32, {c.experts});
   const fp8::MatmulOptions options{.activation = c.activation,
                                    .accumulate = c.accumulate,
                                    .batch_invariant = c.batch_invariant,
                                    .backend = c.backend};
-  if (c.gated) {
-    return gemm::check_product(
-        fp8::GatedMatmulTensors{a, b, b, out, 1.0F, scale, scale, bias, bias}, options,
-        gemm::Purpose::kPlan);
-  }
-  return gemm::check_product(fp8::MatmulTensors{a, b, out, 1.0F, scale, bias}, options,
-                             gemm::Purpose::kPlan);
+  return gemm::check_product(tensors, options, gemm::Purpose::kPlan);
+}
+
+gemm::ProductTensors general(const fp8::MatmulTensors& t) {
+  return {.a = t.a, .scale_a = t.scale_a, .b = {t.b, t.scale_b, t.bias}, .out = t.out};
+}
+
+gemm::ProductTensors general(const fp8::GatedMatmulTensors& t) {
+  return {t.a,
+          t.scale_a,
+          {t.gate, t.scale_gate, t.bias_gate},
+          Weights{t.up, t.scale_up, t.bias_up},
+          std::nullopt,
+          t.out};
+}
+
+gemm::ProductTensors general(const fp8::GroupedMatmulTensors& t) {
+  return {t.a, t.scale_a, {t.b, t.scale_b, t.bias}, std::nullopt, t.offsets, t.out};
+}
+
+gemm::ProductTensors general(const fp8::GroupedGatedMatmulTensors& t) {
+  return {t.a,
+          t.scale_a,
+          {t.gate, t.scale_gate, t.bias_gate},
+          Weights{t.up, t.scale_up, t.bias_up},
+          t.offsets,
+          t.out};
+}
+
+template <class Tensors>
+std::size_t workspace_for(const Tensors& tensors, const fp8::MatmulOptions& options) {
+  return gemm::check_product(general(tensors), options, gemm::Purpose::kPlan).workspace_bytes();
+}
+
+template <class Tensors>
+void multiply(const Tensors& tensors, const fp8::MatmulOptions& options, Workspace workspace,
+              Stream stream) {
+  run(gemm::check_product(general(tensors), options), options.tune, workspace, stream);
 }
 
 }  // namespace
@@ -80,22 +126,42 @@ void run(const gemm::Product& product, bool tunes_first, Workspace workspace, St
 namespace tilesieve::fp8 {
 
 std::size_t matmul_workspace(const MatmulTensors& tensors, const MatmulOptions& options) {
-  return gemm::check_product(tensors, options, gemm::Purpose::kPlan).workspace_bytes();
+  return tune::workspace_for(tensors, options);
 }
 
 void matmul(const MatmulTensors& tensors, const MatmulOptions& options, Workspace workspace,
             Stream stream) {
-  tune::run(gemm::check_product(tensors, options), options.tune, workspace, stream);
+  tune::multiply(tensors, options, workspace, stream);
 }
 
 std::size_t gated_matmul_workspace(const GatedMatmulTensors& tensors,
                                    const MatmulOptions& options) {
-  return gemm::check_product(tensors, options, gemm::Purpose::kPlan).workspace_bytes();
+  return tune::workspace_for(tensors, options);
 }
 
 void gated_matmul(const GatedMatmulTensors& tensors, const MatmulOptions& options,
                   Workspace workspace, Stream stream) {
-  tune::run(gemm::check_product(tensors, options), options.tune, workspace, stream);
+  tune::multiply(tensors, options, workspace, stream);
+}
+
+std::size_t grouped_matmul_workspace(const GroupedMatmulTensors& tensors,
+                                     const MatmulOptions& options) {
+  return tune::workspace_for(tensors, options);
+}
+
+void grouped_matmul(const GroupedMatmulTensors& tensors, const MatmulOptions& options,
+                    Workspace workspace, Stream stream) {
+  tune::multiply(tensors, options, workspace, stream);
+}
+
+std::size_t grouped_gated_matmul_workspace(const GroupedGatedMatmulTensors& tensors,
+                                           const MatmulOptions& options) {
+  return tune::workspace_for(tensors, options);
+}
+
+void grouped_gated_matmul(const GroupedGatedMatmulTensors& tensors, const MatmulOptions& options,
+                          Workspace workspace, Stream stream) {
+  tune::multiply(tensors, options, workspace, stream);
 }
 
 TuningResult tune(const TuningCase& tuning_case, bool again) {
@@ -104,6 +170,6 @@ TuningResult tune(const TuningCase& tuning_case, bool again) {
   return tune::tune(*product.engine, product.problems[0], product.device, again);
 }
 
-std::int64_t tuning_bucket(std::int64_t m) { return tune::bucket_of(m); }
+std::int64_t tuning_bucket(std::int64_t m, bool grouped) { return tune::bucket_of(m, grouped); }
 
 }  // namespace tilesieve::fp8

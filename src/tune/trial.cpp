@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 #include <random>
 
 #include "gemm/axes.hpp"
 #include "gemm/cpu/elements.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 namespace tilesieve::tune {
 namespace {
@@ -81,17 +83,42 @@ Trial::Trial(const gemm::Engine& engine, const gemm::Problem& model, Bench& benc
   const std::int64_t pitch = round_up(std::max(p.k, 1), 16);
   const std::int64_t weight_bytes = pitch * p.n * p.batch;
   bytes_per_copy_ = weight_bytes * (p.gated ? 2 : 1);
-  copies_ = static_cast<int>(std::clamp<std::int64_t>(
-      ceil_div<std::int64_t>(bench.rotation_bytes(), bytes_per_copy_), 1, kMaxCopies));
-  tokens_.fill(bench, gaussian_bytes(p.a.matrix.dtype, 1), pitch * p.m * p.batch);
-  weights_.fill(bench, gaussian_bytes(p.b.matrix.dtype, 2), bytes_per_copy_ * copies_);
-  p.a.matrix = {tokens_.data, p.a.matrix.dtype, pitch * p.m, pitch};
+  const auto copies_of = [&](double bytes) {
+    return static_cast<int>(
+        std::clamp<double>(std::ceil(bench.rotation_bytes() / bytes), 1, kMaxCopies));
+  };
+  weight_copies_ = copies_of(bytes_per_copy_);
+  copies_ = copies_of(bytes_per_copy_ * (gemm::matrices_in_use(p) / p.batch));
+  const std::int64_t rows = std::int64_t{p.m} * (p.grouped ? 1 : p.batch);
+  const std::int64_t batch_rows = p.grouped ? 0 : p.m;
+  tokens_.fill(bench, gaussian_bytes(p.a.matrix.dtype, 1), pitch * rows);
+  weights_.fill(bench, gaussian_bytes(p.b.matrix.dtype, 2), bytes_per_copy_ * weight_copies_);
+  p.a.matrix = {tokens_.data, p.a.matrix.dtype, pitch * batch_rows, pitch};
   p.b.matrix = {weights_.data, p.b.matrix.dtype, pitch * p.n, pitch};
   p.up.matrix = gemm::advanced(p.b.matrix, p.gated ? weight_bytes : 0);
-  const std::int64_t outputs = std::int64_t{p.m} * p.n;
-  p.out = {bench.allocate(outputs * p.batch * size_of(p.out.dtype)), p.out.dtype, outputs, p.n};
+  p.out = {bench.allocate(rows * p.n * size_of(p.out.dtype)), p.out.dtype, batch_rows * p.n, p.n};
   make_factors();
+  if (p.grouped) make_routings();
   if (const std::size_t bytes = engine.workspace_bytes(p)) workspace_ = bench.allocate(bytes);
+}
+
+// Tokens go to experts at random, and some experts are a few times as popular as others.
+void Trial::make_routings() {
+  const gemm::Problem& p = problem_;
+  std::minstd_rand random(4);
+  std::lognormal_distribution<double> draw_popularity(0, 0.5);
+  for (int copy = 0; copy < copies_; ++copy) {
+    std::vector<double> popularity(p.batch);
+    std::ranges::generate(popularity, [&] { return draw_popularity(random); });
+    std::discrete_distribution<int> draw_expert(popularity.begin(), popularity.end());
+    std::vector<std::int32_t> counts(p.batch);
+    for (int token = 0; token < p.m; ++token) ++counts[draw_expert(random)];
+    std::partial_sum(counts.begin(), counts.end(), std::back_inserter(ends_));
+  }
+  const std::size_t bytes = ends_.size() * sizeof(std::int32_t);
+  std::byte* ends = bench_.allocate(bytes);
+  bench_.copy(ends, ends_.data(), bytes);
+  problem_.routing = {reinterpret_cast<const std::int32_t*>(ends)};
 }
 
 // The outputs come out near 1, where neither an activation nor FP8 saturates.
@@ -123,8 +150,9 @@ void Trial::make_factors() {
 void Trial::enqueue(const gemm::Choice& choice, int call) const {
   gemm::Problem problem = problem_;
   for (Operand* weights : {&problem.b, &problem.up}) {
-    weights->matrix = gemm::advanced(weights->matrix, call % copies_ * bytes_per_copy_);
+    weights->matrix = gemm::advanced(weights->matrix, call % weight_copies_ * bytes_per_copy_);
   }
+  if (problem.grouped) problem.routing.ends += call % copies_ * problem.batch;
   engine_.multiply(problem, choice, workspace_, bench_.stream());
 }
 
@@ -155,7 +183,7 @@ double Trial::product_at(const Operand& weights, int batch, int m, int n) const 
 
 bool Trial::computes_correctly(const gemm::Choice& choice) const {
   const gemm::Problem& p = problem_;
-  const std::int64_t rows = std::int64_t{p.batch} * p.m;
+  const std::int64_t rows = std::int64_t{p.m} * (p.grouped ? 1 : p.batch);
   std::vector<std::byte> row_bytes(static_cast<std::size_t>(p.n) * size_of(p.out.dtype));
   constexpr int kNanInEveryFormat = 0xFF;
   bench_.fill(p.out.data, kNanInEveryFormat, rows * row_bytes.size());
@@ -167,7 +195,9 @@ bool Trial::computes_correctly(const gemm::Choice& choice) const {
   const std::int64_t sampled = std::min<std::int64_t>(kSampledRows, rows);
   for (std::int64_t sample = 0; sample < sampled; ++sample) {
     const std::int64_t row = sample * (rows - 1) / std::max<std::int64_t>(sampled - 1, 1);
-    const auto batch = static_cast<int>(row / p.m);
+    const auto batch = static_cast<int>(
+        p.grouped ? std::upper_bound(ends_.begin(), ends_.begin() + p.batch, row) - ends_.begin()
+                  : row / p.m);
     const auto m = static_cast<int>(row % p.m);
     bench_.copy(row_bytes.data(), gemm::advanced(p.out, row * p.n).data, row_bytes.size());
     const auto got = [&](int n) {

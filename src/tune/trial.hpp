@@ -16,7 +16,7 @@ class Trial {
   // Only the sizes, dtypes and options of `model` count; its memory is never touched.
   Trial(const gemm::Engine& engine, const gemm::Problem& model, Bench& bench);
 
-  // Consecutive calls take turns with this many copies of the weights.
+  // Consecutive calls take turns with this many copies of the weights, or routings.
   [[nodiscard]] int copies() const { return copies_; }
   void enqueue(const gemm::Choice& choice, int call) const;
 
@@ -40,6 +40,7 @@ class Trial {
   };
 
   void make_factors();
+  void make_routings();
   [[nodiscard]] double number_at(const gemm::Numbers& numbers, int batch, int row, int step) const;
   [[nodiscard]] double product_at(const gemm::Operand& weights, int batch, int m, int n) const;
 
@@ -47,6 +48,8 @@ class Trial {
   Bench& bench_;
   gemm::Problem problem_;
   int copies_ = 1;
+  int weight_copies_ = 1;
+  std::vector<std::int32_t> ends_;  // of the routings, one after another
   std::int64_t bytes_per_copy_ = 0;
   Patterned<std::uint8_t> tokens_;
   Patterned<std::uint8_t> weights_;

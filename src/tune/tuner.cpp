@@ -101,7 +101,7 @@ fp8::TuningResult tune(const gemm::Engine& engine, gemm::Problem problem, Device
   // Two searches at once would spoil each other's times.
   static std::recursive_mutex one_at_a_time;
   const std::scoped_lock lock(one_at_a_time);
-  problem.m = static_cast<int>(bucket_of(problem.m));
+  problem.m = static_cast<int>(bucket_of(problem.m, problem.grouped));
   const std::optional<Entry> cached = again ? std::nullopt : find_entry(engine, problem);
   const Entry entry = cached ? *cached : search(engine, problem, device);
   if (!cached) record(key_of(engine, problem), entry);

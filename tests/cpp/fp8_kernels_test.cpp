@@ -57,10 +57,12 @@ class Fp8Kernels : public testing::TestWithParam<std::tuple<Backend, bool>> {
 
 TEST_P(Fp8Kernels, EveryCandidateComputesCorrectly) {
   for (const Summation summation : {Summation::kFast, Summation::kPrecise, Summation::kScaled}) {
-    for (const std::string_view kind : {"plain", "gated", "e5m2"}) {
+    for (const std::string_view kind : {"plain", "gated", "e5m2", "grouped"}) {
       SCOPED_TRACE(testing::Message() << kind << ", summation " << static_cast<int>(summation));
       gemm::Problem problem{.m = 19, .n = 72, .k = 300};
       if (backend != Backend::kSim) problem = {.batch = 2, .m = 900, .n = 2696, .k = 2440};
+      problem.grouped = kind == "grouped";
+      if (problem.grouped) problem.batch = backend == Backend::kSim ? 2 : 5;
       problem.summation = summation;
       problem.gated = kind == "gated";
       problem.activation = problem.gated ? fp8::Activation::kSilu : fp8::Activation::kNone;

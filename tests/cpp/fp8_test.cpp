@@ -75,6 +75,31 @@ TEST(Fp8, NeedsAWorkspaceOnlyForCopiesAndRefusesASmallOne) {
   EXPECT_THROW(fp8::matmul(large, options, {}), Error);
 }
 
+TEST(Fp8, AGroupedProductClearsTheRowsThatNoExpertOwns) {
+  SmallProduct product;
+  const fp8::MatmulTensors dense = product.tensors();
+  const std::vector<std::int32_t> ends{0, 1, 1, 2, 2};
+  const TensorView experts =
+      TensorView::contiguous(product.b.data(), DType::kFloat8E4M3, {}, {kN, 1, kK});
+  const TensorView offsets = TensorView::contiguous(ends.data(), DType::kInt32, {}, {kN});
+  const TensorView out = TensorView::contiguous(product.out.data(), DType::kFloat32, {}, {kM, 1});
+  for (const Backend backend : {Backend::kCpu, Backend::kSim}) {
+    const fp8::MatmulOptions options{.backend = backend};
+    const auto results = [&](const auto& tensors, auto workspace_for, auto multiply) {
+      std::vector<std::byte> scratch(workspace_for(tensors, options));
+      product.out[2] = -1;
+      multiply(tensors, options, {scratch.data(), scratch.size()}, nullptr);
+      return std::vector<float>(product.out.begin(), product.out.begin() + kM);
+    };
+    EXPECT_EQ(results(fp8::GroupedMatmulTensors{dense.a, experts, offsets, out},
+                      fp8::grouped_matmul_workspace, fp8::grouped_matmul),
+              (std::vector<float>{2 * kK, 8 * kK, 0}));
+    EXPECT_EQ(results(fp8::GroupedGatedMatmulTensors{dense.a, experts, experts, offsets, out},
+                      fp8::grouped_gated_matmul_workspace, fp8::grouped_gated_matmul),
+              (std::vector<float>{4 * kK * kK, 64 * kK * kK, 0}));
+  }
+}
+
 // The cpu engine, but variant 0 is slow, 1 skips the last column, and 2 the end of K.
 class FaultyEngine final : public gemm::Engine {
  public:

@@ -5,8 +5,7 @@ import math
 import torch
 
 from oracle import device_of
-from tilesieve.fp8._products import Call
-from tilesieve.fp8._quantize import scale_shape
+from tilesieve.fp8._calls import Call, scale_shape
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -63,3 +62,30 @@ def bits(tensor):
 def explain(a, b, scale_a, scale_b, out_dtype="bfloat16", **fields):
     call = Call(a, b, None, scale_a, scale_b)._replace(**fields)
     return call.explain(call.empty_output(out_dtype))
+
+
+_MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_MODELS = {
+    "qwen3_moe": _MIXTURE | {"num_experts": 4},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
+    "deepseek_v3": _MIXTURE
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"q_lora_rank": 128, "kv_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64}
+    | {"v_head_dim": 64},
+}
+
+
+def tiny_model(kind, **changes):
+    """The same random Transformers model each time, with sides that whole blocks cover."""
+    import transformers
+
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.05}
+    config = transformers.AutoConfig.for_model(kind, **sizes | _MODELS.get(kind, {}) | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    return model

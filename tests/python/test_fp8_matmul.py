@@ -20,7 +20,7 @@ from fp8_support import (
 )
 from oracle import device_of
 from tilesieve._arrays import Array
-from tilesieve.fp8._products import Call
+from tilesieve.fp8._calls import Call
 
 PAIRINGS = [(a, b) for a in ("tensor", "row") for b in ("tensor", "row", "block")]
 PAIRINGS.append(("group", "block"))

@@ -164,11 +164,8 @@ def test_linear_keeps_its_weight_and_scales_through_casts_and_copies():
     assert layer.to("meta").weight.is_meta
 
 
-def test_linear_refuses_a_backward_pass_and_bad_scales():
+def test_linear_refuses_bad_scales():
     layer = ts.fp8.Linear.from_float(torch.nn.Linear(32, 16))
-    y = layer(torch.randn(2, 32, requires_grad=True))
-    with pytest.raises(RuntimeError, match="forward only"):
-        y.sum().backward()
     with pytest.raises(ValueError, match=r"weight_scale has shape \[3\]; for weight of shape"):
         ts.fp8.Linear.from_quantized(layer.weight, torch.ones(3))
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -252,6 +253,16 @@ def test_each_set_of_kernels_reads_only_its_own_entries(cache, monkeypatch):
             monkeypatch.setenv("TILESIEVE_SIM_KERNELS", simulated)
             chosen = explain(*arguments, backend="sim").variant
             assert (chosen == variant) == (simulated == kernels)
+
+
+def test_a_cache_of_format_1_serves_and_keeps_its_entries(cache):
+    """Written by 0.1.0; its device and variant are the simulator's, so that it serves anywhere."""
+    cache.parent.mkdir()
+    cache.write_bytes((Path(__file__).parent / "data" / "tuning_cache_v1.json").read_bytes())
+    (old,) = entries(cache)
+    assert explain(*operands(16), backend="sim")[:2] == (old["variant"], "entry")
+    tune(experts=2)
+    assert old in entries(cache)
 
 
 @pytest.mark.gpu

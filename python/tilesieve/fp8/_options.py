@@ -67,6 +67,18 @@ def scalar_like(array: Any, scale: float) -> Any:
     return Array.from_numpy(np.array(scale, np.float32), device=array.device)
 
 
+def is_recorded(arrays: Sequence[Any]) -> bool:
+    """Whether the compiler or autograd must see a call on PyTorch tensors."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling():
+        return True
+    if torch.is_grad_enabled():
+        for array in arrays:
+            if array is not None and getattr(array, "requires_grad", False):
+                return True
+    return False
+
+
 def require_matrices(array: Any, name: str) -> None:
     if len(array.shape) < 2:
         raise ValueError(f"{name} must have at least 2 axes, got shape {list(array.shape)}")

@@ -1,75 +1,45 @@
-"""`matmul` and `gated_matmul`."""
+"""The four products: plain or gated, dense or grouped."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilesieve._arguments import flag
-from tilesieve._arrays import adopt, empty_like, is_torch, restore
-from tilesieve._native import library
-from tilesieve._tracing import is_compiling
+from tilesieve._arrays import adopt, is_torch, restore
 from tilesieve.fp8 import _options as options
-from tilesieve.fp8._tuning import is_tuning
+from tilesieve.fp8._calls import CALL_ARRAYS, Call
 
-_RUN, _TUNE_AND_RUN, _EXPLAIN = range(3)
-_SOURCES = ("cost model", "nearest entry", "entry")
-
-
-class Explanation(NamedTuple):
-    variant: str
-    source: str
-    candidates: list[str]  # all that can run the call, the likeliest first
-    workspace_bytes: int
+_Weights = tuple[Any, Any, Any]  # the values, their scales and the bias
 
 
-class Call(NamedTuple):
-    """A product's adopted arguments, in the library's order. It is gated if it has an `up`."""
-
-    a: Any
-    b: Any
-    up: Any
-    scale_a: Any
-    scale_b: Any
-    scale_up: Any = None
-    bias: Any = None
-    bias_up: Any = None
-    out_scale: Any = None
-    activation: str = "none"
-    fast: bool = False
-    batch_invariant: bool = False
-    backend: str = "auto"
-
-    def empty_output(self, dtype: str) -> Any:
-        options.require_matrices(self.a, "a")
-        options.require_matrices(self.b, "b" if self.up is None else "gate")
-        return empty_like(self.a, (*self.a.shape[:-1], self.b.shape[-2]), dtype)
-
-    def run_into(self, out: Any, variant: str | None = None) -> Any:
-        """`variant` overrules the cache and the cost model."""
-        if library().fp8_multiply(*self, out, _TUNE_AND_RUN if is_tuning() else _RUN, variant):
-            options.raise_warnings(stacklevel=4)
-        return out
-
-    def explain(self, out: Any) -> Explanation:
-        """What `run_into` would choose, and why."""
-        variant, source, candidates, workspace = library().fp8_multiply(*self, out, _EXPLAIN, None)
-        options.raise_warnings(stacklevel=2)
-        return Explanation(
-            str(variant), _SOURCES[source], [str(name) for name in candidates], workspace
-        )
+def _adopt_weights(weights: _Weights, name: str) -> _Weights:
+    values, scale, bias = weights
+    return (
+        adopt(values, name),
+        options.adopt_scale(scale, f"scale_{name}"),
+        None if bias is None else adopt(bias, "bias" if name == "b" else f"bias_{name}"),
+    )
 
 
-def _multiply(call: Call, out_dtype: Any) -> Any:
+def _multiply(
+    a: Any,
+    scale_a: Any,
+    first: _Weights,
+    second: _Weights | None,
+    offsets: Any,
+    settings: tuple[Any, str, bool, bool, str],
+    out_dtype: Any,
+) -> Any:
+    tokens, scale_a = adopt(a, "a"), options.adopt_scale(scale_a, "scale_a")
+    b, scale_b, bias = _adopt_weights(first, "b" if second is None else "gate")
+    up, scale_up, bias_up = (None, None, None) if second is None else _adopt_weights(second, "up")
+    call = Call(tokens, b, up, scale_a, scale_b, scale_up, bias, bias_up, offsets, *settings)
     dtype = options.dtype_name(out_dtype, "out_dtype", options.OUT_DTYPES)
-    if is_torch(call.a) and is_compiling():
-        from tilesieve.fp8._compiled import multiply
+    if is_torch(tokens) and options.is_recorded(call[:CALL_ARRAYS]):
+        from tilesieve.fp8._operators import multiply
 
         return multiply(call, dtype)
-    return call.run_into(call.empty_output(dtype))
-
-
-def _optional(value: Any, name: str) -> Any:
-    return None if value is None else adopt(value, name)
+    return restore(call.run_into(call.empty_output(dtype)), a)
 
 
 def _settings(
@@ -114,18 +84,8 @@ def matmul(
         batch_invariant: A row's bits depend neither on M nor on the tuning cache.
         backend: "sm90", "sm80", "cpu" or "sim"; "auto" is the fastest for the arrays' device.
     """
-    call = Call(
-        adopt(a, "a"),
-        adopt(b, "b"),
-        None,
-        options.adopt_scale(scale_a, "scale_a"),
-        options.adopt_scale(scale_b, "scale_b"),
-        None,
-        _optional(bias, "bias"),
-        None,
-        *_settings(out_scale, activation, accumulate, batch_invariant, backend),
-    )
-    return restore(_multiply(call, out_dtype), a)
+    settings = _settings(out_scale, activation, accumulate, batch_invariant, backend)
+    return _multiply(a, scale_a, (b, scale_b, bias), None, None, settings, out_dtype)
 
 
 def gated_matmul(
@@ -150,15 +110,62 @@ def gated_matmul(
     That is SwiGLU with "silu", and GeGLU with "gelu" or "gelu_tanh". `gate` and `up` have one shape
     and dtype; each is like `matmul`'s `b`, and all other arguments are as they are there.
     """
-    call = Call(
-        adopt(a, "a"),
-        adopt(gate, "gate"),
-        adopt(up, "up"),
-        options.adopt_scale(scale_a, "scale_a"),
-        options.adopt_scale(scale_gate, "scale_gate"),
-        options.adopt_scale(scale_up, "scale_up"),
-        _optional(bias_gate, "bias_gate"),
-        _optional(bias_up, "bias_up"),
-        *_settings(out_scale, activation, accumulate, batch_invariant, backend),
-    )
-    return restore(_multiply(call, out_dtype), a)
+    settings = _settings(out_scale, activation, accumulate, batch_invariant, backend)
+    weights = (gate, scale_gate, bias_gate), (up, scale_up, bias_up)
+    return _multiply(a, scale_a, *weights, None, settings, out_dtype)
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    scale_a: Any,
+    scale_b: Any,
+    offsets: Any,
+    *,
+    bias: Any = None,
+    activation: str | None = None,
+    out_dtype: Any = "bf16",
+    out_scale: Any = None,
+    accumulate: str = "precise",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """`matmul` of each row of `a` with its own expert's weights. It never waits for the GPU.
+
+    Args:
+        a: `[M, K]`, sorted by expert.
+        b: `[E, N, K]`.
+        scale_b: One value, `[E]`, `[E, N, 1]`, or `[E, ceil(N/128), ceil(K/128)]`.
+        offsets: int32 `[E]`, on the device of `a`: where each expert's rows end. An expert may have
+            any number of rows, or none. Rows past the last offset come out as 0.
+        bias: `[E, N]`.
+
+    All other arguments are as in `matmul`.
+    """
+    settings = _settings(out_scale, activation, accumulate, batch_invariant, backend)
+    ends = adopt(offsets, "offsets")
+    return _multiply(a, scale_a, (b, scale_b, bias), None, ends, settings, out_dtype)
+
+
+def grouped_gated_matmul(
+    a: Any,
+    gate: Any,
+    up: Any,
+    scale_a: Any,
+    scale_gate: Any,
+    scale_up: Any,
+    offsets: Any,
+    *,
+    bias_gate: Any = None,
+    bias_up: Any = None,
+    activation: str | None = "silu",
+    out_dtype: Any = "bf16",
+    out_scale: Any = None,
+    accumulate: str = "precise",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """`gated_matmul` with each row's own expert. `gate` and `up` are `[E, N, K]`."""
+    settings = _settings(out_scale, activation, accumulate, batch_invariant, backend)
+    weights = (gate, scale_gate, bias_gate), (up, scale_up, bias_up)
+    return _multiply(a, scale_a, *weights, adopt(offsets, "offsets"), settings, out_dtype)

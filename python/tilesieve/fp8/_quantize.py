@@ -2,40 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from tilesieve._arrays import adopt, empty_like, is_torch, restore
-from tilesieve._native import library
-from tilesieve._tracing import is_compiling
+from tilesieve._arrays import adopt, is_torch, restore
 from tilesieve.fp8 import _options as options
-
-BLOCK = 128
-
-
-def scale_shape(shape: Sequence[int], scaling: str) -> tuple[int, ...]:
-    *batch, rows, columns = shape
-    if scaling == "tensor":
-        return ()
-    if scaling == "row":
-        return (*batch, rows, 1)
-    across = (columns + BLOCK - 1) // BLOCK
-    return (*batch, rows if scaling == "group" else (rows + BLOCK - 1) // BLOCK, across)
-
-
-def empty_results(x: Any, scale: Any, scaling: str, dtype: str) -> list[Any]:
-    """The FP8 values, then the scales unless they are given."""
-    results = [empty_like(x, x.shape, dtype)]
-    if scale is None:
-        results.append(empty_like(x, scale_shape(x.shape, scaling), "float32"))
-    return results
-
-
-def run(x: Any, scale: Any, scaling: str, dtype: str, backend: str) -> list[Any]:
-    results = empty_results(x, scale, scaling, dtype)
-    given = scale is not None
-    library().fp8_quantize(x, results[0], scale if given else results[1], scaling, given, backend)
-    return results
+from tilesieve.fp8._calls import run_quantizer
 
 
 def quantize(
@@ -64,10 +35,10 @@ def quantize(
     if isinstance(given, float):
         given = options.scalar_like(values, given)
         scale = restore(given, x)
-    if is_torch(values) and is_compiling():
-        from tilesieve.fp8._compiled import quantize as operator
+    if is_torch(values) and options.is_recorded((values, given)):
+        from tilesieve.fp8._operators import quantize as operator
 
-        results = operator(values.detach(), given, *settings)
+        results = operator(values, given, *settings)
     else:
-        results = run(values, given, *settings)
+        results = run_quantizer(values, given, *settings)
     return restore(results[0], x), restore(results[1], x) if scale is None else scale

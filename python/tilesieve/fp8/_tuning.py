@@ -49,6 +49,7 @@ def tune(
     k: int,
     *,
     batch: int = 1,
+    experts: int = 0,
     scaling: str = "row",
     a_dtype: Any = "e4m3",
     b_dtype: Any = "e4m3",
@@ -66,7 +67,8 @@ def tune(
 
     `scaling` is the weights': "tensor", "row" or "block". `device` is by default the current GPU,
     or else the CPU. An entry that the cache already has is returned as it is, unless `again`.
-    Each back end has entries of its own.
+    Each back end has entries of its own. With `experts` the product is grouped, and `m` counts the
+    rows of them all.
     """
     import tvm_ffi
 
@@ -92,6 +94,7 @@ def tune(
             options.is_fast(accumulate),
             flag(batch_invariant, "batch_invariant"),
             options.backend_name(backend),
+            integer(experts, "experts"),
             flag(again, "again"),
         )
     finally:
@@ -99,16 +102,16 @@ def tune(
     return TuningResult(bucket, str(variant), time, str(default), default_time, candidates, cached)
 
 
-def bucket(m: int) -> int:
+def bucket(m: int, grouped: bool = False) -> int:
     """The M whose entry serves `m` rows."""
-    return int(library().fp8_bucket(m))
+    return int(library().fp8_bucket(m, grouped))
 
 
-def buckets_up_to(m: int) -> list[int]:
+def buckets_up_to(m: int, grouped: bool = False) -> list[int]:
     """Those whose entries serve 1 to `m` rows."""
     buckets = [bucket(1)]
-    while buckets[-1] < bucket(m):
-        buckets.append(bucket(buckets[-1] + 1))
+    while buckets[-1] < bucket(m, grouped):
+        buckets.append(bucket(buckets[-1] + 1, grouped))
     return buckets
 
 

@@ -6,9 +6,12 @@
 #include <optional>
 
 #include "core/backend.hpp"
+#include "core/device.hpp"
 #include "core/errors.hpp"
+#include "core/late_errors.hpp"
 #include "core/sim_library.hpp"
 #include "core/views.hpp"
+#include "gemm/api/routing.hpp"
 #include "gemm/api/scales.hpp"
 #include "gemm/axes.hpp"
 
@@ -28,6 +31,7 @@ struct Arguments {
   const fp8::Scale& scale_a;
   Weights b;
   std::optional<Weights> up;
+  const std::optional<TensorView>& offsets;
   Named out;
 };
 
@@ -39,31 +43,39 @@ bool has_leading_axes_of(const TensorView& view, const TensorView& a) {
          std::equal(a.shape.begin(), a.shape.begin() + a.rank - 2, view.shape.begin());
 }
 
-void check_weights(const Weights& weights, Named a) {
+void check_weights(const Weights& weights, Named a, bool grouped) {
   const auto& [view, name] = weights.values;
   require_matrices(weights.values);
   require_float8(weights.values);
   require_device(view, name, a.view.device, a.name);
-  if (weights.values.columns() != a.columns() ||
-      (view.rank > 2 && !has_leading_axes_of(view, a.view))) {
+  if (grouped) {
+    require_experts(weights.values, a);
+  } else if (weights.values.columns() != a.columns() ||
+             (view.rank > 2 && !has_leading_axes_of(view, a.view))) {
     fail_value(name, " has shape ", shape_text(view), " and a has shape ", shape_text(a.view), "; ",
                name, " must be [N, ", a.columns(), "], as a linear layer's weight is",
                a.view.rank > 2 ? ", or have a's batch axes in front of that" : "");
   }
   if (!weights.bias) return;
   require_numbers({*weights.bias, weights.bias_name}, a);
-  require_shape(*weights.bias, weights.bias_name, {weights.values.rows()});
+  if (grouped) {
+    require_shape(*weights.bias, weights.bias_name, {view.shape[0], weights.values.rows()});
+  } else {
+    require_shape(*weights.bias, weights.bias_name, {weights.values.rows()});
+  }
 }
 
 void check_tensors(const Arguments& arguments) {
-  const auto& [a, scale_a, b, up, out] = arguments;
+  const auto& [a, scale_a, b, up, offsets, out] = arguments;
   require_matrices(a);
   require_float8(a);
-  check_weights(b, a);
+  check_weights(b, a, offsets.has_value());
+  if (offsets) require_offsets(*offsets, b.values, a);
   if (up) {
-    check_weights(*up, a);
+    check_weights(*up, a, offsets.has_value());
     require_dtype(up->values.view, "up, like gate,", b.values.view.dtype);
-    if (up->values.view.rank != b.values.view.rank || up->values.rows() != b.values.rows()) {
+    if (!has_leading_axes_of(up->values.view, b.values.view) ||
+        up->values.rows() != b.values.rows()) {
       fail_value("up must have gate's shape, ", shape_text(b.values.view), ", got ",
                  shape_text(up->values.view));
     }
@@ -92,6 +104,7 @@ void check_memory(const Arguments& arguments, const fp8::MatmulOptions& options)
   require_memory(arguments.scale_a, "scale_a");
   check_one(arguments.b);
   if (arguments.up) check_one(*arguments.up);
+  if (arguments.offsets) require_readable(*arguments.offsets, "offsets");
   require_writable(arguments.out.view, "out");
   if (options.out_scale) require_memory(*options.out_scale, "out_scale");
 }
@@ -113,32 +126,39 @@ Numbers read_out_scale(const std::optional<fp8::Scale>& scale, Named a, Named ou
   return {.data = tensor.data, .dtype = tensor.dtype};
 }
 
-ScaleLayout read_weight_scale(const Weights& weights, const ScaleLayout& of_a) {
+ScaleLayout read_weight_scale(const Weights& weights, const ScaleLayout& of_a, bool grouped) {
+  const fp8::Scale scale =
+      grouped ? with_axes_of_experts(weights.scale, weights.scale_name, weights.values)
+              : weights.scale;
   if (of_a.varies_along_k) {
-    return read_scale(weights.scale, weights.scale_name, weights.values, {Scaling::kBlock},
+    return read_scale(scale, weights.scale_name, weights.values, {Scaling::kBlock},
                       "; group scales, as in scale_a, go with block scales only");
   }
-  return read_scale(weights.scale, weights.scale_name, weights.values,
+  return read_scale(scale, weights.scale_name, weights.values,
                     {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
 }
 
 Numbers bias_of(const Weights& weights) {
   if (!weights.bias) return {};
-  return {.data = weights.bias->data,
-          .dtype = weights.bias->dtype,
-          .row_stride = weights.bias->strides[0]};
+  const TensorView& bias = *weights.bias;
+  return {.data = bias.data,
+          .dtype = bias.dtype,
+          .batch_stride = bias.rank > 1 ? bias.strides[0] : 0,
+          .row_stride = bias.strides[bias.rank - 1]};
 }
 
 Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Purpose purpose) {
+  if (purpose == Purpose::kRun && is_gpu(arguments.a.view.device)) raise_late_errors();
   check_tensors(arguments);
+  const bool grouped = arguments.offsets.has_value();
   const Named a = arguments.a;
   const Named out = arguments.out;
   const Weights& b = arguments.b;
   const Weights& up = arguments.up ? *arguments.up : b;
   const ScaleLayout scale_a = read_scale(arguments.scale_a, "scale_a", a,
                                          {Scaling::kTensor, Scaling::kRow, Scaling::kGroup});
-  const ScaleLayout scale_b = read_weight_scale(b, scale_a);
-  const ScaleLayout scale_up = arguments.up ? read_weight_scale(up, scale_a) : scale_b;
+  const ScaleLayout scale_b = read_weight_scale(b, scale_a, grouped);
+  const ScaleLayout scale_up = arguments.up ? read_weight_scale(up, scale_a, grouped) : scale_b;
   const Numbers out_scale = read_out_scale(options.out_scale, a, out);
   if (purpose == Purpose::kRun) check_memory(arguments, options);
   name_of(options.activation);
@@ -150,6 +170,8 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
   const Backend backend = choose_backend(options.backend, a.view.device, kFp8Needs);
   Product product{&engine_for(backend, a.view.device), backend, a.view.device};
   if (element_count(out.view) == 0) return product;
+  const Routing routing =
+      grouped && purpose == Purpose::kRun ? read_routing(*arguments.offsets, a.rows()) : Routing{};
 
   if (backend == Backend::kSim) {
     const auto tiles = [](std::int64_t length) {
@@ -174,10 +196,15 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
   const ProductAxis rows{
       a.rows(),
       {0, 0, 0, 0, a.matrix().row_stride, scale_a.numbers.row_stride, out.matrix().row_stride}};
-  const auto folded = fold_axes(leading, rows, [](const ProductAxis& axis) {
+  auto folded = fold_axes(leading, rows, [](const ProductAxis& axis) {
     return std::all_of(axis.strides.begin(), axis.strides.begin() + kA,
                        [](std::int64_t stride) { return stride == 0; });
   });
+  if (grouped) {
+    folded.batch.absorb({b.values.view.shape[0],
+                         {b.values.view.strides[0], scale_b.leading_strides[0],
+                          up.values.view.strides[0], scale_up.leading_strides[0]}});
+  }
 
   const bool scaled = scale_b.varies_along_k || scale_up.varies_along_k;
   for (const auto& offsets : folded.launches) {
@@ -207,6 +234,8 @@ Product check(const Arguments& arguments, const fp8::MatmulOptions& options, Pur
         .summation = scaled ? Summation::kScaled : (fast ? Summation::kFast : Summation::kPrecise),
         .batch_invariant = options.batch_invariant,
         .scaling = std::max({scale_a.scaling, scale_b.scaling, scale_up.scaling}),
+        .grouped = grouped,
+        .routing = routing,
     });
   }
   return product;
@@ -224,25 +253,16 @@ void Product::run(const Choice& choice, Workspace workspace, Stream stream) cons
   for (const Problem& problem : problems) engine->multiply(problem, choice, workspace.data, stream);
 }
 
-Product check_product(const fp8::MatmulTensors& tensors, const fp8::MatmulOptions& options,
+Product check_product(const ProductTensors& tensors, const fp8::MatmulOptions& options,
                       Purpose purpose) {
-  return check({{tensors.a, "a"},
-                tensors.scale_a,
-                {{tensors.b, "b"}, tensors.scale_b, "scale_b", tensors.bias, "bias"},
-                std::nullopt,
-                {tensors.out, "out"}},
-               options, purpose);
-}
-
-Product check_product(const fp8::GatedMatmulTensors& tensors, const fp8::MatmulOptions& options,
-                      Purpose purpose) {
-  return check(
-      {{tensors.a, "a"},
-       tensors.scale_a,
-       {{tensors.gate, "gate"}, tensors.scale_gate, "scale_gate", tensors.bias_gate, "bias_gate"},
-       Weights{{tensors.up, "up"}, tensors.scale_up, "scale_up", tensors.bias_up, "bias_up"},
-       {tensors.out, "out"}},
-      options, purpose);
+  const auto& [a, scale_a, b, up, offsets, out] = tensors;
+  const Weights first = up ? Weights{{b.values, "gate"}, b.scale, "scale_gate", b.bias, "bias_gate"}
+                           : Weights{{b.values, "b"}, b.scale, "scale_b", b.bias, "bias"};
+  Arguments arguments{{a, "a"}, scale_a, first, std::nullopt, offsets, {out, "out"}};
+  if (up) {
+    arguments.up.emplace(Weights{{up->values, "up"}, up->scale, "scale_up", up->bias, "bias_up"});
+  }
+  return check(arguments, options, purpose);
 }
 
 void require_workspace(Workspace workspace, std::size_t bytes) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -30,9 +31,23 @@ struct Product {
 // Tensors need memory behind them only in order to run.
 enum class Purpose : std::uint8_t { kRun, kPlan };
 
-Product check_product(const fp8::MatmulTensors& tensors, const fp8::MatmulOptions& options,
-                      Purpose purpose = Purpose::kRun);
-Product check_product(const fp8::GatedMatmulTensors& tensors, const fp8::MatmulOptions& options,
+// The tensors of any of the four products. It is gated if it has `up`, and grouped if `offsets`.
+struct ProductTensors {
+  struct Weights {
+    TensorView values;
+    fp8::Scale scale;
+    std::optional<TensorView> bias;
+  };
+
+  TensorView a;
+  fp8::Scale scale_a;
+  Weights b;
+  std::optional<Weights> up;
+  std::optional<TensorView> offsets;
+  TensorView out;
+};
+
+Product check_product(const ProductTensors& tensors, const fp8::MatmulOptions& options,
                       Purpose purpose = Purpose::kRun);
 
 // Throws unless `workspace` holds `bytes` that are aligned for copies of operands.

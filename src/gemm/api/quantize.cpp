@@ -38,7 +38,9 @@ ScaleLayout check(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOption
   require_matrices({tensors.out, "out"});
   require_float8({tensors.out, "out"});
   require_device(tensors.out, "out", x.view.device, x.name);
-  if (shape_text(tensors.out) != shape_text(x.view)) {
+  if (tensors.out.rank != x.view.rank ||
+      !std::equal(x.view.shape.begin(), x.view.shape.begin() + x.view.rank,
+                  tensors.out.shape.begin())) {
     fail_value("out must have shape ", shape_text(x.view), ", got ", shape_text(tensors.out));
   }
   name_of(options.scaling);
@@ -182,6 +184,7 @@ std::size_t quantize_workspace(const QuantizeTensors& tensors, const QuantizeOpt
 
 void quantize(const QuantizeTensors& tensors, const QuantizeOptions& options, Workspace workspace,
               Stream stream) {
+  if (is_gpu(tensors.x.device)) raise_late_errors();
   const gemm::Passes plan = gemm::plan_passes(tensors, options, workspace.data);
   require_readable(tensors.x, "x");
   require_writable(tensors.out, "out");

@@ -2,8 +2,8 @@
 // set.
 #pragma once
 
-#include "gemm/common/variant.hpp"
 #include "gemm/problem.hpp"
+#include "gemm/schedule/variant.hpp"
 
 namespace tilesieve::gemm {
 
@@ -21,6 +21,7 @@ struct RowCopy {
 
 struct Kernels {
   // `variant` is an index into the back end's kVariants. The operands are readable, and K is not 0.
+  // A grouped product has room for its bands.
   void (*multiply)(const Problem& problem, int variant, const Schedule& schedule, Stream stream);
   void (*copy_rows)(const RowCopy& copy, Stream stream);
   void (*quantize)(const Quantization& quantization, Stream stream);

@@ -94,8 +94,10 @@ struct QuantizeKernel {
                                      region.down * scales.row_stride +
                                      region.across * scales.step_stride;
     if constexpr (kStartsEarly) {
-      hw::wait_for_previous_kernel();
+      // First, so that the product which follows can prefetch while the kernel before this one
+      // ends.
       hw::let_next_kernel_start();
+      hw::wait_for_previous_kernel();
     }
 
     Held held;

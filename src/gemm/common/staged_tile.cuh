@@ -46,7 +46,7 @@ class StagedTile {
     const float inverse_out_scale = factors.inverse_out_scale.template load<1>(0)[0];
     Rows tokens{static_cast<int>((thread << gated) / kQuads),
                 static_cast<int>((threads << gated) / kQuads),
-                min_of(kTokens, problem.m - work.token)};
+                min_of(kTokens, work.token_end - work.token)};
     TS_NO_UNROLL
     for (; tokens.has(0); tokens.first = tokens[kRows]) {
       Quads<kRows> y = total(tokens, channel);

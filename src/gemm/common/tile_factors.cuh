@@ -52,7 +52,7 @@ struct TileFactors {
       const Channel channel = channel_at<kChannels>(problem, work, row % kChannels);
       const Numbers& scale = channel.weights.factors.row_scale;
       const Numbers& bias = channel.weights.factors.bias;
-      const int m = min_of(work.token + row, problem.m - 1);
+      const int m = min_of(work.token + row, work.token_end - 1);
       const int n = min_of(channel.row, problem.n - 1);
       const auto token_bits = fetch_bits(token_scale, token_scale.index(work.batch, m));
       const auto scale_bits = fetch_bits(scale, scale.index(work.batch, n));

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <fstream>
 
 #include "gemm/cpu/kernels.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 namespace tilesieve::gemm {
 namespace {
@@ -20,9 +22,10 @@ constexpr auto kBlockings = std::to_array<Blocking>(
 double predict_microseconds(const Problem& problem, Blocking blocking) {
   constexpr double kMultiplyAddsPerMicrosecond = 25'000;
   constexpr double kWideningsPerMicrosecond = 1'500;
-  const double tokens = std::min(blocking.tokens, round_up(problem.m, cpu::kRegisterTokens));
+  const auto m = static_cast<int>(std::ceil(tokens_per_matrix(problem)));
+  const double tokens = std::min(blocking.tokens, round_up(m, cpu::kRegisterTokens));
   const double channels = std::min(blocking.channels, round_up(problem.n, cpu::kRegisterChannels));
-  const std::int64_t tasks = std::int64_t{problem.batch} * ceil_div(problem.m, blocking.tokens) *
+  const std::int64_t tasks = std::llround(matrices_in_use(problem)) * ceil_div(m, blocking.tokens) *
                              ceil_div(problem.n, blocking.channels);
   const double per_k = tokens * channels / kMultiplyAddsPerMicrosecond +
                        (tokens + channels) / kWideningsPerMicrosecond;

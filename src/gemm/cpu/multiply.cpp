@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "gemm/cpu/elements.hpp"
@@ -153,22 +154,46 @@ class Worker {
   std::vector<float> up_;
 };
 
+// The first tile of each row of tiles, and the first token that none covers.
+std::pair<std::vector<Tile>, int> list_rows(const Problem& problem, Blocking blocking) {
+  std::vector<Tile> rows;
+  int end = 0;
+  for (int batch = 0; batch < problem.batch; ++batch) {
+    const int first = problem.grouped ? end : 0;
+    end = problem.grouped ? problem.routing.ends[batch * problem.routing.stride] : problem.m;
+    for (int token = first; token < end; token += blocking.tokens) {
+      rows.push_back({batch, token, 0, std::min(blocking.tokens, end - token), 0});
+    }
+  }
+  return {std::move(rows), end};
+}
+
+void clear_rows_from(const Problem& problem, int first) {
+  const Matrix& out = problem.out;
+  for (int token = first; token < problem.m; ++token) {
+    for (int channel = 0; channel < problem.n; ++channel) {
+      store_element(out.data, out.dtype, out.index(0, token, channel), 0);
+    }
+  }
+}
+
 }  // namespace
 
 void multiply(const Problem& problem, Blocking blocking) {
-  const std::int64_t down = ceil_div(problem.m, blocking.tokens);
-  const std::int64_t across = ceil_div(problem.n, blocking.channels);
-  const std::int64_t tasks = problem.batch * down * across;
+  const auto listed = list_rows(problem, blocking);
+  const std::vector<Tile>& rows = listed.first;
+  clear_rows_from(problem, listed.second);
+  const std::int64_t tasks = std::ssize(rows) * ceil_div(problem.n, blocking.channels);
+  if (tasks == 0) return;
   const auto threads = static_cast<int>(std::min<std::int64_t>(omp_get_max_threads(), tasks));
   // Made here, since an exception must not leave a parallel region.
   std::vector<Worker> workers(threads, Worker(problem, blocking));
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (std::int64_t task = 0; task < tasks; ++task) {
-    const auto token = static_cast<int>(task % down) * blocking.tokens;
-    const auto channel = static_cast<int>(task / down % across) * blocking.channels;
-    workers[omp_get_thread_num()].run({static_cast<int>(task / down / across), token, channel,
-                                       std::min(blocking.tokens, problem.m - token),
-                                       std::min(blocking.channels, problem.n - channel)});
+    Tile tile = rows[task % std::ssize(rows)];
+    tile.channel = static_cast<int>(task / std::ssize(rows)) * blocking.channels;
+    tile.channels = std::min(blocking.channels, problem.n - tile.channel);
+    workers[omp_get_thread_num()].run(tile);
   }
 }
 

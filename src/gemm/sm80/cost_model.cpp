@@ -1,5 +1,5 @@
 // The constants are the published rates of Ada cards, not a fit to these kernels.
-#include "gemm/common/cost_model.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -40,9 +40,10 @@ double predict_microseconds(const Problem& problem, const Variant& variant,
   const double blocks = block_count(problem, variant, schedule);
   const double turns = std::ceil(blocks / card.multiprocessors);
   const double resident = std::min<double>(turns, variant.blocks_per_sm);
-  const double block_cycles =
-      problem.steps() * step_cycles(variant, resident) +
-      kCyclesPerOutput * std::min(problem.m, variant.tokens) * variant.channels;
+  const double block_cycles = problem.steps() * step_cycles(variant, resident) +
+                              kCyclesPerOutput *
+                                  std::min<double>(tokens_per_matrix(problem), variant.tokens) *
+                                  variant.channels;
   return kGapMicroseconds +
          soft_maximum({turns * block_cycles / kCyclesPerMicrosecond,
                        memory_microseconds(problem, variant, schedule, card, turns / resident)});

@@ -18,7 +18,7 @@ class OperandLoader {
       : row_(hw::thread_index() / kRowChunks),
         column_(hw::thread_index() % kRowChunks * kChunkBytes),
         k_(problem.k),
-        tokens_(source(problem.a.matrix, work.batch, work.token, problem.m)) {
+        tokens_(source(problem.a.matrix, work.batch, work.token, work.token_end)) {
     TS_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Channel first = channel_at<Config::kChannels>(problem, work, half * Config::kHalf);
@@ -91,7 +91,7 @@ class ScaleLoader {
         channel_at<Config::kChannels>(problem, work, thread % 2 * Config::kHalf);
     const bool is_token = thread < Config::kTokens;
     numbers_ = &(is_token ? problem.a : channel.weights).factors.step_scale;
-    first_ = numbers_->index(work.batch, is_token ? min_of(work.token + thread, problem.m - 1)
+    first_ = numbers_->index(work.batch, is_token ? min_of(work.token + thread, work.token_end - 1)
                                                   : min_of(channel.row, problem.n - 1));
   }
 

@@ -29,8 +29,8 @@ struct ProductKernel {
                 hw::kPortableSharedBytes + 1024);
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
-    const TileIndex tile = params.tile_in_bands(hw::block_index());
-    const Work work{tile.batch, tile.m * Config::kTokens, tile.n * params.width, 0, params.steps};
+    const Work work = params.order.tile(hw::block_index());
+    if (work.is_empty()) return;
     WarpSums<Config> sums(hw::warp_index());
     multiply(params.problem, work, shared, sums);
 

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gemm/common/variant.hpp"
+#include "gemm/schedule/variant.hpp"
 
 namespace tilesieve::gemm::sm80 {
 

@@ -17,12 +17,13 @@ struct Params : ProductParams {
   using ProductParams::ProductParams;
 
   hw::TensorMap tokens{};
-  hw::TensorMap channels[2]{};  // b and up
-  hw::TensorMap out_panels{};   // only if `stores_panels`
-  int prefetch_steps = 0;       // of each block's first tile
-  int token_box = 0;            // the rows that one copy brings
-  int channel_box = 0;          // likewise
-  bool stores_panels = false;   // the output has 16 bits and TMA can write it
+  hw::TensorMap channels[2]{};   // b and up
+  hw::TensorMap out_panels{};    // only if `stores_panels`
+  int prefetch_steps = 0;        // of each block's first tile
+  int token_box = 0;             // the rows that one copy brings
+  int channel_box = 0;           // likewise
+  bool streams_weights = false;  // only one row of tiles reads each, so L2 need not keep them
+  bool stores_panels = false;    // the output has 16 bits and TMA can write it
 };
 
 // A block's place in its cluster of tiles. Ranks run along M first.
@@ -75,6 +76,7 @@ struct Config {
   static constexpr int kStrips = kChannels / kStripChannels;
   // Step scales travel in batches that use a whole 32-byte sector of each row.
   static constexpr int kBatchSteps = 8;
+  static_assert(kTokens >= kThinnestTile);
 };
 
 // A tile's factors, on their way from the factor warps to the epilogue.

@@ -1,6 +1,6 @@
 // Blocks run in waves, each at the pace of its slowest resource. The constants that are not the
 // hardware's own were fitted to timings of all candidates: see docs/internals/fp8-kernels.md.
-#include "gemm/common/cost_model.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -70,7 +70,8 @@ double epilogue_cycles(const Problem& problem, const Variant& variant, const Sch
   if (variant.layout == Layout::kWide)
     return kWideEpilogueCycles + kWideChannelCycles * variant.channels;
   // More blocks share the work of storing, but no less has to be staged.
-  const double sum_bytes = 4.0 * std::min(problem.m, variant.tokens) * variant.channels;
+  const double sum_bytes =
+      4.0 * std::min<double>(tokens_per_matrix(problem), variant.tokens) * variant.channels;
   return kNarrowEpilogueCycles + kSplitCycles * schedule.splits +
          sum_bytes / kStagedBytes / std::sqrt(schedule.splits);
 }

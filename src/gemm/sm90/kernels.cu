@@ -1,7 +1,9 @@
 #include "gemm/sm90/kernels.hpp"
 
 #include "gemm/common/copy_rows.cuh"
+#include "gemm/common/list_bands.cuh"
 #include "gemm/common/quantize_launch.cuh"
+#include "gemm/sm90/variants.hpp"
 
 namespace tilesieve::gemm::sm90 {
 namespace {
@@ -11,6 +13,7 @@ void multiply(const Problem& problem, int variant, const Schedule& schedule, Str
                       : problem.summation == Summation::kPrecise
                           ? launch_product<Summation::kPrecise>
                           : launch_product<Summation::kScaled>;
+  if (problem.grouped) list_bands<Backend::kSm90>(problem, kVariants[variant], schedule, stream);
   launch(problem, variant, schedule, stream);
 }
 

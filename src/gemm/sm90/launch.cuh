@@ -28,6 +28,7 @@ inline bool tma_can_store(const Problem& problem) {
 }
 
 inline int prefetch_steps_for(const Problem& problem, const Schedule& schedule) {
+  if (problem.grouped) return 0;  // the previous kernel is still finding out which experts to read
   const double per_step = static_cast<double>(problem.batch) * problem.n * kStepDepth *
                           (problem.gated ? 2 : 1) * schedule.splits;
   return static_cast<int>(min_of(schedule.prefetch_megabytes * 1e6 / per_step + 0.5, 32.0));
@@ -39,6 +40,8 @@ inline Params make_params(const Problem& problem, const Variant& variant,
   params.prefetch_steps = prefetch_steps_for(problem, schedule);
   params.token_box = variant.tokens / schedule.cluster_n;
   params.channel_box = min_of(params.width, variant.channels / schedule.cluster_m);
+  params.streams_weights =
+      problem.m / (problem.grouped ? problem.batch : 1) <= params.order.tile_tokens;
   params.stores_panels = variant.layout == Layout::kWide && tma_can_store(problem);
   const auto map_weights = [&](const Operand& weights) {
     return map_of(weights.matrix, problem.batch, problem.n, problem.k, params.channel_box);
@@ -56,7 +59,7 @@ inline Params make_params(const Problem& problem, const Variant& variant,
 template <Variant kVariant>
 void launch_variant(const Problem& problem, const Schedule& schedule, Stream stream) {
   const Params params = make_params(problem, kVariant, schedule);
-  const int tiles = params.clusters();
+  const int tiles = params.order.most_tiles();
   const hw::LaunchOptions options{.cluster_blocks = schedule.cluster_blocks(),
                                   .starts_early = true};
   if constexpr (kVariant.layout == Layout::kWide) {

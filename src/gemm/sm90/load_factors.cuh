@@ -55,7 +55,7 @@ class FactorLoader {
       return of_strips.index(work.batch, min_of(channel.row, problem_.n - 1), step);
     });
     const auto tokens = load_numbers<kRounds>(of_tokens, [&](int round) {
-      const int token = min_of(work.token + row + round * kRowsAtOnce, problem_.m - 1);
+      const int token = min_of(work.token + row + round * kRowsAtOnce, work.token_end - 1);
       return of_tokens.index(work.batch, token, step);
     });
 

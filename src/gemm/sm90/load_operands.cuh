@@ -40,8 +40,7 @@ class OperandLoader {
 
   TS_DEVICE void load(const Work& work) {
     const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
-    // Weights that only one row of tiles reads need not stay in L2.
-    const auto eviction = params_.tiles_m == 1 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
+    const auto eviction = params_.streams_weights ? hw::Eviction::kFirst : hw::Eviction::kNormal;
     const int end = work.first_step + work.steps;
     int step = work.first_step + turn_;
     TS_NO_UNROLL

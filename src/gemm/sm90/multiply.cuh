@@ -79,24 +79,57 @@ class Multiplier {
   TS_DEVICE void sum_in_fp32(Sums& sums, int steps) {
     TS_UNROLL
     for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
-    Partial partial;
     if constexpr (Config::kScaled) {
       // All bookkeeping is outside the inner loop: there it would keep the tensor cores waiting.
       TS_NO_UNROLL
       for (int left = steps; left > 0; left -= Config::kBatchSteps) {
         hw::stamp(hw::Stage::kWaitForOperands);
         ScaleAddresses next = first_scales(scale_ring_.wait_filled());
-        TS_NO_UNROLL
-        for (int slots = min_of(left, Config::kBatchSteps); slots > 0; --slots) {
-          add_step<RowFormat, ColumnFormat>(sums, partial, [&] { return take_scales(next); });
-        }
+        add_steps<RowFormat, ColumnFormat>(sums, min_of(left, Config::kBatchSteps),
+                                           [&] { return take_scales(next); });
         scale_ring_.release_as_warp();
       }
     } else {
-      TS_NO_UNROLL
-      for (int step = 0; step < steps; ++step)
-        add_step<RowFormat, ColumnFormat>(sums, partial, [] { return Scales{}; });
+      add_steps<RowFormat, ColumnFormat>(sums, steps, [] { return Scales{}; });
     }
+  }
+
+  template <class RowFormat, class ColumnFormat, class LoadScales>
+  TS_DEVICE void add_steps(Sums& sums, int steps, LoadScales load_scales) {
+    Partial partial;
+    if constexpr (Config::kVariant.pairs_steps) {
+      Partial second;
+      TS_NO_UNROLL
+      for (; steps >= 2; steps -= 2) {
+        add_pair<RowFormat, ColumnFormat>(sums, partial, second, load_scales);
+      }
+    }
+    TS_NO_UNROLL
+    for (; steps > 0; --steps) add_step<RowFormat, ColumnFormat>(sums, partial, load_scales);
+  }
+
+  // The first step is added while the tensor cores have the second.
+  template <class RowFormat, class ColumnFormat, class LoadScales>
+  TS_DEVICE void add_pair(Sums& sums, Partial& first, Partial& second, LoadScales load_scales) {
+    static_assert(kPasses == 1);
+    const int first_stage = take_operands();
+    hw::pin(first);
+    start_step<RowFormat, ColumnFormat>(first, first_stage, 0, false);
+    const int second_stage = take_operands();
+    hw::pin(second);
+    start_step<RowFormat, ColumnFormat>(second, second_stage, 0, false);
+    finish_step<1>(sums, first, first_stage, load_scales());
+    finish_step<0>(sums, second, second_stage, load_scales());
+  }
+
+  template <int kPending>
+  TS_DEVICE void finish_step(Sums& sums, Partial& partial, int stage, const Scales& scales) {
+    hw::wgmma_wait<kPending>();
+    hw::pin(partial);
+    operand_ring_.release(stage);
+    hw::stamp(hw::Stage::kAdd);
+    add(sums, partial, 0, scales);
+    hw::pin(sums);
   }
 
   template <class RowFormat, class ColumnFormat, class LoadScales>

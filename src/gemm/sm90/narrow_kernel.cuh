@@ -39,9 +39,11 @@ struct NarrowKernel {
 
   static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
     SharedMemory& shared = hw::with_address_in_register(memory);
-    const Work work = own_work(params);
     const int warp = hw::warp_index();
     if (hw::thread_index() == 0) shared.supplies.init(1);
+    if (params.problem.grouped) hw::wait_for_previous_kernel();
+    const Work work = own_work(params);
+    if (work.is_empty()) return;
     hw::sync_block();
 
     if (warp < Config::kMathWarps) {
@@ -69,21 +71,18 @@ struct NarrowKernel {
     // Survives "skip sync_warp": it only gathers the lanes that the loader left behind.
     hw::sync_warp();
     hw::sync_cluster();  // every block's sums and factors are staged
-    store_output(params, shared, work);
+    store_output(params, shared);
     if (warp < Config::kMathWarps) hw::stamp(hw::Stage::kEnd);
     if (params.schedule.splits > 1) hw::sync_cluster();  // and no block reads them any more
   }
 
   static TS_DEVICE Work own_work(const Params& params) {
     const unsigned splits = params.schedule.splits;
-    const unsigned tile = hw::block_index() / splits;
-    const unsigned column = tile / params.tiles_m;
     const unsigned rank = hw::cluster_rank();
-    const unsigned first_step = params.steps * rank / splits;
-    return {static_cast<int>(column / params.tiles_n),
-            static_cast<int>(tile % params.tiles_m * Config::kTokens),
-            static_cast<int>(column % params.tiles_n * params.width), static_cast<int>(first_step),
-            static_cast<int>(params.steps * (rank + 1) / splits - first_step)};
+    Work work = params.order.tile(hw::block_index() / splits);
+    work.first_step = static_cast<int>(work.steps * rank / splits);
+    work.steps = static_cast<int>(work.steps * (rank + 1) / splits) - work.first_step;
+    return work;
   }
 
   // The cluster's sums, added in the order of the ranks.
@@ -106,8 +105,9 @@ struct NarrowKernel {
   }
 
   // The warps of all the cluster's blocks take turns along the tile.
-  static TS_DEVICE void store_output(const Params& params, const SharedMemory& shared,
-                                     const Work& work) {
+  static TS_DEVICE void store_output(const Params& params, const SharedMemory& shared) {
+    // Read back, so that it holds no registers during the main loop.
+    const auto work = hw::load_shared<Work>(hw::address_of(shared.supplies.factors.work));
     const int splits = params.schedule.splits;
     const int lane = hw::lane_index();
     const int thread =

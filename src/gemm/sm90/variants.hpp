@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "gemm/common/variant.hpp"
+#include "gemm/schedule/variant.hpp"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -28,7 +28,7 @@ constexpr int strip_channels_of(const Variant& variant) {
 inline constexpr auto kVariants = [] {
   using enum Layout;
   using enum Summation;
-  // layout, summation, tokens, channels, stages, blocks on an SM, e5m2
+  // layout, summation, tokens, channels, stages, blocks on an SM, e5m2, pairs steps
   return std::to_array<Variant>({
       {kWide, kFast, 128, 256, 4},
       {kWide, kFast, 128, 224, 4},
@@ -55,6 +55,7 @@ inline constexpr auto kVariants = [] {
       {kWide, kPrecise, 128, 176, 5},
       {kWide, kPrecise, 128, 144, 5},
       {kWide, kPrecise, 128, 128, 6},
+      {kWide, kPrecise, 128, 112, 6},
       {kWide, kPrecise, 128, 96, 7},
       {kWide, kPrecise, 128, 64, 8},
       {kNarrow, kPrecise, 16, 64, 10, 2},
@@ -65,6 +66,10 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kPrecise, 64, 128, 8},
       {kNarrow, kPrecise, 128, 64, 8},
       {kNarrow, kPrecise, 128, 128, 6},
+      {kWide, kPrecise, 128, 128, 6, 1, false, true},
+      {kWide, kPrecise, 128, 96, 7, 1, false, true},
+      {kWide, kPrecise, 128, 64, 8, 1, false, true},
+      {kNarrow, kPrecise, 128, 64, 8, 1, false, true},
       {kWide, kPrecise, 128, 128, 6, 1, true},
       {kNarrow, kPrecise, 32, 64, 8, 2, true},
 
@@ -81,6 +86,10 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kScaled, 64, 128, 8},
       {kNarrow, kScaled, 128, 64, 8},
       {kNarrow, kScaled, 128, 128, 6},
+      {kWide, kScaled, 128, 128, 6, 1, false, true},
+      {kWide, kScaled, 128, 64, 8, 1, false, true},
+      {kNarrow, kScaled, 128, 64, 8, 1, false, true},
+      {kNarrow, kScaled, 64, 128, 8, 1, false, true},
       {kWide, kScaled, 128, 128, 6, 1, true},
       {kNarrow, kScaled, 32, 64, 8, 2, true},
   });

@@ -30,8 +30,11 @@ class WideEpilogue {
     ring_.wait_filled();
     hw::stamp(hw::Stage::kStore);
     const auto work = hw::load_shared<Work>(hw::address_of(factors_.work));
+    const int token = work.token + warp_ * 16;
+    // TMA stops at the output's end, but not at an expert's.
+    const bool owns_all_rows = token + 16 <= work.token_end || work.token_end == problem.m;
     TS_NO_UNROLL
-    for (int done = 0; done < width; done += kPanelColumns) {
+    for (int done = 0; done < width && token < work.token_end; done += kPanelColumns) {
       // Where panels do not divide the tile, the last one overlaps its neighbour.
       const int first = min_of(done, width - kPanelColumns);
       Panel y = panel_from(sums, first);
@@ -41,16 +44,14 @@ class WideEpilogue {
         TS_UNROLL
         for (int i = 0; i < kPanelSize; ++i) y[i] *= up[i];
       }
-      const int token = work.token + warp_ * 16;
       if (!params_.stores_panels) {
-        store_by_quads(y, work.batch, token, work.channel + first);
-      } else if (kMayOverlap && first < done) {
-        store_by_pairs(y, work.batch, token, work.channel + first, done - first);
+        store_by_quads(y, work, token, work.channel + first);
+      } else if (!owns_all_rows || (kMayOverlap && first < done)) {
+        store_by_pairs(y, work, token, work.channel + first, done - first);
       } else {
-        store_by_tma(y, {work.channel + first, token, work.batch});
+        store_by_tma(y, {work.channel + first, token, problem.grouped ? 0 : work.batch});
       }
     }
-    // Survives "skip sync_warp": only store_by_pairs does not meet after reading the factors.
     ring_.release_as_warp();
   }
 
@@ -134,19 +135,20 @@ class WideEpilogue {
     }
   }
 
-  // For an overlapping panel, whose first columns TMA may still be writing. N is a multiple of 8.
-  TS_DEVICE void store_by_pairs(const Panel& y, int batch, int token, int channel,
+  // For an expert's last rows, and for an overlapping panel, whose first columns TMA may still be
+  // writing. N is a multiple of 8.
+  TS_DEVICE void store_by_pairs(const Panel& y, const Work& work, int token, int channel,
                                 int skipped) const {
     const Problem& problem = params_.problem;
     const int lane = hw::lane_index();
     TS_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = token + 8 * half + lane / 4;
-      if (row >= problem.m) continue;
+      if (row >= work.token_end) continue;
       auto* pairs = static_cast<std::uint32_t*>(problem.out.data) +
-                    problem.out.index(batch, row, channel) / 2 + lane % 4;
+                    problem.out.index(work.batch, row, channel) / 2 + lane % 4;
       TS_UNROLL
-      for (int column = 8; column < kPanelColumns; column += 8) {
+      for (int column = 0; column < kPanelColumns; column += 8) {
         if (column < skipped || channel + column >= problem.n) continue;
         const int i = column / 2 + 2 * half;
         hw::store_global(pairs + column / 2, pack_16_bits(problem.out.dtype, y[i], y[i + 1]));
@@ -155,7 +157,7 @@ class WideEpilogue {
   }
 
   // Eight rows of floats at a time pass through a buffer, which hands each lane four neighbours.
-  TS_DEVICE void store_by_quads(const Panel& y, int batch, int token, int channel) const {
+  TS_DEVICE void store_by_quads(const Panel& y, const Work& work, int token, int channel) const {
     const auto at = [&](int row, int column) {
       return buffers_[0].panel(0) + (row * kPanelColumns + (column ^ (row * 8))) * 4;
     };
@@ -172,7 +174,7 @@ class WideEpilogue {
       TS_NO_UNROLL
       for (int row = lane / 16; row < 8; row += 2) {
         const int column = lane % 16 * 4;
-        store_quads<1>(params_, batch, {token + 8 * half + row, 1, params_.problem.m},
+        store_quads<1>(params_, work.batch, {token + 8 * half + row, 1, work.token_end},
                        channel + column, hw::load_shared<Quad>(at(row, column)), inverse_out_scale);
       }
       hw::sync_warp();

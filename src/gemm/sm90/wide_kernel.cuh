@@ -20,23 +20,25 @@ class TileWalk {
   TS_DEVICE explicit TileWalk(const Params& params)
       : params_(params),
         index_(hw::block_index() / params.schedule.cluster_blocks()),
-        stride_(hw::block_count() / params.schedule.cluster_blocks()) {}
+        stride_(hw::block_count() / params.schedule.cluster_blocks()),
+        end_(params.order.tiles()) {}
 
-  [[nodiscard]] TS_DEVICE bool done() const { return index_ >= params_.clusters(); }
+  [[nodiscard]] TS_DEVICE bool done() const { return index_ >= end_; }
 
   TS_DEVICE void advance() { index_ += stride_; }
 
   [[nodiscard]] TS_DEVICE Work work(const Place& place) const {
-    const Schedule& schedule = params_.schedule;
-    const TileIndex tile = params_.tile_in_bands(index_);
-    return {tile.batch, (tile.m * schedule.cluster_m + place.m) * Config::kTokens,
-            (tile.n * schedule.cluster_n + place.n) * params_.width, 0, params_.steps};
+    Work work = params_.order.tile(index_);
+    work.token += place.m * Config::kTokens;
+    work.channel += place.n * params_.width;
+    return work;
   }
 
  private:
   const Params& params_;
   int index_;
   int stride_;
+  int end_;
 };
 
 template <Variant kVariant>
@@ -56,7 +58,9 @@ struct WideKernel {
 
   // Only tiles whose sums outgrow an even share of the registers take those of the loading warps.
   static constexpr bool kMovesRegisters =
-      Config::kChannels > (kVariant.summation == Summation::kFast ? 160 : 112);
+      Config::kChannels > (kVariant.summation == Summation::kFast ? 160
+                           : kVariant.pairs_steps                 ? 64
+                                                                  : 112);
   static_assert(Config::kTokens == 128 && kVariant.blocks_per_sm == 1);
 
   struct SharedMemory {
@@ -71,6 +75,7 @@ struct WideKernel {
     const unsigned sharers = place.same_tokens | place.same_channels;
     if (hw::thread_index() == 0) shared.supplies.init(hw::count_bits(sharers));
     hw::sync_cluster();
+    if (params.problem.grouped) hw::wait_for_previous_kernel();
 
     const int warp = hw::warp_index();
     if (warp < Config::kMathWarps) {
@@ -94,7 +99,11 @@ struct WideKernel {
     Work work = tiles.work(place);
     if (work.token < params.schedule.cluster_m * Config::kTokens) loader.prefetch_channels(work);
     hw::wait_for_previous_kernel();
-    for (; !tiles.done(); tiles.advance(), work = tiles.work(place)) loader.load(work);
+    while (!tiles.done()) {
+      loader.load(work);
+      tiles.advance();
+      if (!tiles.done()) work = tiles.work(place);
+    }
     hw::let_next_kernel_start();
     loader.drain();
   }
@@ -117,7 +126,7 @@ struct WideKernel {
     if (params.stores_panels && hw::thread_index() == 0) hw::prefetch_tensor_map(params.out_panels);
     for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance()) {
       typename Multiplier<Config>::Sums sums;
-      multiplier.multiply(sums, params.problem, params.steps);
+      multiplier.multiply(sums, params.problem, params.order.steps);
       epilogue.store(sums);
     }
     epilogue.finish();

@@ -7,6 +7,7 @@
 
 #include "core/float8.hpp"
 #include "gemm/common/kernels.hpp"
+#include "gemm/schedule/band.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
 #include "lab/check/kernel_under_test.hpp"
@@ -24,10 +25,12 @@ Matrix operand(Tensors& tensors, const std::string& name, DType dtype, int rows,
   return {bytes, dtype, 0, k};
 }
 
-Numbers numbers(Tensors& tensors, const std::string& name, int rows, int row_shift, int steps) {
+Numbers numbers(Tensors& tensors, const std::string& name, int rows, int row_shift, int steps,
+                int batch = 1) {
   const int count = ceil_div(rows, 1 << row_shift) * steps;
-  return {.data = tensors.gaussian(name, DType::kFloat32, count),
+  return {.data = tensors.gaussian(name, DType::kFloat32, static_cast<std::size_t>(batch) * count),
           .row_shift = row_shift,
+          .batch_stride = batch > 1 ? count : 0,
           .row_stride = steps,
           .step_stride = 1};
 }
@@ -40,20 +43,24 @@ struct ProductCase {
   Schedule schedule;
   DType out = DType::kBFloat16;
   bool gated = false;
+  std::vector<int> ends;  // of the experts, if it is grouped
 };
 
 void launch_product(Tensors& tensors, const Kernels& kernels, int index, const Variant& variant,
                     const ProductCase& shape) {
   const int k = shape.steps * kStepDepth - 16;
   const bool scaled = variant.summation == Summation::kScaled;
+  const int batch = std::max<int>(shape.ends.size(), 1);
   const auto weights = [&](const std::string& name) {
-    Operand result{operand(tensors, name, DType::kFloat8E4M3, shape.n, k)};
-    result.factors.bias = numbers(tensors, "bias of " + name, shape.n, 0, 1);
-    (scaled ? result.factors.step_scale : result.factors.row_scale) =
-        numbers(tensors, "scale of " + name, shape.n, scaled ? 7 : 0, scaled ? shape.steps : 1);
+    Operand result{operand(tensors, name, DType::kFloat8E4M3, batch * shape.n, k)};
+    if (batch > 1) result.matrix.batch_stride = std::int64_t{shape.n} * k;
+    result.factors.bias = numbers(tensors, "bias of " + name, shape.n, 0, 1, batch);
+    (scaled ? result.factors.step_scale : result.factors.row_scale) = numbers(
+        tensors, "scale of " + name, shape.n, scaled ? 7 : 0, scaled ? shape.steps : 1, batch);
     return result;
   };
-  Problem problem{.m = shape.m, .n = shape.n, .k = k, .summation = variant.summation};
+  Problem problem{
+      .batch = batch, .m = shape.m, .n = shape.n, .k = k, .summation = variant.summation};
   problem.a.matrix =
       operand(tensors, "a", variant.for_e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3, shape.m, k);
   (scaled ? problem.a.factors.step_scale : problem.a.factors.row_scale) =
@@ -63,6 +70,12 @@ void launch_product(Tensors& tensors, const Kernels& kernels, int index, const V
   if (problem.gated) problem.up = weights("up");
   const std::size_t out_bytes = static_cast<std::size_t>(shape.m) * shape.n * size_of(shape.out);
   problem.out = {tensors.output("out", out_bytes), shape.out, 0, shape.n};
+  if (!shape.ends.empty()) {
+    problem.grouped = true;
+    int* ends = tensors.input<int>("offsets", batch);
+    std::ranges::copy(shape.ends, ends);
+    problem.routing = {.ends = ends, .bands = tensors.scratch("bands", band_list_bytes(problem))};
+  }
   kernels.multiply(problem, index, shape.schedule, nullptr);
 }
 
@@ -71,13 +84,24 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
   const int tokens = variant.tokens;
   const int channels = variant.channels;
   const int long_k = std::max(2 * variant.stages + 1, 17);
+  // One expert ends within a warp's rows, one is empty, one has two tiles, and three rows have
+  // none.
+  const auto grouped = [&](const char* name, Schedule schedule, int last_end) {
+    return ProductCase{name,     tokens + 25,      channels - 8, 2,
+                       schedule, DType::kBFloat16, false,        {21, 21, last_end}};
+  };
+  const ProductCase rejected = grouped("bad offsets", {}, 1 << 30);
   if (variant.layout == Layout::kMma) {
-    return {{"several tiles", tokens + 1, channels + 8, 1, {.band = 2}},
+    return {rejected,
+            grouped("experts", {}, tokens + 22),
+            {"several tiles", tokens + 1, channels + 8, 1, {.band = 2}},
             {"gated, ragged, FP8", tokens - 3, channels - 5, 2, {}, DType::kFloat8E4M3, true},
             {"long", tokens, channels, variant.stages + 2, {}}};
   }
   if (variant.layout == Layout::kNarrow) {
-    return {{"split in three", tokens - 3, channels - 8, 4, {.splits = 3}},
+    return {rejected,
+            grouped("experts", {.splits = 2}, tokens + 22),
+            {"split in three", tokens - 3, channels - 8, 4, {.splits = 3}},
             {"gated, ragged, FP8",
              tokens + 1,
              channels - 5,
@@ -87,7 +111,9 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
              true},
             {"long", 1, channels, long_k, {}}};
   }
-  return {{"several tiles", tokens - 3, 5 * channels - 8, 1, {}},
+  return {rejected,
+          grouped("experts", {}, tokens + 22),
+          {"several tiles", tokens - 3, 5 * channels - 8, 1, {}},
           {"several tiles, unaligned", 5, 13 * channels - 5, 1, {}},
           {"pair, long", tokens + 1, channels, long_k, {.cluster_m = 2}},
           {"four, gated, fp32",
@@ -105,7 +131,8 @@ std::vector<KernelUnderTest> products_under_test(const std::string& kernel, cons
   for (int index = 0; index < std::ssize(variants); ++index) {
     const Variant& variant = variants[index];
     const auto synchronises_alike = [&](const Variant& other) {
-      return other.layout == variant.layout && other.summation == variant.summation;
+      return other.layout == variant.layout && other.summation == variant.summation &&
+             other.pairs_steps == variant.pairs_steps;
     };
     constexpr std::array kPrefixes{"/fast/", "/precise/", "/scaled/"};
     KernelUnderTest tested{kernel + kPrefixes[static_cast<int>(variant.summation)] +

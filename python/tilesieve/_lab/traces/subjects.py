@@ -6,7 +6,7 @@ from tilesieve import fp8
 from tilesieve._lab import machine, precisions, reference, trial
 from tilesieve._lab.traces.recording import BACKEND, Subject
 from tilesieve._lab.workloads.cases import Case, heads_label, length_label
-from tilesieve.fp8._products import Call
+from tilesieve.fp8._calls import Call
 
 KERNELS = ("forward", *precisions.NAMES[1:], "backward", "fp8")
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}

@@ -4,8 +4,8 @@
 
 #include <initializer_list>
 
-#include "gemm/common/variant.hpp"
 #include "gemm/problem.hpp"
+#include "gemm/schedule/variant.hpp"
 
 namespace tilesieve::gemm {
 
@@ -15,6 +15,9 @@ struct Card {
   double l2_bytes;
 };
 
+// A grouped product's routing is not known here, so these three suppose a random one.
+double matrices_in_use(const Problem& problem);
+double tokens_per_matrix(const Problem& problem);
 double block_count(const Problem& problem, const Variant& variant, const Schedule& schedule);
 
 // For all that must come from memory or go there, if the blocks run in so many waves.

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "gemm/common/cost_model.hpp"
 #include "gemm/engine.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 namespace tilesieve::gemm {
 

@@ -24,7 +24,8 @@ struct Variant {
   int channels;  // of a tile; in a gated product, half are the gate's and half are up's
   int stages;
   int blocks_per_sm = 1;
-  bool for_e5m2 = false;  // for products with an e5m2 operand
+  bool for_e5m2 = false;     // for products with an e5m2 operand
+  bool pairs_steps = false;  // two steps' products are in flight at once, in sums of their own
 
   // The columns of the output that a tile covers.
   [[nodiscard]] constexpr int width(bool gated) const { return gated ? channels / 2 : channels; }
@@ -39,7 +40,7 @@ struct Variant {
     constexpr std::array kLayouts{"wide", "narrow", "mma"};
     return kLayouts[static_cast<int>(layout)] + std::to_string(tokens) + "x" +
            std::to_string(channels) + "_stages" + std::to_string(stages) +
-           (for_e5m2 ? "_e5m2" : "");
+           (for_e5m2 ? "_e5m2" : "") + (pairs_steps ? "_paired" : "");
   }
 };
 

@@ -1,4 +1,4 @@
-#include "gemm/common/planner.hpp"
+#include "gemm/schedule/planner.hpp"
 
 #include <algorithm>
 #include <array>
@@ -26,6 +26,7 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
     for (const int splits : kSplits) {
       if (splits > most) break;
       schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch});
+      if (problem.grouped) continue;  // it cannot prefetch
       schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch / 2});
     }
     return schedules;
@@ -44,7 +45,7 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
 
 // A band that is taller than the product gives the same order as the first of kBandTiles.
 bool repeats_another(const Problem& problem, const Variant& variant, const Schedule& schedule) {
-  const int tiles = ceil_div(problem.m, variant.tokens);
+  const double tiles = tokens_per_matrix(problem) / variant.tokens;
   const int band = schedule.band * schedule.cluster_m;
   return variant.layout != Layout::kNarrow && band != kBandTiles[0] &&
          tiles <= std::min(band, kBandTiles[0]);

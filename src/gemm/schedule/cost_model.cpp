@@ -1,4 +1,4 @@
-#include "gemm/common/cost_model.hpp"
+#include "gemm/schedule/cost_model.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -15,9 +15,20 @@ constexpr double kUsualBytesPerMicrosecond = 1e6;
 
 }  // namespace
 
+double matrices_in_use(const Problem& problem) {
+  if (!problem.grouped) return problem.batch;
+  return std::max(-problem.batch * std::expm1(-1.0 * problem.m / problem.batch), 1.0);
+}
+
+double tokens_per_matrix(const Problem& problem) {
+  return problem.grouped ? problem.m / matrices_in_use(problem) : problem.m;
+}
+
 double block_count(const Problem& problem, const Variant& variant, const Schedule& schedule) {
-  return static_cast<double>(problem.batch) * schedule.cluster_blocks() *
-         ceil_div(problem.m, variant.tokens * schedule.cluster_m) *
+  const double filled = tokens_per_matrix(problem) / (variant.tokens * schedule.cluster_m);
+  // An expert's last tile is half empty on average.
+  const double rows = problem.grouped ? std::max(filled + 0.5, 1.0) : std::ceil(filled);
+  return std::ceil(matrices_in_use(problem) * rows) * schedule.cluster_blocks() *
          ceil_div(problem.n, variant.width(problem.gated) * schedule.cluster_n);
 }
 
@@ -27,16 +38,18 @@ double memory_microseconds(const Problem& problem, const Variant& variant, const
   const double weights = k * problem.n * (problem.gated ? 2 : 1);
   const double outputs = static_cast<double>(problem.n) * size_of(problem.out.dtype);
   // Each band reads the weights again, and each wave the band's tokens, unless L2 has kept them.
-  const int band_rows =
+  const double m = tokens_per_matrix(problem);
+  const double band_rows =
       variant.layout == Layout::kNarrow
-          ? problem.m
-          : std::min(problem.m, schedule.band * schedule.cluster_m * variant.tokens);
+          ? m
+          : std::min<double>(m, schedule.band * schedule.cluster_m * variant.tokens);
   const auto missed = [&](double bytes) {
     return bytes > card.l2_bytes / 2 ? kMissedRereads * bytes : 0;
   };
   const double each =
-      weights + (k + outputs) * problem.m + missed(weights) * (ceil_div(problem.m, band_rows) - 1);
-  const double bytes = problem.batch * each + missed(k * band_rows) * std::max(waves - 1, 0.0);
+      weights + (k + outputs) * m + missed(weights) * (std::ceil(m / band_rows) - 1);
+  const double bytes =
+      matrices_in_use(problem) * each + missed(k * band_rows) * std::max(waves - 1, 0.0);
   const double rate = card.memory_bytes_per_microsecond;
   return bytes / (kMemoryEfficiency * (rate > 0 ? rate : kUsualBytesPerMicrosecond));
 }

@@ -8,7 +8,8 @@
 #include "core/override.hpp"
 #include "core/sim_library.hpp"
 #include "gemm/common/kernels.hpp"
-#include "gemm/common/planner.hpp"
+#include "gemm/schedule/band.hpp"
+#include "gemm/schedule/planner.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
 
@@ -90,13 +91,15 @@ class KernelEngine final : public Engine {
 
   [[nodiscard]] std::size_t workspace_bytes(const Problem& problem) const override {
     Problem readable = problem;
-    return Repacking(architecture_, readable, nullptr).bytes();
+    return Repacking(architecture_, readable, nullptr).bytes() + band_list_bytes(problem);
   }
 
   void multiply(const Problem& problem, const Choice& choice, void* workspace,
                 Stream stream) const override {
     Problem readable = problem;
     const Repacking repacking(architecture_, readable, workspace);
+    if (problem.grouped)
+      readable.routing.bands = static_cast<std::byte*>(workspace) + repacking.bytes();
     for (const RowCopy& copy : repacking.copies()) kernels_.copy_rows(copy, stream);
     const Kernels* const other = &architecture_ == &kSm90 ? Override<Kernels>::current() : nullptr;
     const Kernels& kernels = other != nullptr ? *other : kernels_;
