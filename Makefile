@@ -130,7 +130,8 @@ test-ffi: $(venv)/oldest-ffi libraries
 
 # test-python has the oldest Transformers that the package allows, and this the newest.
 test-transformers: $(venv)/newest-transformers libraries
-	PYTHONPATH=$< $(pytest) tests/python/test_transformers*.py -m "not gpu and not one_version"
+	PYTHONPATH=$< $(pytest) tests/python/test_transformers*.py \
+	  tests/python/test_fp8_checkpoints.py -m "not gpu and not one_version"
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-wheel $(BUILD)-release-wheel dist python/tilesieve/_libs

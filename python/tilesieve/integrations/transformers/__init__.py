@@ -2,6 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+import tilesieve.fp8._checkpoints  # noqa: F401, so that converted models load
 from tilesieve.integrations.transformers._attention import attention_forward
 from tilesieve.integrations.transformers._calls import NAME, watch_models
 from tilesieve.integrations.transformers._masks import build_mask
