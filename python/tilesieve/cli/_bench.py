@@ -35,7 +35,7 @@ from tilesieve.cli import _options as options
 from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
-_FP8_SUITES = ("gemm", "gated", "quantize")
+_FP8_SUITES = ("gemm", "gated", "experts", "quantize")
 _DECODE = "decode"
 _ALL_SUITES = (*SUITE_NAMES, _DECODE, *_FP8_SUITES)
 _ROUNDS = 2

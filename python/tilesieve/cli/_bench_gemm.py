@@ -13,7 +13,8 @@ import typer
 
 from tilesieve._lab import machine
 from tilesieve._lab.files import write_atomically
-from tilesieve._lab.gemm.bench import Row, measure, seconds_to_tune, sizes_of
+from tilesieve._lab.gemm.bench import measure, seconds_to_tune, sizes_of
+from tilesieve._lab.gemm.contenders import Row
 from tilesieve._lab.tables import format_csv
 from tilesieve.cli._output import (
     CHECK_FAILED,
@@ -48,7 +49,7 @@ def run(
     rows: list[Row] = []
     with progress(len(cells)) as start:
         for suite, sizes in cells:
-            start(f"{suite} {sizes}")
+            start(f"{suite} {tuple(filter(None, sizes))}")
             rows += measure(suite, sizes, device, backend, rounds or 5)
             write_atomically(output, format_csv(columns, [asdict(r) | platform for r in rows]))
             torch.cuda.empty_cache()
@@ -127,20 +128,24 @@ def _print_costs(costs: dict[str, float]) -> None:
 
 
 def _print_times(rows: Sequence[Row]) -> None:
-    cells: dict[tuple[int, int, int], dict[str, str]] = {}
+    cells: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
-        if row.method == "tilesieve" or (row.method, row.scaling) == ("torch", "tensor"):
-            heading = row.scaling if row.method == "tilesieve" else "torch"
-            heading += ", fast" if row.accumulate == "fast" else ""
-            time = significant(row.microseconds) or row.status
-            cells.setdefault((row.m, row.n, row.k), {})[heading] = time
+        of_torch = row.method == "torch" and (row.scaling == "tensor" or row.experts)
+        if row.method != "tilesieve" and not of_torch:
+            continue
+        heading = (f"torch, {row.scaling}" if row.experts else "torch") if of_torch else row.scaling
+        heading += ", fast" if row.accumulate == "fast" else ""
+        sizes = {"M": row.m, "N": row.n or "", "K": row.k}
+        cell = cells.setdefault((*sizes.values(), row.experts), sizes)
+        cell |= {"experts": row.experts} if row.experts else {}
+        cell[heading] = significant(row.microseconds) or row.status
     say(f"\n{rows[0].suite}: microseconds a call")
-    lines = [[m, n or "", k, *times.values()] for (m, n, k), times in cells.items()]
-    print_table(["M", "N", "K", *next(iter(cells.values()))], lines, left=())
+    lines = [list(cell.values()) for cell in cells.values()]
+    print_table(list(next(iter(cells.values()))), lines, left=())
 
 
 def _print_summary(summary: Sequence[dict[str, Any]]) -> None:
-    say("\nSpeed against torch with per-tensor scales, or against a copy: geometric means")
+    say("\nSpeed against each suite's baseline, which is torch or a copy: geometric means")
     print_table(
         ["suite", "method", "scaling", "accumulate", "cells", "all", "M <= 64", "slowest"],
         [[f"{v:.2f}" if isinstance(v, float) else v for v in line.values()] for line in summary],

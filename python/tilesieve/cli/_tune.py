@@ -16,7 +16,8 @@ from tilesieve import fp8
 from tilesieve._devices import parse_device
 from tilesieve._lab import machine
 from tilesieve._lab.files import read_json
-from tilesieve._lab.gemm.models import MODELS, Model, built_in
+from tilesieve._lab.gemm.layers import Model, shapes_of
+from tilesieve._lab.gemm.models import MODELS, Config, built_in, from_config, scaling_of
 from tilesieve._lab.gemm.shapes import MAX_LENGTH, Shape, parse_shape, read_shapes
 from tilesieve._lab.tables import whole_number
 from tilesieve.cli._options import words
@@ -35,6 +36,7 @@ from tilesieve.fp8 import _options as fp8_options
 from tilesieve.fp8._tuning import bucket, buckets_up_to
 
 _DEFAULT_MAX_M = {"cuda": 8192, "cpu": 16}
+_CASE = ("m", "n", "k", "experts", "gated", "activation", "bias")
 
 Row = dict[str, Any]
 
@@ -67,6 +69,12 @@ def command(
         str | None, typer.Option(help="For listed shapes: relu, gelu, gelu_tanh or silu.")
     ] = None,
     gated: Annotated[bool, typer.Option("--gated", help="Listed shapes are gated.")] = False,
+    experts: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65536, help="Listed shapes are grouped; M counts all experts' rows."
+        ),
+    ] = 0,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="For calls with that option.")
     ] = False,
@@ -83,7 +91,7 @@ def command(
     """
     if model is not None and config is not None:
         raise ValueError("give --model or --config, not both")
-    owner = _model(model, config, tp or 1)
+    owner, fields = _model(model, config)
     listed = [*map(parse_shape, shape or ()), *(s for f in shapes or () for s in read_shapes(f))]
     if owner is None and not listed:
         raise ValueError(
@@ -91,14 +99,16 @@ def command(
         )
     if owner is None and (tp or m or max_m):
         raise ValueError("--tp, --m and --max-m go with --model or --config")
-    if not listed and (gated or activation):
-        raise ValueError("--gated and --activation go with --shapes or --shape")
+    if not listed and (gated or activation or experts):
+        raise ValueError("--gated, --activation and --experts go with --shapes or --shape")
     machine.refuse_to_time_simulator(backend)
     device = parse_device("cuda" if machine.is_on_gpu(machine.require_backend(backend)) else "cpu")
     fp8_options.one_of(activation, "--activation", fp8_options.ACTIVATIONS)
     settings = {
         "scaling": fp8_options.one_of(
-            scaling or (owner and owner.scaling()) or "row", "--scaling", fp8_options.OF_WEIGHTS
+            scaling or (owner and scaling_of(fields, owner.source)) or "row",
+            "--scaling",
+            fp8_options.OF_WEIGHTS,
         ),
         "accumulate": fp8_options.one_of(accumulate, "--accumulate", ("precise", "fast")),
         "a_dtype": fp8_options.dtype_name(a_dtype, "--a-dtype", fp8_options.FP8_DTYPES),
@@ -108,7 +118,14 @@ def command(
     }
 
     counts = _token_counts(words(m), max_m, device.type)
-    layers = [replace(s, m=count) for s in (owner.layers() if owner else ()) for count in counts]
+    layers = [
+        replace(layer, m=count)
+        for layer in (shapes_of(owner, tp or 1) if owner else ())
+        for count in _rows_of(layer, counts, bool(m))
+    ]
+    listed = [replace(one, experts=experts) for one in listed]
+    if owner and owner.left_out:
+        warn(f"{owner.source}: these weights are not tuned: {', '.join(owner.left_out)}")
     rows = _distinct(
         [_row(s, s.gate is not None, s.gate, bias) for s in layers]
         + [_row(s, gated or s.gate is not None, activation, bias) for s in listed]
@@ -129,11 +146,11 @@ def command(
         raise typer.Exit(CHECK_FAILED)
 
 
-def _model(name: str | None, path: Path | None, tp: int) -> Model | None:
+def _model(name: str | None, path: Path | None) -> tuple[Model | None, Config]:
     if path is not None:
         path = path / "config.json" if path.is_dir() else path
-        return Model(read_json(path), str(path), tp)
-    return None if name is None else Model(built_in(name), name, tp)
+        return from_config(read_json(path), str(path))
+    return (None, {}) if name is None else built_in(name)
 
 
 def _token_counts(named: Sequence[str], limit: int | None, device_type: str) -> list[int]:
@@ -142,6 +159,13 @@ def _token_counts(named: Sequence[str], limit: int | None, device_type: str) -> 
     if named:
         return [whole_number(word, "--m", 1, MAX_LENGTH) for word in named]
     return buckets_up_to(limit or _DEFAULT_MAX_M[device_type])
+
+
+def _rows_of(layer: Shape, tokens: Sequence[int], are_named: bool) -> list[int]:
+    """Each token brings a row to several experts, so their buckets are not the tokens'."""
+    if are_named or not layer.experts:
+        return [count * layer.top_k for count in tokens]
+    return buckets_up_to(max(tokens) * layer.top_k, grouped=True)
 
 
 def _row(shape: Shape, gated: bool, activation: str | None, bias: bool) -> Row:
@@ -153,7 +177,8 @@ def _row(shape: Shape, gated: bool, activation: str | None, bias: bool) -> Row:
         "gated": gated,
         "activation": activation or ("silu" if gated else None),
         "bias": bias or shape.bias,
-        "bucket": bucket(shape.m or 1),
+        "experts": shape.experts,
+        "bucket": bucket(shape.m or 1, shape.experts > 0),
     }
 
 
@@ -172,7 +197,7 @@ def _tune_all(rows: Sequence[Row], settings: dict[str, Any]) -> int:
         for row in rows:
             label = f"{row['name']} M={row['m']} N={row['n']} K={row['k']}".strip()
             start(label)
-            case = {field: row[field] for field in ("m", "n", "k", "gated", "activation", "bias")}
+            case = {field: row[field] for field in _CASE}
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
@@ -188,7 +213,8 @@ def _tune_all(rows: Sequence[Row], settings: dict[str, Any]) -> int:
 
 def _epilogue(row: Row) -> str:
     parts = ("gated" if row["gated"] else "", row["activation"], "bias" if row["bias"] else "")
-    return " ".join(filter(None, parts))
+    experts = f"{row['experts']} experts" if row["experts"] else ""
+    return " ".join(filter(None, (experts, *parts)))
 
 
 def _print_rows(rows: Sequence[Row], dry_run: bool) -> None:

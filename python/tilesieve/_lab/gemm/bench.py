@@ -10,7 +10,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -19,12 +18,12 @@ from torch import Tensor
 
 from tilesieve import fp8
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
-from tilesieve._lab.gemm.models import Model, built_in
-from tilesieve.fp8._products import Call
-from tilesieve.fp8._quantize import BLOCK, scale_shape
+from tilesieve._lab.gemm import experts
+from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours, relative_error
+from tilesieve._lab.gemm.layers import shapes_of
+from tilesieve._lab.gemm.models import built_in
+from tilesieve.fp8._calls import BLOCK, Call, scale_shape
 from tilesieve.fp8._tuning import buckets_up_to
-
-Sizes = tuple[int, int, int]
 
 _TOKENS = (1, 16, 64, 256, 1024, 4096)
 _WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (2112, 7168), (7168, 16384))
@@ -38,40 +37,14 @@ _CPU_SIZES = {
     "gated": [(16, 256, 256)],
     "quantize": [(256, 0, 1024)],
 }
-_CHECKED_ROWS = 32
-_TOLERANCE = {"gemm": 0.02, "gated": 0.02, "quantize": 0.04}  # relative L2; FP8 itself costs 0.027
-
-
-@dataclass
-class Row:
-    suite: str
-    m: int
-    n: int
-    k: int
-    method: str
-    scaling: str
-    accumulate: str
-    variant: str = ""
-    microseconds: float | None = None
-    speed: float | None = None  # the baseline's time over this one
-    error: float | None = None
-    status: str = "ok"
-    workspace_bytes: int | None = None
-
-
-@dataclass
-class Contender:
-    row: Row
-    run: Callable[[int], Any]  # with that copy of the rotated data
-    error_of: Callable[[Any], float]  # given the result for copy 0
+# Relative L2 errors. FP8 itself costs 0.027.
+_TOLERANCE = {"gemm": 0.02, "gated": 0.02, "experts": 0.02, "quantize": 0.04}
 
 
 def sizes_of(suite: str, device: str) -> list[Sizes]:
-    return (_GPU_SIZES if device == "cuda" else _CPU_SIZES)[suite]
-
-
-def _relative_error(got: Tensor, expected: Tensor) -> float:
-    return float((got.double() - expected).norm() / expected.norm())
+    if suite == "experts":
+        return experts.GPU_SIZES if device == "cuda" else experts.CPU_SIZES
+    return [Sizes(*sizes) for sizes in (_GPU_SIZES if device == "cuda" else _CPU_SIZES)[suite]]
 
 
 def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
@@ -88,7 +61,7 @@ class _Operands:
     """Gaussian `a [m, k]`, copies of `b [n, k]`, and scales of each kind."""
 
     def __init__(self, sizes: Sizes, device: str) -> None:
-        m, n, k = sizes
+        m, n, k, _ = sizes
         self.copies = math.ceil(ROTATED_BYTES / (n * k)) if device == "cuda" else 1
         self.a, *self.b = (
             torch.randn(rows, k, device=device, dtype=torch.bfloat16)
@@ -103,7 +76,7 @@ class _Operands:
             ]
             for scaling in ("tensor", "row", "block")
         }
-        self.rows = torch.linspace(0, m - 1, min(m, _CHECKED_ROWS), device=device).long()
+        self.rows = torch.linspace(0, m - 1, min(m, CHECKED_ROWS), device=device).long()
         self._products: dict[str, Tensor] = {}
 
     def scales(self, scaling: str) -> list[Tensor]:
@@ -130,38 +103,19 @@ class _Operands:
         )
 
 
-def _ours(
-    row: Callable[[str], Row], call: Callable[[int], Call], error_of: Callable[[Any], float]
-) -> Iterator[Contender]:
-    """Tuned, and as it would run with an empty cache."""
-    out = call(0).empty_output("bfloat16")
-    with fp8.tuning():
-        call(0).run_into(out)
-    explanation = call(0).explain(out)
-
-    def run(variant: str | None, copy: int) -> Any:
-        return call(copy).run_into(call(copy).empty_output("bfloat16"), variant)
-
-    for method, forced in (("tilesieve", None), ("tilesieve untuned", explanation.candidates[0])):
-        result = row(method)
-        result.variant = forced or explanation.variant
-        result.workspace_bytes = explanation.workspace_bytes
-        yield Contender(result, partial(run, forced), error_of)
-
-
 def _gemm(
     sizes: Sizes, data: _Operands, scaling: str, accumulate: str, backend: str
 ) -> Iterator[Contender]:
     def row(method: str) -> Row:
-        return Row("gemm", *sizes, method, scaling, accumulate)
+        return Row.of("gemm", sizes, method, scaling, accumulate)
 
     def error_of(y: Tensor) -> float:
-        return _relative_error(y[data.rows], data.product(scaling))
+        return relative_error(y[data.rows], data.product(scaling))
 
     fast = accumulate == "fast"
     scale_a, scale_b = data.scales(scaling)
-    yield Contender(row("torch"), data.torch_product(scaling, fast), error_of)
-    yield from _ours(
+    yield Contender(row("torch"), data.torch_product(scaling, fast), error_of, scaling == "tensor")
+    yield from ours(
         row,
         lambda i: Call(data.a, data.b[i], None, scale_a, scale_b, fast=fast, backend=backend),
         error_of,
@@ -180,10 +134,10 @@ def _compiled_swiglu() -> Callable[[Tensor], Tensor]:
 
 def _gated(sizes: Sizes, data: _Operands, accumulate: str, backend: str) -> Iterator[Contender]:
     def row(method: str) -> Row:
-        return Row("gated", *sizes, method, "tensor", accumulate)
+        return Row.of("gated", sizes, method, "tensor", accumulate)
 
     def error_of(y: Tensor) -> float:
-        return _relative_error(y[data.rows], _swiglu(data.product("tensor")))
+        return relative_error(y[data.rows], _swiglu(data.product("tensor")))
 
     def call(copy: int) -> Call:
         gate, up = data.b[copy].chunk(2)
@@ -203,8 +157,8 @@ def _gated(sizes: Sizes, data: _Operands, accumulate: str, backend: str) -> Iter
     scale_a, scale_b = data.scales("tensor")
     product = data.torch_product("tensor", fast)
     swiglu = _compiled_swiglu() if data.a.is_cuda else _swiglu
-    yield Contender(row("torch"), lambda copy: swiglu(product(copy)), error_of)
-    yield from _ours(row, call, error_of)
+    yield Contender(row("torch"), lambda copy: swiglu(product(copy)), error_of, True)
+    yield from ours(row, call, error_of)
 
 
 def _quantize(sizes: Sizes, inputs: Sequence[Tensor], backend: str) -> Iterator[Contender]:
@@ -212,7 +166,7 @@ def _quantize(sizes: Sizes, inputs: Sequence[Tensor], backend: str) -> Iterator[
 
     def error_of(result: tuple[Tensor, Tensor]) -> float:
         values, scale = result
-        return _relative_error(values.float() * _spread(scale, values.shape), inputs[0].double())
+        return relative_error(values.float() * _spread(scale, values.shape), inputs[0].double())
 
     def quantize(scaling: str, scale: Tensor | None, copy: int) -> tuple[Any, Any]:
         return fp8.quantize(inputs[copy], scaling, scale=scale, backend=backend)
@@ -220,24 +174,27 @@ def _quantize(sizes: Sizes, inputs: Sequence[Tensor], backend: str) -> Iterator[
     rows = sizes[0] * 3 // 4
     target = torch.empty_like(inputs[0][:rows])
     yield Contender(
-        Row("quantize", *sizes, "torch", "tensor", ""),
+        Row.of("quantize", sizes, "torch", "tensor", ""),
         lambda copy: target.copy_(inputs[copy][:rows]),
-        lambda copied: _relative_error(copied, inputs[0][:rows].double()),
+        lambda copied: relative_error(copied, inputs[0][:rows].double()),
+        is_baseline=True,
     )
     given = fp8.quantize(inputs[0], "tensor")[1]
     for label in ("row", "group", "block", "tensor", "tensor, given"):
         run = partial(quantize, label.partition(",")[0], given if "," in label else None)
-        yield Contender(Row("quantize", *sizes, "tilesieve", label, ""), run, error_of)
+        yield Contender(Row.of("quantize", sizes, "tilesieve", label, ""), run, error_of)
 
 
 def _contenders(suite: str, sizes: Sizes, device: str, backend: str) -> tuple[list[Contender], int]:
-    m, n, k = sizes
+    if suite == "experts":
+        return experts.contenders(sizes, device, backend)
+    m, n, k, _ = sizes
     if suite == "quantize":
         copies = math.ceil(ROTATED_BYTES / (2 * m * k)) if device == "cuda" else 1
         inputs = [torch.randn(m, k, device=device, dtype=torch.bfloat16) for _ in range(copies)]
         return list(_quantize(sizes, inputs, backend)), copies
     if suite == "gated":
-        data = _Operands((m, 2 * n, k), device)
+        data = _Operands(Sizes(m, 2 * n, k), device)
         return [
             c for mode in ("precise", "fast") for c in _gated(sizes, data, mode, backend)
         ], data.copies
@@ -249,7 +206,7 @@ def _contenders(suite: str, sizes: Sizes, device: str, backend: str) -> tuple[li
 
 
 def measure(suite: str, sizes: Sizes, device: str, backend: str, rounds: int) -> list[Row]:
-    """One cell. The baseline is PyTorch with per-tensor scales, in the same accumulation mode."""
+    """One cell. Speeds are against the suite's baseline in the same accumulation mode."""
     torch.manual_seed(0)
     contenders, copies = _contenders(suite, sizes, device, backend)
     timed: dict[tuple[str, ...], list[Row]] = {}
@@ -277,20 +234,20 @@ def measure(suite: str, sizes: Sizes, device: str, backend: str, rounds: int) ->
         # Each round starts elsewhere, so that none always follows the same neighbour.
         for index in range(number * 3, number * 3 + len(turns)):
             times[index % len(turns)].append(turns[index % len(turns)][1]())
-    baselines = {}
     for (rows, _), its_times in zip(turns, times, strict=True):
         for row in rows:
             row.microseconds = statistics.median(its_times)
-            if (row.method, row.scaling) == ("torch", "tensor"):
-                baselines[row.accumulate] = row.microseconds
-            if row.accumulate in baselines:
-                row.speed = baselines[row.accumulate] / row.microseconds
+    for row in (contender.row for contender in contenders):
+        rivals = [c.row for c in contenders if c.is_baseline and c.row.accumulate == row.accumulate]
+        baselines = [rival.microseconds for rival in rivals if rival.microseconds]
+        if baselines and row.microseconds:
+            row.speed = min(baselines) / row.microseconds
     return [contender.row for contender in contenders]
 
 
 def seconds_to_tune(model: str, max_m: int, device: str, backend: str) -> float:
     """All its layers at every M, whatever the cache holds."""
-    layers = Model(built_in(model), model, 1).layers()
+    layers = shapes_of(built_in(model)[0], 1)
     started = time.perf_counter()
     for n, k, gate, bias in dict.fromkeys((s.n, s.k, s.gate, s.bias) for s in layers):
         settings: dict[str, Any] = {"gated": gate is not None, "activation": gate, "bias": bias}

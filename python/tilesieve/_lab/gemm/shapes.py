@@ -24,6 +24,8 @@ class Shape:
     k: int
     gate: str | None = None  # the activation of a gated product
     bias: bool = False
+    experts: int = 0  # of a grouped product
+    top_k: int = 1  # the rows that each token brings
 
 
 def _sizes(parts: Sequence[str], where: str) -> tuple[int, int, int]:
