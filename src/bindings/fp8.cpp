@@ -161,7 +161,7 @@ bool quantize_and_multiply(ffi::TensorView x, ffi::TensorView b, const OptionalT
                                     .accumulate = accumulate_of(fast),
                                     .batch_invariant = batch_invariant});
   const Scratch scratch(product.workspace_bytes(), product.device);
-  const Stream stream = current_stream(product.device);
+  Stream stream = current_stream(product.device);
   fp8::quantize({input, values, tensors.scale_a},
                 {.scaling = by_group ? fp8::Scaling::kGroup : fp8::Scaling::kRow,
                  .scale_is_given = input_scale.has_value()},

@@ -68,6 +68,7 @@ _MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _MODELS = {
     "qwen3_moe": _MIXTURE | {"num_experts": 4},
     "mixtral": {"num_local_experts": 4},
+    "phimoe": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
     "deepseek_v3": _MIXTURE
     | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}

@@ -37,6 +37,7 @@ def edit_config(folder, **fields):
         ("mixtral", {"scaling": "tensor", "batch_invariant": True}),
         ("deepseek_v3", {"dtype": "e5m2"}),
         ("gpt_oss", {}),
+        ("phimoe", {}),  # whose loader renames any "gate"
     ],
 )
 def test_a_converted_model_comes_back_the_same(device, tmp_path, kind, options):

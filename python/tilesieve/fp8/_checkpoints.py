@@ -59,9 +59,12 @@ class Fp8Quantizer(HfQuantizer):
     requires_calibration = True  # so it only loads what is FP8 already
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        tensors, self._settings = _read_headers(kwargs.get("checkpoint_files"))
+        tensors, settings = _read_headers(kwargs.get("checkpoint_files"))
+        self._settings = settings or {}
+        # Our own files have settings, and the model's own names.
+        conversions = get_model_conversion_mapping(model) if settings is None else []
         self._routes: dict[str, str] = {}
-        for name, keys in _fp8_layers(model, tensors).items():
+        for name, keys in _fp8_layers(model, tensors, conversions).items():
             own = {field: tensors[key] for field, key in keys.items()}
             layer = StoredLayer(model.get_submodule(name), own)
             model.set_submodule(name, layer)
@@ -133,14 +136,14 @@ def _scaling_of(layer: Projection) -> str:
     return "block" if layer.by_block else "row"
 
 
-def _read_headers(files: list[str] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Each tensor on the meta device, and the layers' settings."""
+def _read_headers(files: list[str] | None) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """Each tensor on the meta device, and the layers' settings if the files have any."""
     if not files or not all(str(file).endswith(".safetensors") for file in files):
         raise ValueError("tilesieve loads FP8 weights only from a checkpoint in safetensors files")
-    tensors, settings = {}, {}
+    tensors, settings = {}, None
     for file in files:
         with safe_open(file, "pt") as opened:
-            settings.update(json.loads((opened.metadata() or {}).get(_SETTINGS, "{}")))
+            settings = json.loads((opened.metadata() or {}).get(_SETTINGS, "null"))
             for key in opened.keys():  # noqa: SIM118, for it is no mapping
                 view = opened.get_slice(key)
                 dtype = (_FP8 | _WIDER).get(view.get_dtype(), torch.uint8)
@@ -148,10 +151,12 @@ def _read_headers(files: list[str] | None) -> tuple[dict[str, Tensor], dict[str,
     return tensors, settings
 
 
-def _locate(model: Any, keys: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+def _locate(
+    model: Any, keys: Iterable[str], conversions: list[Any]
+) -> Iterator[tuple[str, str, str]]:
     """Each key, the innermost module on its path, and the rest of it in the model's own terms."""
     modules = dict(model.named_modules())
-    renamings = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)]
+    renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
     prefix = f"{model.base_model_prefix}."
 
     def split(name: str) -> tuple[str, str]:
@@ -168,12 +173,14 @@ def _locate(model: Any, keys: Iterable[str]) -> Iterator[tuple[str, str, str]]:
         yield key, *min(readings, key=lambda reading: reading[1].count("."))
 
 
-def _fp8_layers(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]]:
+def _fp8_layers(
+    model: Any, tensors: Mapping[str, Tensor], conversions: list[Any]
+) -> dict[str, dict[str, str]]:
     """For each layer whose weights are FP8, the checkpoint's keys by their names in that layer."""
     owned: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, owner, field in _locate(model, tensors):
+    for key, owner, field in _locate(model, tensors, conversions):
         owned[owner][field] = key
-    converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+    converters = [c for c in conversions if isinstance(c, WeightConverter)]
     layers = {}
     for name, keys in owned.items():
         in_fp8 = [field for field, key in keys.items() if tensors[key].dtype in _FP8.values()]
@@ -184,7 +191,6 @@ def _fp8_layers(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, dict[str
         key = keys[in_fp8[0]]
         is_rearranged = (
             isinstance(module, nn.Linear)
-            and tensors[key].dim() == 2
             and rename_source_key(f"{name}.weight", [], converters)[1] is not None
         )
         if is_rearranged or not has_fp8_form(module):
