@@ -12,7 +12,7 @@ from tilesieve._options import FIRST_PLAIN, PLAIN, Inputs, Options, Results, che
 __all__ = ["Inputs", "Options", "Results"]
 
 # The order in which a bound call takes its arguments. It may be given only the first ones.
-_FORWARD = (*Inputs._fields, *Options._fields[:FIRST_PLAIN], *Results._fields)
+_FORWARD = (*Inputs._fields, *Options._fields[:FIRST_PLAIN], *Results._fields, "saved")
 _BACKWARD = (*_FORWARD, "d_out", "d_lse", *(f"d_{name}" for name in Inputs._fields))
 
 
@@ -79,7 +79,7 @@ def backward_into(
     inputs: Inputs, results: Results, d_out: Any, d_lse: Any, gradients: Inputs, options: Options
 ) -> None:
     call = bound(*options[FIRST_PLAIN:])
-    call(*inputs, *options[:FIRST_PLAIN], *results, d_out, d_lse, *gradients)
+    call(*inputs, *options[:FIRST_PLAIN], *results, None, d_out, d_lse, *gradients)
 
 
 def forward(

@@ -7,12 +7,15 @@
 #include <tvm/ffi/container/map.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "attention/api/call.hpp"
 #include "attention/api/execution.hpp"
 #include "bindings/mask_object.hpp"
+#include "core/dtype.hpp"
 #include "core/errors.hpp"
+#include "core/views.hpp"
 #include "tilesieve/runtime.hpp"
 
 namespace tilesieve::bindings {
@@ -20,6 +23,7 @@ namespace {
 
 struct Request {
   AttentionTensors tensors;
+  std::optional<TensorView> saved;  // see split_saved
   AttentionOptions options;
   std::optional<AttentionGradients> gradients;
   std::optional<PackedSequences> sequences;
@@ -32,6 +36,32 @@ struct Request {
     return call;
   }
 };
+
+// A call whose `lse` only the backward pass will read saves an allocation by keeping it in one
+// tensor of bytes with `out_residual`. That has `out`'s shape, but a longer last axis.
+void split_saved(const TensorView& saved, AttentionTensors& tensors) {
+  const TensorView& out = tensors.out;
+  if (out.rank < 3) return;  // the call says what is wrong with it
+  TensorView& residual = tensors.out_residual.emplace(out);
+  residual.dtype = DType::kInt8;
+  TensorView& lse = tensors.lse.emplace(out);
+  lse.dtype = DType::kFloat32;
+  --lse.rank;
+  std::swap(lse.shape[lse.rank - 2], lse.shape[lse.rank - 1]);
+  const auto lay_out = [&saved](TensorView& part, std::int64_t offset) {
+    part.data = static_cast<std::byte*>(saved.data) + offset;
+    part.device = saved.device;
+    std::int64_t count = 1;
+    for (int axis = part.rank - 1; axis >= 0; --axis) {
+      part.strides[axis] = std::exchange(count, count * part.shape[axis]);
+    }
+    return round_up<std::int64_t>(offset + count * size_of(part.dtype), sizeof(float));
+  };
+  const std::int64_t bytes = lay_out(lse, lay_out(residual, 0));
+  if (!is_contiguous(saved) || element_count(saved) < bytes) {
+    fail_value("saved must be contiguous and hold ", bytes, " bytes, got ", shape_text(saved));
+  }
+}
 
 template <class Part>
 Part& present(std::optional<Part>& part) {
@@ -78,6 +108,7 @@ constexpr std::array kParameters{
     TILESIEVE_PARAMETER(out, to.tensors.out),
     TILESIEVE_PARAMETER(lse, to.tensors.lse),
     TILESIEVE_PARAMETER(out_residual, to.tensors.out_residual),
+    TILESIEVE_PARAMETER(saved, to.saved),
     TILESIEVE_PARAMETER(d_out, present(to.gradients).d_out),
     TILESIEVE_PARAMETER(d_lse, present(to.gradients).d_lse),
     TILESIEVE_PARAMETER(d_q, present(to.gradients).d_q),
@@ -107,23 +138,29 @@ const Parameter& parameter_named(const ffi::String& name) {
 }
 
 // Forward, or backward if the request has gradients. Returns the mask's version, for autograd.
-ffi::Any run(const Request& request) {
+ffi::Any run(Request& request) {
+  if (request.saved) split_saved(*request.saved, request.tensors);
   const attn::Call call = request.check();
   attn::check_memory(call);
   const Device device = call.tensors.q.device;
-  const Scratch scratch(attn::Execution(call, nullptr).workspace_bytes(), device);
-  attn::Execution(call, scratch.workspace().data).run(current_stream(device));
+  const attn::Execution measured(call, nullptr);
+  if (measured.workspace_bytes() == 0) {
+    measured.run(current_stream(device));
+  } else {
+    const Scratch scratch(measured.workspace_bytes(), device);
+    attn::Execution(call, scratch.workspace().data).run(current_stream(device));
+  }
   return static_cast<std::int64_t>(call.options.mask ? call.options.mask->version() : 0);
 }
 
-ffi::Any find_tile(const Request& request) {
+ffi::Any find_tile(Request& request) {
   const attn::Call call = request.check();
   const mask::TileShape tile = attn::Execution(call, nullptr).tile();
   return ffi::Array<int>{tile.rows, tile.keys};
 }
 
 // kJob as a function of the first of `names`, or of all, with `fixed` for its other arguments.
-template <ffi::Any (*kJob)(const Request&)>
+template <ffi::Any (*kJob)(Request&)>
 ffi::Function bind(const ffi::Map<ffi::String, ffi::Any>& fixed,
                    const ffi::Array<ffi::String>& names) {
   Request start;

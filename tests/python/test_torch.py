@@ -226,13 +226,29 @@ def test_the_outputs_residual_is_kept_for_a_backward_pass_alone(compile_it, dtyp
     out, *_ = results(function, tensors, None)
     with torch.no_grad():
         function(*tensors, None)
-    written, read, unneeded = (call["out_residual"] for call in library_calls)
+    written, read, unneeded = (
+        call["out_residual"] if call.get("saved") is None else call["saved"]
+        for call in library_calls
+    )
     assert unneeded is None
     if dtype == torch.float32:
         assert written is read is None
     else:
-        assert (written.shape, written.dtype) == (out.shape, torch.int8)
+        assert written.nbytes >= out.numel()
         assert read.data_ptr() == written.data_ptr()
+
+
+@pytest.mark.parametrize("value_dim", [1, 13, 16])
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradients_do_not_depend_on_whether_lse_is_returned(device, value_dim, packed):
+    tensors = [
+        torch.randn(1, 3, 1, dim, device=device, dtype=torch.half)[0 if packed else slice(1)]
+        for dim in (8, 8, value_dim)
+    ]
+    offsets = [torch.tensor([0, 3], device=device)] if packed else []
+    attend = ts.attention_varlen if packed else ts.attention
+    tensors = [x.requires_grad_() for x in tensors]
+    assert_same(attend, lambda *a: attend(*a, return_lse=True)[0], tensors, *offsets)
 
 
 def test_options_that_compare_equal_are_still_checked():

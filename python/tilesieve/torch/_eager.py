@@ -21,11 +21,13 @@ from torch.nn import functional
 from tilesieve import _ops
 from tilesieve._native import library
 from tilesieve._ops import bound
-from tilesieve._options import PLAIN, Inputs, Options, Results
+from tilesieve._options import PLAIN, Inputs, Options
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 PYTORCHS_ATTENTION = torch._C._nn.scaled_dot_product_attention
 _PRECISION = list(PLAIN).index("precision")
+# `saved` holds `out_residual` and `lse` in one allocation: 4 more bytes a row, and alignment.
+_SAVED_FOR_LSE = 7
 NO_SECOND_ORDER = (
     "tilesieve's attention has no second-order gradient: its backward pass cannot be differentiated"
 )
@@ -107,26 +109,28 @@ def attend(
 ) -> Any:
     """`out`, or `(out, lse)`."""
     differentiable = needs_gradients(q, k, v, sinks, plain)
-    lse = residual = None
+    lse = residual = saved = None
     try:
-        if q.shape[-1] == v.shape[-1] and q.is_contiguous():
+        *leading, head_dim = q.shape
+        value_dim = v.shape[-1]
+        if head_dim == value_dim and q.is_contiguous():
             out = torch.empty_like(q)
         else:
-            *leading, _ = q.shape
-            out = q.new_empty(*leading, v.shape[-1])
-        if with_lse or differentiable:
-            *batch, tokens, heads, _ = out.shape
-            lse = out.new_empty(*batch, heads, tokens, dtype=torch.float32)
-        if differentiable and out.itemsize == 2:
-            residual = torch.empty_like(out, dtype=torch.int8)
-        mask_version = bound(*plain)(q, k, v, sinks, mask, rows, keys, out, lse, residual)
+            out = q.new_empty(*leading, value_dim)
+        with_residual = differentiable and q.itemsize == 2
+        if with_residual and not with_lse:
+            saved = q.new_empty(*leading, value_dim + _SAVED_FOR_LSE, dtype=torch.uint8)
+        elif with_lse or differentiable:
+            lse = q.new_empty(*leading[:-2], leading[-1], leading[-2], dtype=torch.float32)
+            residual = torch.empty_like(out, dtype=torch.int8) if with_residual else None
+        mask_version = bound(*plain)(q, k, v, sinks, mask, rows, keys, out, lse, residual, saved)
     except Exception:
         _explain(Inputs(q, k, v, sinks), Options(mask, rows, keys, *plain))
         raise
     if differentiable:
         # In a tuple, so that autograd takes the results for new tensors and not for inputs.
-        made = out, lse, residual, rows, keys, with_lse
-        return _record(made, (mask, mask_version, plain), q, k, v, sinks)
+        made = rows, keys, out, lse, residual, saved
+        return _record(made, (mask, mask_version, plain, with_lse), q, k, v, sinks)
     return (out, lse) if with_lse else out
 
 
@@ -135,10 +139,10 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, made: Any, call: Any, q: Any, k: Any, v: Any, sinks: Any) -> Any:
-        out, lse, residual, rows, keys, with_lse = made
-        ctx.call = call
+        _, _, _, with_lse = ctx.call = call
         # Offsets are saved with the tensors, so that autograd notices if they change in place.
-        ctx.save_for_backward(out, lse, residual, rows, keys, q, k, v, sinks)
+        ctx.save_for_backward(q, k, v, sinks, *made)
+        _, _, out, lse, _, _ = made
         if not with_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -146,12 +150,12 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Any, ...]:
-        out, lse, residual, rows, keys, *inputs = ctx.saved_tensors
-        mask, mask_version, plain = ctx.call
+        q, k, v, sinks, rows, keys, out, *kept = ctx.saved_tensors
+        mask, mask_version, plain, _ = ctx.call
         if mask is not None:
             require_unchanged(mask, mask_version)
-        options = Options(mask, rows, keys, *plain)
-        arguments = options, out, lse, residual, *result_gradients(out, d_out, d_lse), *inputs
+        seeds = result_gradients(out, d_out, d_lse)
+        arguments = plain, q, k, v, sinks, mask, rows, keys, out, *kept, *seeds
         if is_grad_enabled():
             return None, None, *_Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
         return None, None, *_Gradients.forward(None, *arguments)
@@ -165,10 +169,10 @@ class _Gradients(torch.autograd.Function):
     """The backward pass under `create_graph=True`, which fails only if it is differentiated."""
 
     @staticmethod
-    def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Any, ...]:
-        out, lse, residual, d_out, d_lse, *inputs = tensors
-        results = Results(out, lse, residual)
-        return tuple(_ops.backward(Inputs(*inputs), results, d_out, d_lse, options))
+    def forward(ctx: Any, plain: tuple[Any, ...], *arguments: Any) -> tuple[Any, ...]:
+        gradients = _ops.empty_gradients(Inputs(*arguments[: len(Inputs._fields)]))
+        bound(*plain)(*arguments, *gradients)
+        return tuple(gradients)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
