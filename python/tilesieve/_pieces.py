@@ -63,6 +63,8 @@ def _require_pairwise(
         last_places = places[4 - result.ndim :]
         among_all = result[tuple(p % n for p, n in zip(last_places, result.shape, strict=True))]
         if bool(among_all) != bool(alone):
+            if (_broadcast(fn, spans, device, torch) != result).any():
+                return  # it draws random numbers
             raise ValueError(
                 f"fn gives (b, h, i, j) = {tuple(pair)} one result alone and another among other "
                 "pairs. It was called on whole arrays, because torch.vmap is absent or cannot run "

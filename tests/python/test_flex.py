@@ -41,6 +41,11 @@ def test_a_function_that_vmap_cannot_run():
         ts.Mask.from_function(near(None), 1, 1, LENGTH, LENGTH)
 
 
+def test_a_function_that_draws_random_numbers():
+    mask = ts.Mask.from_function(lambda b, h, i, j: torch.rand((i + j).shape) < 0.5, 1, 1, 64, 64)
+    assert 0.45 < mask.to_dense().float().mean() < 0.55
+
+
 def attention_gym_masks(gym):
     causal, offsets = gym.causal_mask, torch.tensor([0, 30, 100, LENGTH])
     tree = gym.build_tree_ancestor_matrix([-1, *range(7), *range(8)], "cpu")
