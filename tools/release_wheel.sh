@@ -18,6 +18,7 @@ conda=$(command -v micromamba || command -v mamba || command -v conda) || {
     cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cccl \
     "gxx_$platform=12" "sysroot_$platform=2.28"
 
+rm -rf "$build/unrepaired"
 cxx=$toolchain/bin/$machine-conda-linux-gnu-g++
 compilers="-DCMAKE_CXX_COMPILER=$cxx -DCMAKE_CUDA_HOST_COMPILER=$cxx"
 compilers="$compilers -DCMAKE_CUDA_COMPILER=$toolchain/bin/nvcc"
@@ -27,7 +28,11 @@ CMAKE_ARGS="$compilers -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON ${CMAKE_ARG
   "$python" -m pip wheel . --no-deps --wheel-dir "$build/unrepaired" \
   --config-settings build-dir="$build/cmake"
 
+# conda's compiler writes its own folder into each library's search path.
+"$python" -m wheel unpack --dest "$build/unrepaired" "$build"/unrepaired/*.whl
+patchelf --remove-rpath "$build"/unrepaired/*/tilesieve/_libs/*.so
+"$python" -m wheel pack --dest-dir "$build/unrepaired" "$build"/unrepaired/*/
+
 # apache-tvm-ffi loads its own library before ours.
 LD_LIBRARY_PATH=$toolchain/lib "$python" -m auditwheel repair --plat "manylinux_2_28_$machine" \
   --only-plat --exclude libtvm_ffi.so --wheel-dir dist "$build"/unrepaired/*.whl
-rm -r "$build/unrepaired"
