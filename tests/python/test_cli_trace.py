@@ -161,7 +161,8 @@ def test_a_trace_from_an_h200_opens_and_is_predicted(capsys):
     ("kernel", "problem", "warpgroups", "cycles"),
     [
         ("forward", "causal, 1 x 8K, 16 x 128 bf16", 2, 2048),
-        ("forward", "full, 2 x 300, 8/2 x 80 bf16", 2, 2048),
+        ("forward", "full, 2 x 300, 8/2 x 72 bf16", 2, 1280),
+        ("int8", "full, 2 x 300, 8/2 x 72 bf16", 2, 1536),
         ("forward", "full, 1 x 8K, 8 x 192/128 bf16", 2, 1920),
         ("forward", "full, 1 x 8K, 32 x 64 bf16", 3, 1152),
         ("int8", "full, 1 x 8K, 16 x 128 bf16", 2, 1536),

@@ -120,7 +120,7 @@ def _trace(content: object) -> Trace:
         lanes=lanes,
         product_cycles=products,
     )
-    return trace if products else tensor_cores.counted(trace)
+    return trace if products else tensor_cores.counted(trace, from_first_release=True)
 
 
 def read(path: Path) -> Trace:
