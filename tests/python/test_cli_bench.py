@@ -1,6 +1,8 @@
 """`tilesieve bench` on the CPU, with stand-ins where the peers that need a GPU would be."""
 
 import json
+import threading
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -137,7 +139,7 @@ def test_only_the_settled_calls_are_timed(monkeypatch, between_products):
 
     monkeypatch.setattr(steady.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(steady.torch.cuda, "Event", lambda **_: None)
-    monkeypatch.setattr(steady, "_matrix_product", lambda _: lambda: spend("P", 0.005))
+    monkeypatch.setattr(steady, "matrix_product", lambda _: lambda: spend("P", 0.005))
     milliseconds = steady.time_steadily(
         lambda: spend("c", 0.001 if now[0] < 0.3 else 0.002), "cuda", between_products
     )
@@ -162,7 +164,9 @@ class ScriptedWorker:
 
     def call(self, function, entry=None, *arguments):
         if function in ("find_platform", "list_backends", "release"):
-            return CPU if function == "find_platform" else ["cpu"]
+            return CPU if function == "find_platform" else ["sm90"]
+        if function == "keep_card_busy":
+            return self.log.append(("busy" if entry else "free", None, self))
         self.log.append((function, entry.method, *arguments, self))
         if entry.method == "cuflex":
             raise WorkerFailed("no kernel")
@@ -175,7 +179,7 @@ def scripted(monkeypatch):
     log = []
     monkeypatch.setattr(session, "Worker", lambda *_: ScriptedWorker(log))
     with session.Session(session.Options(backward=True, rounds=2, timeout=1)) as opened:
-        opened.open("cpu")
+        opened.open("sm90")
         yield opened, log
 
 
@@ -186,6 +190,23 @@ def test_methods_take_whole_turns_in_a_rotating_order_under_one_load(scripted):
     assert [turn[0][0] for turn in turns] == list("abc" + "abc" + "bca" + "bca")
     assert {turn[1:] for turn in turns} == {("forward", True), ("step", False)}
     assert (measured["bb"].forward_ms, measured["bb"].step_ms, measured["bb"].spread) == (2, 2, 0)
+
+
+def test_the_card_is_kept_busy_except_while_it_is_timed(scripted):
+    opened, log = scripted
+    opened.measure(Case("causal", 300, 300), ["a", "bb"])
+    phases = [name for name, _ in groupby(call[0] for call in log)]
+    assert phases == ["busy", "check", "get_ready", "free", "is_short", "take_turn", "busy"]
+
+
+def test_the_ballast_runs_until_it_is_ended(monkeypatch):
+    products = threading.Semaphore(0)
+    monkeypatch.setattr(steady, "matrix_product", lambda _: products.release)
+    threads = threading.active_count()
+    ballast = steady.Ballast("cpu")
+    assert all(products.acquire(timeout=60) for _ in range(3))
+    ballast.end()
+    assert threading.active_count() == threads
 
 
 def test_a_peer_is_timed_where_it_compiled_and_one_that_cannot_is_given_up(scripted):

@@ -27,6 +27,7 @@ from tilesieve._lab.workloads.cases import Case
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PEERS_PACKAGES = ("flash-attn-3", "flash-attn-4", "nvidia-cudnn-frontend")
+_ballast: list[steady.Ballast] = []
 
 # PyTorch says this when a process's first backward pass begins with a matrix product.
 warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
@@ -113,6 +114,31 @@ def _call(entry: Entry, which: str) -> steady.Call:
     return contender.forward if which == "forward" else contender.step
 
 
+def keep_card_busy(busy: bool) -> None:
+    if busy and not _ballast:
+        _ballast.append(steady.Ballast("cuda"))
+    while _ballast and not busy:
+        _ballast.pop().end()
+
+
+def _make_room(device: str) -> None:
+    """For the next turn, which may be another process's. Freeing idles the card, so only if due."""
+    if device == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 4:
+            torch.cuda.empty_cache()
+
+
+def get_ready(entry: Entry) -> None:
+    """Plan, load and allocate all that a turn needs."""
+    device = entry.platform.device
+    _call(entry, "step" if entry.backward else "forward")()
+    if device == "cuda":
+        steady.matrix_product(device)()
+    steady.Stamp(device).wait()
+    _make_room(device)
+
+
 def is_short(entry: Entry, which: str) -> bool:
     if entry.platform.device != "cuda":
         return False
@@ -123,7 +149,7 @@ def take_turn(entry: Entry, which: str, between_products: bool) -> float:
     milliseconds = steady.time_steadily(
         _call(entry, which), entry.platform.device, between_products
     )
-    torch.cuda.empty_cache()  # the next turn may be another process's
+    _make_room(entry.platform.device)
     return milliseconds
 
 

@@ -20,7 +20,7 @@ from tilesieve._lab.bench.entry import Entry, Platform
 from tilesieve._lab.bench.methods import BASELINE, OURS, compiled_kernels
 from tilesieve._lab.bench.results import FAILED, OK, SKIPPED, Measurement
 from tilesieve._lab.bench.worker import Worker, WorkerFailed
-from tilesieve._lab.machine import free_host_bytes, shortage
+from tilesieve._lab.machine import free_host_bytes, is_on_gpu, shortage
 from tilesieve._lab.workloads.cases import Case
 
 _MEASURE = "tilesieve._lab.bench.measure"
@@ -46,6 +46,7 @@ class Session(ExitStack):
         self._options = options
         self._main = self._new_worker()
         self._baseline = self._new_worker(options.baseline) if options.baseline else self._main
+        self._ballast: Worker | None = None
         self._homes: dict[Entry, Worker] = {}
         self._checked: dict[Entry, Measurement] = {}
         self._first_turn = 0
@@ -54,6 +55,8 @@ class Session(ExitStack):
         return self.enter_context(Worker(_MEASURE, self._options.timeout, build))
 
     def open(self, backend: str) -> None:
+        if is_on_gpu(backend):
+            self._ballast = self._new_worker()
         self.platform = self._main.call("find_platform", backend)
         try:
             its_backends = self._baseline.call("list_backends")
@@ -61,6 +64,11 @@ class Session(ExitStack):
             raise ValueError(f"--baseline {self._options.baseline} fails: {failure}") from None
         if backend not in its_backends:
             raise ValueError(f"--baseline runs {', '.join(its_backends)}, and not {backend}")
+
+    def _keep_card_busy(self, busy: bool) -> None:
+        if self._ballast:
+            with suppress(WorkerFailed):  # a worker that failed is stopped, and so is its load
+                self._ballast.call("keep_card_busy", busy)
 
     def _entry(self, method: str, case: Case) -> Entry:
         return Entry(method, case, self.platform, self._options.backward)
@@ -142,6 +150,7 @@ class Session(ExitStack):
         if reason := self._too_large(case, len(methods)):
             return dict.fromkeys(methods, Measurement(SKIPPED, note=reason))
         entries = {method: self._entry(method, case) for method in methods}
+        self._keep_card_busy(True)
         measured = self._check_all(entries)
 
         def ask(method: str, function: str, *arguments: object) -> Any:
@@ -154,6 +163,9 @@ class Session(ExitStack):
                 measured[method] = Measurement(FAILED, note=str(failure))
                 return None
 
+        for method in methods:
+            ask(method, "get_ready")
+        self._keep_card_busy(False)
         passes = ("forward", "step") if self._options.backward else ("forward",)
         # One method decides for all, so that all carry the same load.
         short = {which: bool(ask(methods[0], "is_short", which)) for which in passes}
@@ -166,6 +178,7 @@ class Session(ExitStack):
                     times[method][which].append(ask(method, "take_turn", which, short[which]))
         if OURS in methods and measured[OURS].status == OK:
             measured[OURS] = self._with_planning(entries[OURS], measured[OURS])
+        self._keep_card_busy(True)
         for worker in {self._worker(entry) for entry in entries.values()}:
             _release(worker)
         return {

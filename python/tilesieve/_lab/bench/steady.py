@@ -1,16 +1,18 @@
 """Times a call under a steady load.
 
 A card is held by its power limit, and its clock follows the last few tenths of a second. So a call
-is repeated, with no other method in between, until the clock has settled to its own draw.
+is repeated, with no other method in between, until the clock has settled to its own draw. The card
+gets no pause between turns or cases, so that no turn starts on a rested one.
 """
 
 from __future__ import annotations
 
 import gc
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -54,14 +56,36 @@ def time_once(call: Call) -> float:
     return Stamp("cuda").milliseconds_since(start)
 
 
-def _matrix_product(device: str) -> Call:
+@cache
+def matrix_product(device: str) -> Call:
     a, b, out = torch.randn(3, _PRODUCT_SIDE, _PRODUCT_SIDE, dtype=torch.bfloat16, device=device)
     return partial(torch.matmul, a, b.T, out=out)
 
 
+class Ballast:
+    """Matrix products in a thread of their own, for as long as nothing is timed."""
+
+    def __init__(self, device: str) -> None:
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(device,), daemon=True)
+        self._thread.start()
+
+    def _run(self, device: str) -> None:
+        product, previous = matrix_product(device), Stamp(device)
+        while not self._ending.is_set():
+            product()
+            previous, awaited = Stamp(device), previous
+            awaited.wait()
+        previous.wait()
+
+    def end(self) -> None:
+        self._ending.set()
+        self._thread.join()
+
+
 def time_steadily(call: Call, device: str, between_products: bool) -> float:
     """The mean milliseconds of a call. The products' own time is left out."""
-    product = _matrix_product(device) if between_products else None
+    product = matrix_product(device) if between_products else None
     calls_a_span = _CALLS_A_PRODUCT if product else 1
     running: deque[Stamp] = deque()
 
