@@ -1,15 +1,16 @@
 """Prints the errors of the 8-bit modes on Gaussian inputs and, given a model, on its Q, K and V.
 
     python tools/eight_bit_accuracy.py [--backend cpu] [--model NAME]
+        [--vision-model NAME --image FILE]
 
-A model needs `transformers`, and must be a causal one whose attention takes no other mask.
+Models need `transformers`. A language model must be causal, and take no other mask.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,26 +66,52 @@ def on_gaussians(backend: str, tokens: int) -> None:
         errors.print(f"Gaussian, {'causal' if causal else 'full'}")
 
 
-def on_model(backend: str, name: str, text: str, tokens: int) -> None:
+def load(
+    kind: str, name: str, attend: Callable[[list[Tensor], float | None], Tensor]
+) -> torch.nn.Module:
     """The model runs in fp32 but for its attention, which gets bf16."""
     transformers = importlib.import_module("transformers")
+
+    def attention(
+        _: object, *tensors: Tensor, scaling: float | None = None, **__: object
+    ) -> tuple[Tensor, None]:
+        return attend([x.bfloat16() for x in tensors[:3]], scaling).float(), None
+
+    transformers.AttentionInterface.register("measured", attention)
+    model = getattr(transformers, kind).from_pretrained(name, attn_implementation="measured")
+    in_fp32: torch.nn.Module = model.float().requires_grad_(False)
+    return in_fp32
+
+
+def on_language_model(backend: str, name: str, text: str, tokens: int) -> None:
     errors = Errors(backend)
     precision = "native"
 
-    def attention(_: object, *tensors: Tensor, scaling: float, **__: object) -> tuple[Tensor, None]:
-        qkv = [x.bfloat16() for x in tensors[:3]]
+    def attend(qkv: list[Tensor], scale: float | None) -> Tensor:
         if precision == "native":
-            errors.add(qkv, causal=True, scale=scaling)
-        return errors.attend(qkv, precision, causal=True, scale=scaling).float(), None
+            errors.add(qkv, causal=True, scale=scale)
+        return errors.attend(qkv, precision, causal=True, scale=scale)
 
-    transformers.AttentionInterface.register("measured", attention)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="measured")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = load("AutoModelForCausalLM", name, attend)
+    tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
     ids = tokenizer(text, return_tensors="pt").input_ids[:, :tokens]
     for precision in precisions.NAMES:
-        with torch.no_grad():
-            loss = model.float()(ids, labels=ids).loss
+        loss = model(ids, labels=ids).loss
         print(f"{name}, {ids.numel()} tokens, {precision}: perplexity {loss.exp():.4f}")
+    errors.print(name)
+
+
+def on_vision_model(backend: str, name: str, image: Path) -> None:
+    errors = Errors(backend)
+
+    def attend(qkv: list[Tensor], scale: float | None) -> Tensor:
+        errors.add(qkv, causal=False, scale=scale)
+        return errors.attend(qkv, "native", scale=scale)
+
+    processor = importlib.import_module("transformers").ViTImageProcessorPil.from_pretrained(name)
+    load("AutoModelForImageClassification", name, attend)(
+        **processor(str(image), return_tensors="pt")
+    )
     errors.print(name)
 
 
@@ -94,12 +121,18 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
+    parser.add_argument("--vision-model", help="likewise, of a ViT")
+    parser.add_argument("--image", type=Path)
     arguments = parser.parse_args()
+    if arguments.vision_model and not arguments.image:
+        parser.error("--vision-model needs --image")
     backend = machine.require_backend(arguments.backend)
     on_gaussians(backend, arguments.tokens)
     if arguments.model:
         text = " ".join(arguments.text.read_text(encoding="utf-8", errors="replace").split())
-        on_model(backend, arguments.model, text, arguments.tokens)
+        on_language_model(backend, arguments.model, text, arguments.tokens)
+    if arguments.vision_model:
+        on_vision_model(backend, arguments.vision_model, arguments.image)
 
 
 if __name__ == "__main__":

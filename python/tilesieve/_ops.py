@@ -31,7 +31,7 @@ def bound(*plain: Any) -> Any:
 
 def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
     """The caller's arguments, as the functions below take them."""
-    mask, rows, keys = options[:FIRST_PLAIN]
+    mask, rows, keys = options.mask, options.cu_seqlens_q, options.cu_seqlens_k
     plain = checked_plain(options[FIRST_PLAIN:])
     q, k, v, sinks = given
     sinks = None if sinks is None else adopt(sinks, "sinks")

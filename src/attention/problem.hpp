@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
+#include <optional>
 
 #include "core/portable.hpp"
 #include "mask/plan.hpp"
@@ -25,6 +27,30 @@ struct Operand {
   }
 };
 
+// An operand's batch entries and rows as positions on one axis, as TMA needs them.
+struct RowSteps {
+  static constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 34;
+
+  std::int64_t bytes;  // from one position to the next
+  std::int64_t per_batch;
+  std::int64_t per_row;
+
+  // Frameworks leave any stride on an axis of one element.
+  static RowSteps of(const Operand& operand, std::int64_t batch, std::int64_t rows,
+                     int element_bytes) {
+    const std::int64_t batch_bytes = batch == 1 ? 0 : operand.batch_stride * element_bytes;
+    const std::int64_t row_bytes =
+        rows == 1 ? max_of<std::int64_t>(batch_bytes, 16) : operand.row_stride * element_bytes;
+    const std::int64_t bytes = std::gcd(batch_bytes, row_bytes);
+    return {bytes, batch_bytes / bytes, row_bytes / bytes};
+  }
+
+  // Up to the end of the last entry's `rows`.
+  [[nodiscard]] std::int64_t count(std::int64_t batch, std::int64_t rows) const {
+    return (batch - 1) * per_batch + rows * per_row;
+  }
+};
+
 // Every extent is at least 1: calls with nothing to sum never reach a back end.
 struct Extents {
   int batch = 0;
@@ -38,6 +64,16 @@ struct Extents {
   [[nodiscard]] TS_HOST_DEVICE int group_size() const { return heads / kv_heads; }
 };
 
+// What the host knows of a call's mask.
+struct Masking {
+  enum Form : std::uint8_t { kBand, kIntervals, kCells };
+
+  Form form = kBand;
+  bool per_query_head = false;
+  mask::Band band;               // of `causal` and `window`, unless offsets align them
+  std::optional<int> sequences;  // how many offsets mark
+};
+
 struct ForwardProblem {
   DType dtype = DType::kBFloat16;
   Extents size;
@@ -47,11 +83,12 @@ struct ForwardProblem {
   const float* sinks = nullptr;  // [heads], or null
   float* lse = nullptr;          // contiguous [batch, heads, q_len]; may be null in a forward call
   Precision precision = Precision::kNative;
-  bool suits_tall_tiles = false;  // many rows, and no mask or window whose edges would cut them
+  std::uint8_t* residual = nullptr;  // contiguous, shaped like out: see residual.hpp. Likewise.
+  Masking masking;
 };
 
 struct BackwardProblem {
-  ForwardProblem forward;  // its `out` and `lse` are inputs here
+  ForwardProblem forward;  // its `out`, `lse` and `residual` are inputs here
   Operand d_out, d_q, d_k, d_v;
   const float* d_lse = nullptr;  // laid out like lse, or null
   float* d_sinks = nullptr;      // [heads], or null
@@ -60,26 +97,27 @@ struct BackwardProblem {
 // What a back end asks of its operands. The dispatcher goes through copies where they differ.
 struct Requirements {
   // Of every operand's address, strides and channel count, in bytes. Above 1, the strides of
-  // axes longer than 1 must also be positive and under 2^40 bytes.
+  // axes longer than 1 must also be positive and under 2^34 bytes, and RowSteps must fit int32.
   int alignment = 1;
   bool positive_forward_scale = false;
+  bool reads_residual = true;
   bool native_precision = true;  // it has no 8-bit modes
 };
 
 // Calls run on the current device. Workspaces are 256-byte aligned and hold anything on entry;
-// their sizes depend on `dtype`, `size`, `softcap` and `precision` alone.
+// their sizes depend on no pointer of the problem.
 class Engine {
  public:
   virtual ~Engine() = default;
 
   [[nodiscard]] virtual Requirements requirements() const = 0;
 
-  [[nodiscard]] virtual mask::TileShape forward_tile(const ForwardProblem& problem) const = 0;
+  [[nodiscard]] virtual mask::Tiling forward_tiling(const ForwardProblem& problem) const = 0;
   [[nodiscard]] virtual std::size_t forward_workspace(const ForwardProblem& problem) const = 0;
   virtual void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                        Stream stream) const = 0;
 
-  [[nodiscard]] virtual mask::TileShape backward_tile(const BackwardProblem& problem) const = 0;
+  [[nodiscard]] virtual mask::Tiling backward_tiling(const BackwardProblem& problem) const = 0;
   [[nodiscard]] virtual std::size_t backward_workspace(const BackwardProblem& problem) const = 0;
   virtual void backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                         Stream stream) const = 0;

@@ -16,6 +16,7 @@
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
 #include "core/views.hpp"
+#include "lab/other_tiles.hpp"
 #include "tilesieve/runtime.hpp"
 
 namespace tilesieve::bindings {
@@ -30,10 +31,8 @@ struct Request {
   mask::TileShape wanted_tile{0, 0};
 
   [[nodiscard]] attn::Call check() const {
-    attn::Call call = attn::check_call(
+    return attn::check_call(
         {tensors, options, gradients ? &*gradients : nullptr, sequences ? &*sequences : nullptr});
-    call.wanted_tile = wanted_tile;
-    return call;
   }
 };
 
@@ -172,6 +171,10 @@ ffi::Function bind(const ffi::Map<ffi::String, ffi::Any>& fixed,
       if (values.size() > std::ssize(parameters)) fail_type("attention got too many arguments");
       Request request = start;
       for (int i = 0; i < values.size(); ++i) parameters[i].set(values[i], request);
+#ifdef TILESIEVE_HAS_CUDA
+      std::optional<lab::NearestTile> sweep;
+      if (request.wanted_tile.rows > 0) sweep.emplace(request.wanted_tile);
+#endif
       *result = kJob(request);
     } catch (const Error& error) {
       rethrow_for_python(error);

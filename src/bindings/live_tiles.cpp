@@ -12,12 +12,12 @@ namespace tilesieve::bindings {
 namespace {
 
 ffi::Array<std::int64_t> count_live_tiles(const mask::Plan& plan) {
-  std::vector<std::int64_t> counts(plan.row_block_count());
+  std::vector<std::int64_t> counts(plan.blocks_for(plan.q_len));
   for (int slice = 0; slice < plan.slice_count(); ++slice) {
-    for (int index = 0; index < plan.row_block_count(); ++index) {
+    for (int index = 0; index < std::ssize(counts); ++index) {
       const mask::RowBlock block = plan.row_block(slice, index);
-      for (int tile = block.key_tiles.begin; tile < block.key_tiles.end; ++tile) {
-        if (plan.classify(slice, block.rows, tile) != mask::TileClass::kEmpty) ++counts[index];
+      for (int tile = block.key_tiles.hull.begin; tile < block.key_tiles.hull.end; ++tile) {
+        if (plan.classify(slice, block, tile) != mask::TileClass::kEmpty) ++counts[index];
       }
     }
   }
@@ -32,7 +32,7 @@ ffi::Array<std::int64_t> live_tiles(const ffi::Optional<MaskRef>& given, int len
   const mask::Reach reach = mask::reach_of(window_of(left, right), causal);
   const mask::Plan call{.q_len = length,
                         .kv_len = length,
-                        .tile = {side, side},
+                        .tiling = {.tile = {side, side}, .by_sequence = false},
                         .band = mask::band_of(reach, length, length)};
   if (!given.has_value() || length == 0) return count_live_tiles(call);
   const Device cpu = Device::cpu();

@@ -1,6 +1,7 @@
-// A plan tells a kernel which tiles of the score matrix are empty, whole or partial. For intervals
-// it is linear in the lengths: it keeps bounds for each key tile, and a kernel classifies tiles as
-// it meets them. For cells it also keeps two bits for each tile.
+// A plan cuts the score matrix into tiles, sequence by sequence, and tells a kernel which of them
+// are empty, whole or partial. For intervals it is linear in the lengths: it keeps bounds for each
+// key tile, and a kernel classifies tiles as it meets them. For cells it also keeps two bits a
+// tile. Only the device knows how many sequences and tiles there are.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +10,9 @@
 #include "hw/host_or_device.hpp"
 #include "mask/bitmaps/cells.hpp"
 #include "mask/intervals/intervals.hpp"
+#include "mask/tiling.hpp"
 
 namespace tilesieve::mask {
-
-struct TileShape {
-  int rows;
-  int keys;
-  friend constexpr bool operator==(const TileShape&, const TileShape&) = default;
-};
 
 // Errs only towards kPartial, whose pairs are tested one by one.
 enum class TileClass : std::uint8_t { kEmpty, kWhole, kPartial };
@@ -33,55 +29,58 @@ struct Cuts {
   [[nodiscard]] TS_HOST_DEVICE bool by(std::uint32_t any_of) const { return (bits & any_of) != 0; }
 };
 
-// What the keys of one tile have in common.
-struct alignas(16) KeyTileBounds {
-  HiddenRows from_all;  // rows hidden from every key
-  HiddenRows from_any;  // covers the rows hidden from some key
-  Range seen_by;        // covers the rows that see some key, the band included
+// What the planner leaves in memory. One batch entry and head of a mask has one slice of each.
+struct PlanArrays {
+  Counts room{};  // of a slice in the next five
+
+  Sequence* sequences = nullptr;
+  RowBlock* row_blocks = nullptr;
+  KeyTile* key_tiles = nullptr;
+  int* sequence_of_tile = nullptr;
+  TileWord* tile_words = nullptr;  // of cells: [slices, row blocks, words across]
+
+  Counts* counts = nullptr;
+  Workload* workload = nullptr;
+  int* first_items = nullptr;  // [item slices + 1]: the items of all earlier slices
+  ItemIndex* longest_first = nullptr;
+  int* class_begins = nullptr;  // [kLengthClasses + 1], in longest_first
 };
 
-// A block of rows, and the key tiles that it has to visit.
-struct alignas(16) RowBlock {
-  Range rows;
-  Range key_tiles;  // from its first live tile to its last; {0, 0} if it has none
-};
-
-// The classes of a row block's tiles 32w to 32w + 31, a bit each.
-struct alignas(8) TileWord {
-  static constexpr int kTiles = 32;
-  std::uint32_t live;
-  std::uint32_t whole;
-};
-
-// One batch entry and head of a mask has one slice in each of the plan's arrays.
 struct Plan {
   int q_len = 0;
   int kv_len = 0;
-  TileShape tile{};
+  Tiling tiling{};
   Band band;
+  int kv_heads = 1;           // of the call. The slices of a KV head are all cut alike.
+  int most_sequences = kFar;  // in a slice, where the caller knows better than the lengths tell
   int mask_batch = 1;
   int mask_heads = 1;
 
   // All null where the band is the whole mask: everything then follows from it in closed form.
-  // Otherwise a mask has either `hidden`, or `cells` and `tile_words`.
-  const HiddenRows* hidden = nullptr;        // [slices, kv_len]
-  const KeyTileBounds* bounds = nullptr;     // [slices, key_tile_count]
-  const RowBlock* row_blocks = nullptr;      // [slices, row_block_count], from the top
-  const RowBlock* longest_first = nullptr;   // the same blocks, those with most live tiles first
-  const std::int64_t* live_tiles = nullptr;  // [slices]
-  const TileWord* tile_words = nullptr;      // [slices, row_block_count, words_across]
+  // Otherwise a mask has either `hidden` or `cells`.
+  const HiddenRows* hidden = nullptr;  // [slices, kv_len]
   Cells cells{};
+  PlanArrays arrays{};
 
   [[nodiscard]] TS_HOST_DEVICE bool has_mask() const { return has_intervals() || has_cells(); }
   [[nodiscard]] TS_HOST_DEVICE bool has_cells() const { return cells.grid != nullptr; }
   [[nodiscard]] TS_HOST_DEVICE bool has_intervals() const { return hidden != nullptr; }
-  [[nodiscard]] TS_HOST_DEVICE int row_block_count() const { return ceil_div(q_len, tile.rows); }
-  [[nodiscard]] TS_HOST_DEVICE int key_tile_count() const { return ceil_div(kv_len, tile.keys); }
-  [[nodiscard]] TS_HOST_DEVICE int words_across() const {
-    return ceil_div(key_tile_count(), TileWord::kTiles);
-  }
+  [[nodiscard]] TS_HOST_DEVICE TileShape tile() const { return tiling.tile; }
+
+  // Slices.
+
   [[nodiscard]] TS_HOST_DEVICE std::int64_t slice_count() const {
     return std::int64_t{mask_batch} * mask_heads;
+  }
+  [[nodiscard]] TS_HOST_DEVICE int slices_per_kv_head() const {
+    return mask_heads > kv_heads ? mask_heads / kv_heads : 1;
+  }
+  // A key tile is one item for all the slices of its KV head.
+  [[nodiscard]] TS_HOST_DEVICE int slices_per_item() const {
+    return tiling.items == Axis::kKeys ? slices_per_kv_head() : 1;
+  }
+  [[nodiscard]] TS_HOST_DEVICE int item_slice_count() const {
+    return mask_batch * mask_heads / slices_per_item();
   }
 
   // The slice that query head `head` of `heads` reads.
@@ -90,110 +89,178 @@ struct Plan {
            (mask_heads == 1 ? 0 : head / (heads / mask_heads));
   }
 
-  [[nodiscard]] TS_HOST_DEVICE Range rows_of(int row_block) const {
-    return {row_block * tile.rows, min_of((row_block + 1) * tile.rows, q_len)};
+  // Sequences, blocks and tiles.
+
+  [[nodiscard]] TS_HOST_DEVICE int blocks_for(int rows) const {
+    return ceil_div(tiling.packing.slabs_for(rows), tile().rows / kSlabRows);
+  }
+  [[nodiscard]] TS_HOST_DEVICE int tiles_for(int keys) const { return ceil_div(keys, tile().keys); }
+
+  // The first past the padding.
+  [[nodiscard]] TS_HOST_DEVICE int own_block(const Sequence& of) const {
+    const int padding = of.rows.begin - of.padding_row;
+    return padding == 0 ? of.first_block : of.first_block + blocks_for(padding);
+  }
+  [[nodiscard]] TS_HOST_DEVICE int own_tile(const Sequence& of) const {
+    const int padding = of.keys.begin - of.padding_key;
+    return padding == 0 ? of.first_tile : of.first_tile + tiles_for(padding);
   }
 
-  // May reach past kv_len, which makes the last tile partial.
-  [[nodiscard]] TS_HOST_DEVICE Range keys_of(int key_tile) const {
-    return {key_tile * tile.keys, (key_tile + 1) * tile.keys};
+  [[nodiscard]] TS_HOST_DEVICE Counts counts(int slice) const {
+    if (has_mask()) return hw::load_constant(arrays.counts + slice);
+    const Sequence only = band_sequence();
+    return {1, own_block(only) + blocks_for(only.rows.size()),
+            own_tile(only) + tiles_for(only.keys.size())};
   }
 
-  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden_rows(int slice, int key) const {
-    if (key >= kv_len) return {{0, kFar}, {0, 0}};
-    if (!has_intervals()) return {};
-    return hw::load_constant(hidden + std::int64_t{slice} * kv_len + key);
+  [[nodiscard]] TS_HOST_DEVICE Sequence sequence(int slice, int index) const {
+    if (!has_mask()) return band_sequence();
+    return hw::load_constant(arrays.sequences + at(slice, arrays.room.sequences, index));
   }
 
-  [[nodiscard]] TS_HOST_DEVICE KeyTileBounds bounds_of(int slice, int key_tile) const {
-    if (has_mask()) {
-      return hw::load_constant(bounds + std::int64_t{slice} * key_tile_count() + key_tile);
-    }
-    return {{}, {}, rows_seeing_by_band(key_tile)};
+  [[nodiscard]] TS_HOST_DEVICE int sequence_of_tile(int slice, int index) const {
+    if (!has_mask()) return 0;
+    return hw::load_constant(arrays.sequence_of_tile + at(slice, arrays.room.key_tiles, index));
   }
 
-  [[nodiscard]] TS_HOST_DEVICE Range rows_seeing_by_band(int key_tile) const {
-    const Range keys = intersection(keys_of(key_tile), {0, kv_len});
-    return band.min_lag > band.max_lag ? Range{} : intersection(band.rows_seeing(keys), {0, q_len});
-  }
-
-  // The block as it would be with no mask.
-  [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_of_band(int index) const {
-    const Range rows = rows_of(index);
-    const Range keys = intersection(band.keys_seen_by(rows), {0, kv_len});
-    if (keys.empty() || band.min_lag > band.max_lag) return {rows, {0, 0}};
-    return {rows, {keys.begin / tile.keys, ceil_div(keys.end, tile.keys)}};
+  [[nodiscard]] TS_HOST_DEVICE KeyTile key_tile(int slice, int index) const {
+    if (!has_mask()) return unmasked_tile(band_sequence(), index);
+    return hw::load_constant(arrays.key_tiles + at(slice, arrays.room.key_tiles, index));
   }
 
   [[nodiscard]] TS_HOST_DEVICE RowBlock row_block(int slice, int index) const {
-    if (!has_mask()) return row_block_of_band(index);
-    return hw::load_constant(row_blocks + std::int64_t{slice} * row_block_count() + index);
+    if (!has_mask()) return unmasked_block(band_sequence(), index);
+    return hw::load_constant(arrays.row_blocks + at(slice, arrays.room.row_blocks, index));
   }
 
-  [[nodiscard]] TS_HOST_DEVICE RowBlock row_block_by_rank(int slice, int rank) const {
-    if (has_mask()) {
-      return hw::load_constant(longest_first + std::int64_t{slice} * row_block_count() + rank);
-    }
-    return row_block(slice, row_block_count() - 1 - rank);
+  // These two are as the band alone would have them.
+  [[nodiscard]] TS_HOST_DEVICE KeyTile unmasked_tile(const Sequence& of, int index) const {
+    const int own = index - own_tile(of);
+    const int first = own < 0 ? of.padding_key + (index - of.first_tile) * tile().keys
+                              : of.keys.begin + own * tile().keys;
+    const Range keys{first, min_of(first + tile().keys, own < 0 ? of.keys.begin : of.keys.end)};
+    const bool unseen = own < 0 || band.min_lag > band.max_lag;
+    return {{}, {}, unseen ? Range{} : intersection(band.rows_seeing(keys), of.rows), keys};
   }
 
-  // As far as the band and the bounds tell.
-  [[nodiscard]] TS_HOST_DEVICE TileClass classify(const KeyTileBounds& tile_bounds, Range rows,
-                                                  int key_tile) const {
-    if (trim(intersection(rows, tile_bounds.seen_by), tile_bounds.from_all).empty()) {
-      return TileClass::kEmpty;
-    }
-    return cuts(tile_bounds, rows, key_tile).bits == 0 ? TileClass::kWhole : TileClass::kPartial;
+  [[nodiscard]] TS_HOST_DEVICE RowBlock unmasked_block(const Sequence& of, int index) const {
+    const HeadPacking& packing = tiling.packing;
+    const int own = index - own_block(of);
+    const Range all = own < 0 ? Range{of.padding_row, of.rows.begin} : of.rows;
+    const int slabs = tile().rows / kSlabRows;
+    const int slab = (own < 0 ? index - of.first_block : own) * slabs;
+    const int down = packing.spread == 1 ? slab : slab / packing.spread;
+    const int first_slab = slab - down * packing.spread;
+    const int first = all.begin + down * packing.slab_queries();
+    const int last_slab_row = first + packing.corner_of(first_slab + slabs - 1).query;
+    const Range rows{first, min_of(last_slab_row + packing.slab_queries(), all.end)};
+
+    RowBlock block{{}, rows, kv_len, of.keys.end, index, first_slab};
+    const Range keys = intersection(band.keys_seen_by(rows), of.keys);
+    if (own < 0 || keys.empty() || band.min_lag > band.max_lag) return block;
+    const int skipped = (keys.begin - of.keys.begin) / tile().keys;
+    block.key_tiles.hull = {own_tile(of) + skipped,
+                            own_tile(of) + tiles_for(keys.end - of.keys.begin)};
+    block.first_key = of.keys.begin + skipped * tile().keys;
+    return block;
   }
 
-  // Of a tile that is not whole.
-  [[nodiscard]] TS_HOST_DEVICE Cuts cuts_of(int slice, Range rows, int key_tile) const {
-    if (has_cells()) return {cuts({}, rows, key_tile).bits | Cuts::kCells};
-    return cuts(bounds_of(slice, key_tile), rows, key_tile);
+  // The blocks that may see a tile of sequence `of`, counted from its first own block. Heads are
+  // not packed.
+  [[nodiscard]] TS_HOST_DEVICE Span blocks_seeing(const KeyTile& keys, const Sequence& of) const {
+    if (keys.seen_by.empty()) return {};
+    const auto below = [&](int row) { return (row - of.rows.begin) / tile().rows; };
+    const auto above = [&](int row) { return below(row + tile().rows - 1); };
+    const Range hull{below(keys.seen_by.begin), above(keys.seen_by.end)};
+    const Range first = intersection(keys.from_all.first, keys.seen_by);
+    const Range second = intersection(keys.from_all.second, keys.seen_by);
+    const Range run = first.size() >= second.size() ? first : second;
+    if (run.size() < tile().rows) return {hull, {}};
+    const Range gap{max_of(above(run.begin), hull.begin + 1), min_of(below(run.end), hull.end - 1)};
+    return {hull, gap.empty() ? Range{} : gap};
   }
 
-  // `rows` lie in one row block.
-  [[nodiscard]] TS_HOST_DEVICE TileClass classify(int slice, Range rows, int key_tile) const {
-    if (!has_cells()) return classify(bounds_of(slice, key_tile), rows, key_tile);
-    const TileWord word = hw::load_constant(words_of(slice, rows) + key_tile / TileWord::kTiles);
-    const std::uint32_t bit = 1U << key_tile % TileWord::kTiles;
+  // Classes of tiles.
+
+  [[nodiscard]] static TS_HOST_DEVICE bool may_see(Range rows, const KeyTile& keys) {
+    return !trim(intersection(rows, keys.seen_by), keys.from_all).empty();
+  }
+
+  // As far as the band and the intervals tell.
+  [[nodiscard]] TS_HOST_DEVICE Cuts cuts(Range rows, const KeyTile& of) const {
+    const bool in_band = of.keys.size() == tile().keys && band.covers(rows, of.keys);
+    return {(in_band ? 0 : Cuts::kBand) |
+            (intersection(rows, of.from_any.first).empty() ? 0 : Cuts::kFirstRun) |
+            (intersection(rows, of.from_any.second).empty() ? 0 : Cuts::kSecondRun)};
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE TileClass classify(Range rows, const KeyTile& keys) const {
+    if (!may_see(rows, keys)) return TileClass::kEmpty;
+    return cuts(rows, keys).bits == 0 ? TileClass::kWhole : TileClass::kPartial;
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE TileClass classify(int slice, const RowBlock& block,
+                                                  int tile_index) const {
+    if (!has_cells()) return classify(block.rows, key_tile(slice, tile_index));
+    const TileWord word =
+        hw::load_constant(words_of(slice, block.index) + tile_index / TileWord::kTiles);
+    const std::uint32_t bit = 1U << tile_index % TileWord::kTiles;
     if ((word.live & bit) == 0) return TileClass::kEmpty;
     return (word.whole & bit) != 0 ? TileClass::kWhole : TileClass::kPartial;
   }
 
-  // The block's first live tile after `key_tile`; -1 if it has none.
-  [[nodiscard]] TS_HOST_DEVICE int next_live_tile(int slice, const RowBlock& block,
-                                                  int key_tile) const {
-    int at = key_tile + 1;
-    if (!has_cells()) {
-      for (; at < block.key_tiles.end; ++at) {
-        if (classify(bounds_of(slice, at), block.rows, at) != TileClass::kEmpty) return at;
+  // The block's nearest live tile after `tile_index`, or with a `step` of -1 before it; -1 if there
+  // is none. Cells are only searched forward.
+  [[nodiscard]] TS_HOST_DEVICE int next_live_tile(int slice, const RowBlock& block, int tile_index,
+                                                  int step = 1) const {
+    const auto& [hull, gap] = block.key_tiles;
+    for (int next = tile_index + step; hull.contains(next);) {
+      if (gap.contains(next)) return step > 0 ? gap.end : gap.begin - 1;
+      if (has_cells()) {
+        const int behind = next % TileWord::kTiles;
+        const TileWord* const word = words_of(slice, block.index) + next / TileWord::kTiles;
+        const std::uint32_t ahead = hw::load_constant(&word->live) >> behind;
+        if (ahead != 0) return next + hw::lowest_bit(ahead);
+        next += TileWord::kTiles - behind;
+      } else if (!has_intervals() || may_see(block.rows, key_tile(slice, next))) {
+        return next;
+      } else {
+        next += step;
       }
-      return -1;
-    }
-    const TileWord* words = words_of(slice, block.rows);
-    while (at < block.key_tiles.end) {
-      const int behind = at % TileWord::kTiles;
-      const std::uint32_t ahead = hw::load_constant(&words[at / TileWord::kTiles].live) >> behind;
-      if (ahead != 0) return at + hw::lowest_bit(ahead);
-      at += TileWord::kTiles - behind;
     }
     return -1;
   }
 
-  // hidden_bits for a mask of any form. `first_row` is a multiple of kWordRows.
+  [[nodiscard]] TS_HOST_DEVICE TileWord* words_of(int slice, int block_index) const {
+    return arrays.tile_words + at(slice, arrays.room.row_blocks, block_index) *
+                                   ceil_div(arrays.room.key_tiles, TileWord::kTiles);
+  }
+
+  // Pairs.
+
+  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden_rows(int slice, int key) const {
+    if (key >= kv_len) return {{0, kFar}, {0, 0}};
+    if (!has_intervals()) return {};
+    return hw::load_constant(hidden + at(slice, kv_len, key));
+  }
+
+  // Covers the rows that the band and `runs` let see `key`.
+  [[nodiscard]] TS_HOST_DEVICE Range rows_seeing(int key, const HiddenRows& runs) const {
+    return trim(intersection(band.rows_seeing({key, key + 1}), {0, q_len}), runs);
+  }
+
+  // hidden_bits for a mask of any form. With cells, `first_row` is a multiple of kWordRows.
   [[nodiscard]] TS_HOST_DEVICE std::uint32_t hidden_word(int slice, int key, int first_row) const {
     const std::uint32_t bits = hidden_bits(hidden_rows(slice, key), key, first_row);
     return has_cells() ? bits | hw::load_constant(cells.word_of(slice, key, first_row)) : bits;
   }
 
-  // Whether any row sees `key`.
-  [[nodiscard]] TS_HOST_DEVICE bool is_seen(int slice, int key) const {
-    Range rows = intersection(band.rows_seeing({key, key + 1}), {0, q_len});
-    if (!has_cells() || key >= kv_len) return !trim(rows, hidden_rows(slice, key)).empty();
-    rows = intersection(rows, bounds_of(slice, key / tile.keys).seen_by);
+  // Whether any of `rows` sees `key`.
+  [[nodiscard]] TS_HOST_DEVICE bool is_seen(int slice, int key, Range rows = {0, kFar}) const {
+    rows = intersection(rows, rows_seeing(key, hidden_rows(slice, key)));
+    if (!has_cells() || rows.empty()) return !rows.empty();
     for (int row = rows.begin / kWordRows * kWordRows; row < rows.end; row += kWordRows) {
-      if ((hidden_word(slice, key, row) | hw::ones_from(rows.end - row)) != ~0U) return true;
+      if ((hidden_word(slice, key, row) | ~bits_of(rows, row)) != ~0U) return true;
     }
     return false;
   }
@@ -207,9 +274,13 @@ struct Plan {
            ~bits_of(in_band, first_row);
   }
 
-  // Bit r says whether `rows` hold row `first_row + r`.
-  [[nodiscard]] static TS_HOST_DEVICE std::uint32_t bits_of(Range rows, int first_row) {
-    const auto from = [first_row](int row) { return hw::ones_from(max_of(row - first_row, 0)); };
+  // Bit r says whether `rows` hold row `first_row + r / repeats`.
+  [[nodiscard]] static TS_HOST_DEVICE std::uint32_t bits_of(Range rows, int first_row,
+                                                            int repeats = 1) {
+    static_assert(std::int64_t{kFar + kMaxLength + 1024} * kSlabRows <= INT32_MAX);
+    const auto from = [=](int row) {
+      return hw::ones_from(max_of((row - first_row) * repeats, 0));
+    };
     return from(rows.begin) & ~from(rows.end);
   }
 
@@ -219,18 +290,15 @@ struct Plan {
     return trim(trim(trim(rows, runs.first), runs.second), runs.first);
   }
 
- private:
-  [[nodiscard]] TS_HOST_DEVICE Cuts cuts(const KeyTileBounds& tile_bounds, Range rows,
-                                         int key_tile) const {
-    const Range keys = keys_of(key_tile);
-    return {(keys.end <= kv_len && band.covers(rows, keys) ? 0 : Cuts::kBand) |
-            (intersection(rows, tile_bounds.from_any.first).empty() ? 0 : Cuts::kFirstRun) |
-            (intersection(rows, tile_bounds.from_any.second).empty() ? 0 : Cuts::kSecondRun)};
+  [[nodiscard]] static TS_HOST_DEVICE std::int64_t at(int slice, int room, int index) {
+    return std::int64_t{slice} * room + index;
   }
 
-  [[nodiscard]] TS_HOST_DEVICE const TileWord* words_of(int slice, Range rows) const {
-    return tile_words +
-           (std::int64_t{slice} * row_block_count() + rows.begin / tile.rows) * words_across();
+ private:
+  // Calls align the band with the last row and key, so those need no padding.
+  [[nodiscard]] TS_HOST_DEVICE Sequence band_sequence() const {
+    const int first_row = tiling.by_sequence ? clamp_to(band.min_lag, 0, q_len) : 0;
+    return {{first_row, q_len}, {clamp_to(-band.max_lag, 0, kv_len), kv_len}, 0, 0, 0, 0};
   }
 
   [[nodiscard]] static TS_HOST_DEVICE Range trim(Range rows, Range run) {

@@ -8,7 +8,12 @@
 
 namespace tilesieve::mask {
 
-// An outline is a Plan with a mask and lengths of at least 1, whose other arrays are not yet set.
+// An outline is a Plan with lengths of at least 1, whose arrays are not yet set.
+
+// No slice will have more.
+Counts most_counts(const Plan& outline);
+
+// Of an outline with a mask.
 std::size_t plan_bytes(const Plan& outline);
 
 // Both fill `storage`, plan_bytes long and 16-byte aligned, and return the plan that reads it.

@@ -29,7 +29,7 @@ std::size_t verdict_offset(const Form& form) {
 }
 
 int* verdict_in(const Buffer& values, const Form& form) {
-  return static_cast<int*>(values.data()) + verdict_offset(form) / sizeof(int);
+  return reinterpret_cast<int*>(static_cast<std::byte*>(values.data()) + verdict_offset(form));
 }
 
 }  // namespace
@@ -160,8 +160,10 @@ PlanInUse State::plan(const Plan& call, const Routines& routines, const Queue& q
   }
   const auto found = std::ranges::find_if(plans_, [&](const CachedPlan& cached) {
     return cached.plan.q_len == wanted.q_len && cached.plan.band == wanted.band &&
-           cached.plan.tile == wanted.tile && cached.routines == &routines &&
-           cached.capture == queue.capture;
+           cached.plan.tiling == wanted.tiling &&
+           cached.plan.most_sequences == wanted.most_sequences &&
+           cached.plan.slices_per_kv_head() == wanted.slices_per_kv_head() &&
+           cached.routines == &routines && cached.capture == queue.capture;
   });
   if (found != plans_.end()) {
     std::rotate(found, found + 1, plans_.end());

@@ -236,10 +236,10 @@ sides = st.none() | st.integers(0, 300)
 @settings(max_examples=30)
 @given(data=st.data())
 def test_random_shapes_and_masks(backend, data):
-    torch.manual_seed(data.draw(st.integers(0, 999), "seed"))
-    batch, kv_heads, group = (data.draw(st.integers(1, 2), n) for n in ("batch", "heads", "group"))
-    q_len, kv_len = data.draw(lengths, "q_len"), data.draw(lengths, "kv_len")
-    causal, n = data.draw(st.sampled_from(mask_cases.ROW_INDEX_FORMS), "form")
+    torch.manual_seed(data.draw(st.integers(0, 999), label="seed"))
+    batch, kv_heads, group = (data.draw(st.integers(1, 2), n) for n in ("batch", "heads", label="group"))
+    q_len, kv_len = data.draw(lengths, "q_len"), data.draw(lengths, label="kv_len")
+    causal, n = data.draw(st.sampled_from(mask_cases.ROW_INDEX_FORMS), label="form")
     mask, rule = mask_cases.row_indices(
         batch,
         q_len,
@@ -247,19 +247,19 @@ def test_random_shapes_and_masks(backend, data):
         device_of(backend),
         causal=causal,
         n=n,
-        heads=data.draw(st.sampled_from([1, kv_heads, kv_heads * group]), "mask heads"),
-        stretch=data.draw(st.sampled_from([1, 50, 128, 400]), "stretch"),
+        heads=data.draw(st.sampled_from([1, kv_heads, kv_heads * group]), label="mask heads"),
+        stretch=data.draw(st.sampled_from([1, 50, 128, 400]), label="stretch"),
     )
-    dims = data.draw(st.sampled_from([40, *TUNED_DIMS]), "dims")
-    dtype = data.draw(st.sampled_from([BF16, FP16]), "dtype")
+    dims = data.draw(st.sampled_from([40, *TUNED_DIMS]), label="dims")
+    dtype = data.draw(st.sampled_from([BF16, FP16]), label="dtype")
     check(
         backend,
         *inputs(backend, batch, q_len, kv_len, kv_heads * group, kv_heads, dims, dtype),
         mask,
         rule,
-        causal=data.draw(st.booleans(), "causal"),
-        window=data.draw(st.tuples(sides, sides), "window"),
-        through_lse=data.draw(st.booleans(), "through lse"),
+        causal=data.draw(st.booleans(), label="causal"),
+        window=data.draw(st.tuples(sides, sides), label="window"),
+        through_lse=data.draw(st.booleans(), label="through lse"),
         slack=2,  # a random mask may leave only a few pairs
     )
 

@@ -126,6 +126,112 @@ def test_an_offset_in_v_costs_no_accuracy(backend):
     assert relative_error(out - offset, want - offset) <= LIMITS["int8_fp8"]
 
 
+@pytest.mark.parametrize("dims", [64, 128])
+@pytest.mark.parametrize("operand", ["q", "k"])
+def test_outlier_channels_that_cancel_cost_no_accuracy(backend, precision, operand, dims):
+    q, k, v = inputs(backend, 1, 130, 300, heads=2, kv_heads=1, dims=dims)
+    large, small = (q, k) if operand == "q" else (k, q)
+    large[..., 5::24] *= 128
+    small[..., 5::24] /= 128
+    check(backend, precision, q, k, v)
+
+
+@pytest.mark.parametrize("operand", ["q", "k", "v"])
+@pytest.mark.parametrize("channels", [[5], [5, 40, 99]])
+def test_outlier_channels(backend, precision, operand, channels):
+    """In Q or K they also make the logits ten times as large, and their errors with them."""
+    q, k, v = inputs(backend, 1, 130, 512, heads=1, dims=128)
+    {"q": q, "k": k, "v": v}[operand][..., channels] *= 100
+    out, _ = attend(backend, precision, q, k, v)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    assert relative_error(out, want) <= {"int8": 0.03, "int8_fp8": 0.045}[precision]
+
+
+@pytest.mark.parametrize("value", [1e4, math.nan])
+def test_a_wild_query_leaves_the_others_accurate(backend, precision, value):
+    q, k, v = inputs(backend, 1, 300, heads=1, dims=128)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    q[:, -1, :, 7] = value
+    out, _ = attend(backend, precision, q, k, v)
+    assert relative_error(out[:, :-1], want[:, :-1]) <= 1.3 * LIMITS[precision]
+
+
+def behind_a_sink(backend, keys, position, logit):
+    """The sink's value is zero, so the output is all tail."""
+    q, k, v = inputs(backend, 1, 16, keys, heads=1, dims=128)
+    q[..., 0], k[..., 0], k[:, position], v[:, position] = 8, 0, 0, 0
+    k[:, position, :, 0] = logit * math.sqrt(128) / 8
+    exact = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    return attend(backend, "int8_fp8", q, k, v), exact
+
+
+@pytest.mark.parametrize("position", [0, 3000, 8191])
+@pytest.mark.parametrize("logit", [6, 9, 12])
+def test_the_tail_behind_a_sink(backend, position, logit):
+    (out, _), (want, _) = behind_a_sink(backend, 8192, position, logit)
+    assert relative_error(out, want) <= 0.05
+
+
+@pytest.mark.parametrize("logit", [12, 25])
+def test_a_long_tail_behind_a_sink(fast_backend, logit):
+    """The error of the sink's own score scales a whole row, and shows in lse. Apart from that, a
+    sink of 25 leaves nothing of the other keys in its tile, which costs sqrt(1 / 1024)."""
+    (out, lse), (want, want_lse) = behind_a_sink(fast_backend, 131072, 0, logit)
+    excess = (lse - want_lse).transpose(1, 2)[..., None]
+    assert excess.abs().max() <= 0.01 * logit
+    assert relative_error(out * excess.exp(), want) <= 0.06
+
+
+def test_a_sinks_small_value_survives_an_offset_in_the_others(backend):
+    q, k, v = inputs(backend, 1, 16, 300, heads=1)
+    q[..., 0], k[..., 0], k[:, 0, :, 0] = 8, 0, 14
+    v.add_(3)[:, 0] = 0.02
+    out, _ = attend(backend, "int8_fp8", q, k, v)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    assert relative_error(out, want) <= LIMITS["int8_fp8"]
+
+
+def test_a_faint_tail_is_not_swallowed_by_the_sum(backend):
+    q, k, v = inputs(backend, 1, 16, 16 * TILE, heads=1)
+    q.zero_()[..., 0], k[..., 0], k[:, 0, :, 0] = 8, 0, 11
+    v.fill_(1)[:, 0], v[:, 1:TILE] = -1, -1
+    out, _ = attend(backend, "int8_fp8", q, k, v)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    assert (out - want).abs().max() <= 0.01
+
+
+@pytest.mark.parametrize("marked_by", ["offsets", "a mask"])
+def test_a_sequence_has_the_same_bits_beside_any_other(backend, precision, marked_by):
+    offsets = [0, 3, 204, 205, 1330, 1400]
+    q, k, v = (x[0] for x in inputs(backend, 1, 1410, heads=2, kv_heads=1))
+
+    def packed(q, k, v, offsets):
+        bounds = torch.tensor(offsets, device=q.device)
+        options = {"causal": True, "backend": backend, "precision": precision}
+        with oracle.poisoned_allocations():
+            if marked_by == "offsets":
+                return ts.attention_varlen(q, k, v, bounds, **options)
+            ids = torch.bucketize(torch.arange(len(q), device=q.device), bounds, right=True)
+            return ts.attention(q[None], k[None], v[None], ts.Mask.documents(ids), **options)[0]
+
+    together = packed(q, k, v, offsets)
+    for start, end in pairwise(offsets):
+        alone = packed(q[start:end], k[start:end], v[start:end], [0, end - start])
+        assert torch.equal(together[start:end], alone)
+    for x in (q, k, v):
+        x[:3], x[204], x[1330:1400] = math.nan, math.inf, 1e30
+    beside_wild = packed(q, k, v, offsets)
+    for own in (slice(3, 204), slice(205, 1330), slice(1400, None)):
+        assert torch.equal(beside_wild[own], together[own])
+
+
+def test_more_documents_than_have_scales_of_their_own(backend, precision):
+    q, k, v = inputs(backend, 1, 300)
+    mask = ts.Mask.documents(torch.arange(300, device=q.device) // 5)
+    ts.attention(q, k, v, mask, backend=backend)  # leaves a plan with all of them in the mask
+    check(backend, precision, q, k, v, mask, lambda i, j: (i // 5 == j // 5) & (j <= i))
+
+
 @pytest.mark.parametrize("flat", ["q", "k", "a channel of v"])
 def test_operands_with_nothing_to_scale(backend, precision, flat):
     q, k, v = inputs(backend, 1, 150, 200)

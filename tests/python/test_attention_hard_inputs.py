@@ -78,8 +78,10 @@ def test_the_first_tile_of_keys_is_seen_by_none(backend, causal):
 
 @pytest.mark.parametrize("dims", [64, 96, 128, (192, 128), 256], ids=str)
 def test_causal_as_a_mask_and_as_the_flag(backend, dims):
-    q, k, v = inputs(backend, q_len=260, heads=1, dims=dims)
-    mask, d_out = ts.Mask.band(260, 260, 0, device=q.device), torch.randn_like(v)
+    # At head dim 64, the two take the same tiles only with four heads to a KV head.
+    q, k, v = inputs(backend, q_len=260, heads=4 if dims == 64 else 1, kv_heads=1, dims=dims)
+    mask = ts.Mask.band(260, 260, 0, device=q.device)
+    d_out = torch.randn_like(q[..., : v.shape[-1]])
     by_flag = oracle.run(backend, q, k, v, d_out=d_out, causal=True)
     by_mask = oracle.run(backend, q, k, v, mask, d_out=d_out)
     torch.testing.assert_close(by_mask, by_flag, rtol=2**-7, atol=1e-3)

@@ -102,6 +102,7 @@ def test_cases_and_their_names(capsys):
     assert [case["name"] for case in picked] == names
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("case", "tile"),
     [
@@ -110,12 +111,20 @@ def test_cases_and_their_names(capsys):
         ("64,20,1500,160,64", [192, 96]),
         ("64,1536,20", [192, 96]),
         ("64,1536,20,128,512", [128, 128]),
-        ("128,200,100,256", [128, 128]),
+        ("128,200,100,256,64", [192, 64]),
+        ("128,200,100,128,96", [128, 96]),
+        ("128,200,100,128,64", [128, 64]),
+        ("256,200,100,256", [128, 64]),
     ],
 )
 def test_the_nearest_compiled_tile_runs(capsys, case, tile):
-    (outcome,) = run(capsys, "--backend", "sim", "--cases", case)
+    (outcome,) = run(capsys, "--backend", "sm90", "--cases", case)
     assert outcome["tile"] == tile
+
+
+def test_the_simulator_names_the_tile_that_it_ran(capsys):
+    (outcome,) = run(capsys, "--backend", "sim", "--cases", "128,200,100,256,64")
+    assert outcome["tile"] == [128, 128]
 
 
 def test_a_saved_case_loads_again(capsys):

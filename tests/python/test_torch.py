@@ -76,7 +76,7 @@ def test_the_operators_pass_opcheck(device, packed):
     if packed:
         q, k, v, sinks = (*(x[0].detach().requires_grad_() for x in (q, k, v)), None)
         options = _ops.Options(cu_seqlens_q=torch.tensor([0, 5, 24], device=device), causal=True)
-    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options, False))
+    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options, True))
     inputs = [x if x is None else x.detach() for x in (q, k, v, sinks)]
     saved = operators.attention(*inputs, *options, True)
     seeds = map(torch.randn_like, saved[:2])

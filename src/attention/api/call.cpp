@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <limits>
 #include <string>
 
 #include "attention/quantize/format.hpp"
+#include "attention/residual.hpp"
 #include "core/backend.hpp"
 #include "core/device.hpp"
 #include "core/dtype.hpp"
@@ -69,6 +71,11 @@ void check_results(const Call& call) {
   TensorView model = q;
   model.shape[q.rank - 1] = call.size.value_dim;
   require_like(out, "out", model, "q");
+  if (residual) {
+    model.dtype = DType::kInt8;
+    require_like(*residual, "out_residual", model, "q");
+    if (!is_contiguous(*residual)) fail_value("out_residual must be contiguous");
+  }
   if (!lse) return;
   model.dtype = DType::kFloat32;
   model.rank = q.rank - 1;
@@ -139,7 +146,7 @@ float checked_softcap(std::optional<double> softcap) {
 void check_precision(const Call& call) {
   if (call.options.precision == Precision::kNative) return;
   const std::string_view name = precision_name(call.options.precision);
-  if (call.gradients != nullptr) {
+  if (call.gradients != nullptr || call.tensors.out_residual) {
     fail_value("precision '", name, "' is forward only; the backward pass accepts 'native'");
   }
   if (std::max(call.size.head_dim, call.size.value_dim) > eight_bit::kMaxChannels) {
@@ -205,7 +212,10 @@ Call check_call(const Arguments& arguments) {
   if (packed) {
     if (options.mask) fail_value("attention_varlen takes no mask: the offsets are its mask");
     require_device(call.sequences->cu_seqlens_q, "cu_seqlens_q", q.device, "q");
-    call.packing = mask::sequences(row_offsets(call), key_offsets(call), call.reach);
+    // With one set of offsets, the band is the same in all sequences. Kernels apply that fastest.
+    call.has_one_band = !call.sequences->cu_seqlens_k && call.size.q_len == call.size.kv_len;
+    call.packing = mask::sequences(row_offsets(call), key_offsets(call),
+                                   call.has_one_band ? mask::Reach{} : call.reach);
   } else if (options.mask) {
     check_mask(*options.mask, call.size, q.device);
   }
@@ -230,6 +240,10 @@ void check_memory(const Call& call) {
   const auto require_result = call.gradients == nullptr ? require_writable : require_readable;
   require_result(out, "out");
   if (lse) require_result(*lse, "lse");
+  if (residual) require_result(*residual, "out_residual");
+  if (residual && reinterpret_cast<std::uintptr_t>(residual->data) % kResidualAlignment != 0) {
+    fail_value("out_residual must start at a multiple of ", kResidualAlignment, " bytes");
+  }
   if (const AttentionGradients* gradients = call.gradients) {
     require_readable(gradients->d_out, "d_out");
     require_writable(gradients->d_q, "d_q");

@@ -23,11 +23,10 @@ struct Call : Arguments {
   Extents size;  // any of them may be 0 here
   float scale = 1;
   float softcap = 0;
-  mask::Reach reach;  // `causal` and `window`
+  mask::Reach reach;         // `causal` and `window`
+  bool has_one_band = true;  // if not, `packing` applies the reach
   std::optional<mask::rule::Sequences> packing;
   Backend backend = Backend::kCpu;
-  // Of the forward kernel, for experiments. 0 leaves a side open.
-  mask::TileShape wanted_tile{0, 0};
 };
 
 // Checks q, k and v alone, so that results can be allocated for them. `packed`: no batch axis.

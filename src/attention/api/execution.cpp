@@ -1,9 +1,11 @@
 #include "attention/api/execution.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <cstdint>
 
 #include "attention/api/bad_values.hpp"
+#include "attention/quantize/room.hpp"
+#include "attention/residual.hpp"
 #include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/errors.hpp"
@@ -12,25 +14,6 @@
 #include "tilesieve/runtime.hpp"
 
 namespace tilesieve::attn {
-namespace {
-
-double distance(mask::TileShape tile, mask::TileShape wanted) {
-  const auto apart = [](double side, double wish) {
-    return wish == 0 ? 0 : std::abs(std::log(side / wish));
-  };
-  return apart(tile.rows, wanted.rows) + apart(tile.keys, wanted.keys);
-}
-
-void choose_nearest_tile(const Engine& engine, mask::TileShape wanted, ForwardProblem& problem) {
-  ForwardProblem other = problem;
-  other.suits_tall_tiles = !problem.suits_tall_tiles;
-  if (distance(engine.forward_tile(other), wanted) <
-      distance(engine.forward_tile(problem), wanted)) {
-    problem = other;
-  }
-}
-
-}  // namespace
 
 Execution::Execution(const Call& call, void* workspace)
     : call_(call),
@@ -47,16 +30,39 @@ Execution::Execution(const Call& call, void* workspace)
     return;
   }
   lay_out_forward_tensors();
+  if (call.packing && call.size.kv_len > 0) {
+    packed_rows_ = static_cast<mask::HiddenRows*>(
+        staging_.reserve(sizeof(mask::HiddenRows) * call.size.kv_len));
+  }
   if (call.gradients == nullptr) {
-    if (call.wanted_tile.rows > 0) choose_nearest_tile(engine, call.wanted_tile, problem_.forward);
-    outline_.tile = engine.forward_tile(problem_.forward);
-    engine_workspace_ = staging_.reserve(engine.forward_workspace(problem_.forward));
+    forward_problem_ = problem_.forward;
   } else {
     lay_out_gradients();
-    outline_.tile = engine.backward_tile(problem_);
-    engine_workspace_ = staging_.reserve(engine.backward_workspace(problem_));
+    backward_ = lay_out_pass(engine.backward_tiling(problem_), engine.backward_workspace(problem_));
+    if (engine.requirements().reads_residual && problem_.forward.residual == nullptr)
+      lay_out_repeat();
   }
-  lay_out_plan();
+  if (forward_problem_) {
+    forward_ = lay_out_pass(engine.forward_tiling(*forward_problem_),
+                            engine.forward_workspace(*forward_problem_));
+  }
+}
+
+Masking Execution::masking() const {
+  if (call_.size.kv_len == 0) return {.band = mask::kEmptyBand};
+  Masking masking;
+  if (call_.has_one_band)
+    masking.band = mask::band_of(call_.reach, call_.size.q_len, call_.size.kv_len);
+  if (const std::optional<Mask>& mask = call_.options.mask) {
+    masking.form = mask->has_bitmaps() ? Masking::kCells : Masking::kIntervals;
+    masking.per_query_head = mask->heads() > call_.size.kv_heads;
+  } else if (call_.packing) {
+    masking.form = Masking::kIntervals;
+    // Only a window of one key cuts sequences further.
+    if (call_.reach.left > 0 || call_.reach.right > 0)
+      masking.sequences = std::max(call_.packing->count, 1);
+  }
+  return masking;
 }
 
 bool Execution::has_rows() const {
@@ -78,27 +84,50 @@ void Execution::lay_out_forward_tensors() {
   ForwardProblem& problem = problem_.forward;
   problem = {q.dtype, call_.size, call_.scale, call_.softcap};
   problem.precision = call_.options.precision;
-  constexpr int kManyRows = 1536;
-  problem.suits_tall_tiles = call_.size.q_len >= kManyRows && !call_.options.mask &&
-                             !call_.packing && call_.reach.left >= kManyRows;
+  problem.masking = masking();
   Extents& size = problem.size;
   size.kv_len = std::max(size.kv_len, 1);
   size.head_dim = round_up(std::max(size.head_dim, 1), multiple);
   size.value_dim = round_up(std::max(size.value_dim, 1), multiple);
 
   const bool forward = call_.gradients == nullptr;
-  Role q_role = Role::kInput;
-  if (forward && needs.positive_forward_scale && call_.scale <= 0) {
-    q_role = call_.scale == 0 ? Role::kZeroedInput : Role::kNegatedInput;
-    problem.scale = call_.scale == 0 ? 1 : -call_.scale;
-  }
   const Role result = forward ? Role::kOutput : Role::kInput;
-  problem.q = staging_.operand(q, q_role, size.q_len, size.head_dim);
+  problem.q = forward ? queries_for_forward(problem)
+                      : staging_.operand(q, Role::kInput, size.q_len, size.head_dim);
   problem.k = staging_.operand(k, Role::kInput, size.kv_len, size.head_dim);
   problem.v = staging_.operand(v, Role::kInput, size.kv_len, size.value_dim);
   problem.out = staging_.operand(out, result, size.q_len, size.value_dim);
   problem.sinks = staging_.floats(call_.options.sinks, Role::kInput);
   problem.lse = staging_.floats(lse, result);
+  const int channels = call_.size.value_dim;
+  if (residual && channels > 0 && channels % kResidualAlignment == 0 &&
+      q.dtype != DType::kFloat32) {
+    problem.residual = static_cast<std::uint8_t*>(residual->data);
+  }
+}
+
+// May move the scale's sign into q.
+Operand Execution::queries_for_forward(ForwardProblem& problem) {
+  Role role = Role::kInput;
+  if (ops_.engine.requirements().positive_forward_scale && call_.scale <= 0) {
+    role = call_.scale == 0 ? Role::kZeroedInput : Role::kNegatedInput;
+    problem.scale = call_.scale == 0 ? 1 : -call_.scale;
+  }
+  return staging_.operand(call_.tensors.q, role, problem.size.q_len, problem.size.head_dim);
+}
+
+// The forward pass again, for its residual alone.
+void Execution::lay_out_repeat() {
+  ForwardProblem& repeat = forward_problem_.emplace(problem_.forward);
+  const Extents& size = repeat.size;
+  const std::int64_t row = std::int64_t{size.heads} * size.value_dim;
+  const std::int64_t elements = row * size.q_len * size.batch;
+  if (call_.scale <= 0) repeat.q = queries_for_forward(repeat);
+  repeat.out = {staging_.reserve(elements * size_of(repeat.dtype)), row * size.q_len, row,
+                size.value_dim};
+  repeat.lse = nullptr;
+  repeat.residual = problem_.forward.residual =
+      static_cast<std::uint8_t*>(staging_.reserve(elements));
 }
 
 void Execution::lay_out_gradients() {
@@ -112,50 +141,58 @@ void Execution::lay_out_gradients() {
   problem_.d_sinks = staging_.floats(gradients.d_sinks, Role::kOutput);
 }
 
-void Execution::lay_out_plan() {
+Execution::Pass Execution::lay_out_pass(const mask::Tiling& tiling, std::size_t workspace_bytes) {
   const Extents& size = problem_.forward.size;
-  outline_.q_len = size.q_len;
-  outline_.kv_len = size.kv_len;
-  if (call_.size.kv_len == 0) {
-    outline_.band = mask::kEmptyBand;
+  Pass pass{{.q_len = size.q_len,
+             .kv_len = size.kv_len,
+             .tiling = tiling,
+             .band = problem_.forward.masking.band,
+             .kv_heads = size.kv_heads},
+            staging_.reserve(workspace_bytes)};
+  pass.outline.most_sequences = problem_.forward.precision == Precision::kNative
+                                    ? problem_.forward.masking.sequences.value_or(mask::kFar)
+                                    : eight_bit::Room::of(problem_.forward).sequences;
+  if (call_.packing && call_.size.kv_len > 0) {
+    // Any address that is not null will do for measuring.
+    static constexpr mask::HiddenRows kUnread{};
+    pass.outline.hidden = packed_rows_ == nullptr ? &kUnread : packed_rows_;
+    pass.plan_storage = staging_.reserve(mask::plan_bytes(pass.outline));
+  }
+  return pass;
+}
+
+template <class Run>
+void Execution::with_plan(const Pass& pass, Stream stream, Run run) const {
+  const std::optional<Mask>& mask = call_.options.mask;
+  if (problem_.forward.masking.form == Masking::kBand) {
+    run(pass.outline);
   } else if (call_.packing) {
-    packed_rows_ =
-        static_cast<mask::HiddenRows*>(staging_.reserve(sizeof(mask::HiddenRows) * size.kv_len));
-    outline_.hidden = packed_rows_;
-    packed_plan_ = staging_.reserve(mask::plan_bytes(outline_));
+    run(ops_.masks.plan(pass.outline, pass.plan_storage, stream));
   } else {
-    outline_.band = mask::band_of(call_.reach, size.q_len, size.kv_len);
+    run(mask::State::of(*mask)
+            .plan(pass.outline, ops_.masks, Queue::of(mask->device(), stream))
+            .plan);
   }
 }
 
 void Execution::run(Stream stream) const {
   const DeviceGuard guard(call_.tensors.q.device);
   for (const Transfer& copy : staging_.copies_in()) ops_.transfer(copy, stream);
-  if (has_rows()) run_with_plan(stream);
+  if (packed_rows_ != nullptr) {
+    ops_.masks.fill(*call_.packing, {packed_rows_, 1, 1, call_.size.kv_len}, nullptr, stream);
+  }
+  if (forward_problem_) {
+    with_plan(forward_, stream, [&](const mask::Plan& plan) {
+      ops_.engine.forward(*forward_problem_, plan, forward_.workspace, stream);
+    });
+  }
+  if (has_rows() && call_.gradients != nullptr) {
+    with_plan(backward_, stream, [&](const mask::Plan& plan) {
+      ops_.engine.backward(problem_, plan, backward_.workspace, stream);
+    });
+  }
   for (const Transfer& copy : staging_.copies_out()) ops_.transfer(copy, stream);
   spoil_results_if_bad(call_, stream);
-}
-
-void Execution::run_with_plan(Stream stream) const {
-  const std::optional<Mask>& mask = call_.options.mask;
-  if (call_.size.kv_len == 0 || !(mask || call_.packing)) {
-    run_engine(outline_, stream);
-  } else if (call_.packing) {
-    ops_.masks.fill(*call_.packing, {packed_rows_, 1, 1, outline_.kv_len}, nullptr, stream);
-    run_engine(ops_.masks.plan(outline_, packed_plan_, stream), stream);
-  } else {
-    const mask::PlanInUse planned =
-        mask::State::of(*mask).plan(outline_, ops_.masks, Queue::of(mask->device(), stream));
-    run_engine(planned.plan, stream);
-  }
-}
-
-void Execution::run_engine(const mask::Plan& plan, Stream stream) const {
-  if (call_.gradients == nullptr) {
-    ops_.engine.forward(problem_.forward, plan, engine_workspace_, stream);
-  } else {
-    ops_.engine.backward(problem_, plan, engine_workspace_, stream);
-  }
 }
 
 }  // namespace tilesieve::attn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "attention/api/backend_ops.hpp"
 #include "attention/api/call.hpp"
@@ -16,30 +17,38 @@ class Execution {
 
   [[nodiscard]] std::size_t workspace_bytes() const { return staging_.bytes(); }
 
-  // The engine's tile; zeros for a call without rows.
-  [[nodiscard]] mask::TileShape tile() const { return outline_.tile; }
+  // The forward kernel's tile; zeros for a call without rows.
+  [[nodiscard]] mask::TileShape tile() const { return forward_.outline.tile(); }
 
   void run(Stream stream) const;
 
  private:
+  struct Pass {
+    mask::Plan outline;
+    void* workspace = nullptr;     // the engine's
+    void* plan_storage = nullptr;  // a varlen call keeps its mask and plan in the workspace
+  };
+
   [[nodiscard]] bool has_rows() const;
+  [[nodiscard]] Masking masking() const;
   void lay_out_forward_tensors();
   void lay_out_gradients();
-  void lay_out_plan();
+  void lay_out_repeat();
+  Pass lay_out_pass(const mask::Tiling& tiling, std::size_t workspace_bytes);
+  Operand queries_for_forward(ForwardProblem& problem);
   void clear_gradients();
-  void run_with_plan(Stream stream) const;
-  void run_engine(const mask::Plan& plan, Stream stream) const;
+  template <class Run>
+  void with_plan(const Pass& pass, Stream stream, Run run) const;
 
   const Call& call_;
   const BackendOps& ops_;
   Staging staging_;
-  BackwardProblem problem_;  // a forward call fills in `forward` alone
-  void* engine_workspace_ = nullptr;
-  mask::Plan outline_;
-
-  // A varlen call keeps its mask and plan in the workspace.
   mask::HiddenRows* packed_rows_ = nullptr;
-  void* packed_plan_ = nullptr;
+  BackwardProblem problem_;  // a forward call fills in `forward` alone
+  // What the forward pass solves. A backward call runs it only if it has no residual.
+  std::optional<ForwardProblem> forward_problem_;
+  Pass forward_;
+  Pass backward_;
 };
 
 }  // namespace tilesieve::attn

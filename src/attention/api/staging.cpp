@@ -7,7 +7,6 @@ namespace tilesieve::attn {
 namespace {
 
 constexpr std::size_t kWorkspaceAlignment = 256;
-constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
 
 // Missing axes are added in front.
 Strided strided(const TensorView& view) {
@@ -61,12 +60,16 @@ bool Staging::engine_can_read(const Strided& tensor) const {
   const int element_bytes = size_of(tensor.dtype);
   for (int axis = 0; axis < 3; ++axis) {
     const std::int64_t stride = tensor.strides[axis];
-    if (tensor.shape[axis] > 1 && (stride <= 0 || stride >= kStrideLimitBytes / element_bytes ||
-                                   stride * element_bytes % alignment_ != 0)) {
+    if (tensor.shape[axis] > 1 &&
+        (stride <= 0 || stride >= RowSteps::kStrideLimitBytes / element_bytes ||
+         stride * element_bytes % alignment_ != 0)) {
       return false;
     }
   }
-  return reinterpret_cast<std::uintptr_t>(tensor.data) % alignment_ == 0;
+  const RowSteps steps = RowSteps::of({nullptr, tensor.strides[0], tensor.strides[1]},
+                                      tensor.shape[0], tensor.shape[1], element_bytes);
+  return reinterpret_cast<std::uintptr_t>(tensor.data) % alignment_ == 0 &&
+         steps.count(tensor.shape[0], tensor.shape[1]) < INT32_MAX;
 }
 
 Strided Staging::stand_in(const Strided& tensor, Role role, DType dtype,

@@ -1,54 +1,81 @@
-// The backward pass's two small kernels, which work row by row.
+// The small kernels before and after a backward kernel, which work row by row.
 #pragma once
 
+#include <cmath>
+#include <concepts>
 #include <cstdint>
+#include <numbers>
 
 #include "attention/common/backward_workspace.cuh"
-#include "attention/common/scores.cuh"
 #include "attention/problem.hpp"
+#include "attention/residual.hpp"
+#include "attention/score/scale.cuh"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn {
 
+// A row's lse and delta, in the form that a backward kernel reads.
+template <class T>
+concept RowStatistics = requires(const T statistics, float number) {
+  // A missing or blind row's lse is -inf. `to_score` is the score that has a weight of one, over
+  // lse.
+  { T::of(/*lse=*/number, /*delta=*/number, /*to_score=*/number) } -> std::same_as<T>;
+  { statistics.delta() } -> std::same_as<float>;
+};
+
 struct RowParams {
   BackwardProblem problem;
   mask::Plan plan;
+  BackwardSchedule schedule;
   BackwardWorkspace workspace;
-  float lse_to_score = 0;  // for RowTerms: the score that has a weight of one, over lse
+  float lse_to_score;
 };
 
-// Writes each row's statistics, clears the counters, and zeroes dQ where no key tile will write it.
-// A warp takes 16 rows of one head, and eight lanes a row.
-template <class Element>
+// Writes each row's statistics and the order of the work, clears the counters, and zeroes dQ where
+// no key tile will write it. A warp takes 16 rows of one head, and eight lanes a row.
+template <class Element, RowStatistics Statistics, bool kNextStartsEarly>
 struct PrepareRowsKernel {
   using Params = RowParams;
   using SharedMemory = hw::NoSharedMemory;
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * hw::kWarpSize;
+  static constexpr int kBlocksPerMultiprocessor = 3;
   static constexpr const char* kName = "attention_prepare_rows";
 
-  static TS_HOST_DEVICE int slabs_per_head(const mask::Plan& plan) {
-    return plan.row_block_count() * (plan.tile.rows / kWarpRows);
+  static TS_HOST_DEVICE int slabs_per_head(const Params& params) {
+    return params.workspace.rows_per_head() / kWarpRows;
   }
 
   static TS_HOST_DEVICE std::int64_t slabs(const Params& params) {
     const Extents& size = params.problem.forward.size;
-    return std::int64_t{size.batch} * size.heads * slabs_per_head(params.plan);
+    return std::int64_t{size.batch} * size.heads * slabs_per_head(params);
   }
 
   static TS_DEVICE void run(const Params& params, SharedMemory& /*shared*/) {
-    const auto& [problem, plan, workspace, lse_to_score] = params;
+    if constexpr (kNextStartsEarly) hw::let_next_kernel_start();
+    const BackwardProblem& problem = params.problem;
+    const BackwardWorkspace& workspace = params.workspace;
     const Extents& size = problem.forward.size;
-    const int slab = hw::block_index() * kWarps + hw::warp_index();
-    if (slab >= slabs(params)) return;
+    const int thread = hw::block_index() * kThreads + hw::thread_index();
+    if (thread == 0) hw::store_global(workspace.order(), params.schedule.order(params.plan));
+    for (std::int64_t counter = std::int64_t{hw::block_index()} * kThreads + hw::thread_index();
+         counter < workspace.counter_count();
+         counter += std::int64_t{hw::block_count()} * kThreads) {
+      hw::store_global(workspace.counters() + counter, 0);
+    }
+
+    const int index = hw::block_index() * kWarps + hw::warp_index();
+    if (index >= slabs(params)) return;
     const int lane = hw::lane_index();
-    const int head = slab % size.heads;
-    const int first_row = slab / size.heads % slabs_per_head(plan) * kWarpRows;
-    const int batch = slab / size.heads / slabs_per_head(plan);
-    const int row_block = first_row / plan.tile.rows;
+    const int head = index % size.heads;
+    const int slab = index / size.heads % slabs_per_head(params);
+    const int batch = index / size.heads / slabs_per_head(params);
+    const int slice = params.plan.slice_of(batch, head, size.heads);
+    const int blocks = params.plan.counts(slice).row_blocks;
 
     // Lanes 0 to 3 of each eight finish one row each.
-    const int row = first_row + lane / 8 + lane % 4 * 4;
+    const int first_row = slab * kWarpRows + lane / 8;
+    const int row = first_row + lane % 4 * 4;
     float lse = -kInfinity;
     float d_lse = 0;
     if (row < size.q_len) {
@@ -56,32 +83,27 @@ struct PrepareRowsKernel {
       lse = hw::load_global(problem.forward.lse + at);
       if (problem.d_lse != nullptr) d_lse = hw::load_global(problem.d_lse + at);
     }
-    const bool unreached =
-        plan.row_block(plan.slice_of(batch, head, size.heads), row_block).key_tiles.empty();
-    const float dot = dot_rows(problem, batch, first_row + lane / 8, head);
+    const float dot = slab * kWarpRows < size.q_len ? dot_rows(problem, batch, first_row, head) : 0;
     if (lane % 8 < 4) {
-      float* at =
-          workspace.statistics(batch, head, row_block) + statistic_position(row % plan.tile.rows);
-      // +inf makes every weight of a missing or blind row zero.
-      hw::store_global(at, lse == -kInfinity ? kInfinity : lse * kLog2E);
-      const float delta = row < size.q_len ? dot - d_lse : 0.0F;
-      hw::store_global(at + plan.tile.rows, delta);
-      if (lse_to_score != 0) {
-        // Any term will do where all pairs are hidden, or the operands are zeros.
-        const float score = lse == -kInfinity ? 0 : lse * lse_to_score;
-        hw::store_global(workspace.terms(batch, head, row_block) + row % plan.tile.rows,
-                         RowTerms{RowTerms::split(-score), RowTerms::split(-delta)});
-      }
+      hw::store_global(
+          workspace.statistics<Statistics>(batch * size.heads + head, row),
+          Statistics::of(lowered(lse), row < size.q_len ? dot - d_lse : 0.0F, params.lse_to_score));
     }
 
-    if (slab == 0 && lane == 0) hw::store_global(workspace.tickets(), 0);
-    if (first_row % plan.tile.rows == 0 && lane < kBackwardGroups) {
-      hw::store_global(workspace.turn(batch, head, row_block, lane), 0);
+    for (int each = slab; each < blocks; each += slabs_per_head(params)) {
+      const mask::RowBlock block = params.plan.row_block(slice, each);
+      if (block.key_tiles.hull.empty()) zero_query_gradients(problem, batch, block.rows, head);
     }
-    if (unreached) zero_query_gradients(problem, batch, first_row + lane / 8, head);
   }
 
  private:
+  // A huge lse is too coarse to give its row's largest weight back. Taken a few units too low, it
+  // makes that weight too large, and the kernels cut weights off at one.
+  static TS_DEVICE float lowered(float lse) {
+    constexpr float kHuge = 512;
+    return fabsf(lse) > kHuge ? lse - fabsf(lse) * 0x1p-21F : lse;
+  }
+
   static TS_DEVICE Chunk* chunk_at(const Operand& operand, int batch, int row, int head,
                                    int column) {
     return reinterpret_cast<Chunk*>(operand.row<Element>(batch, row, head) + column);
@@ -93,16 +115,32 @@ struct PrepareRowsKernel {
     const Extents& size = problem.forward.size;
     hw::Array<float, 4> sums{};
     for (int column = hw::lane_index() % 8 * 8; column < size.value_dim; column += 64) {
+      const int first_pair = residual_position(column, size.value_dim);
+      const int pair_stride = (residual_position(column + 2, size.value_dim) - first_pair) / 2;
+      hw::Array<Chunk, 4> outs;
+      hw::Array<Chunk, 4> d_outs;
+      hw::Array<hw::Array<std::uint16_t, 4>, 4> residuals;
       TS_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int row = min_of(first_row + 4 * i, size.q_len - 1);
-        const Chunk out = hw::load_global(chunk_at(problem.forward.out, batch, row, head, column));
-        const Chunk d_out = hw::load_global(chunk_at(problem.d_out, batch, row, head, column));
+        outs[i] = hw::load_global(chunk_at(problem.forward.out, batch, row, head, column));
+        d_outs[i] = hw::load_global(chunk_at(problem.d_out, batch, row, head, column));
+        const auto* const pairs = reinterpret_cast<const std::uint16_t*>(
+            problem.forward.residual + first_pair +
+            ((std::int64_t{batch} * size.q_len + row) * size.heads + head) * size.value_dim);
         TS_UNROLL
-        for (int word = 0; word < 4; ++word) {
-          const auto a = hw::unpack<Element>(out[word]);
-          const auto b = hw::unpack<Element>(d_out[word]);
-          sums[i] = hw::fma(a[1], b[1], hw::fma(a[0], b[0], sums[i]));
+        for (int word = 0; word < 4; ++word)
+          residuals[i][word] = hw::load_global(pairs + word * pair_stride);
+      }
+      TS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        TS_UNROLL
+        for (int channel = 0; channel < 8; ++channel) {
+          const int word = channel / 2;
+          const float out = Residual<Element>::decode(
+              hw::unpack<Element>(outs[i][word])[channel % 2],
+              hw::permute_bytes(residuals[i][word], 0, channel % 2 == 0 ? 0x0444 : 0x1444));
+          sums[i] = hw::fma(out, hw::unpack<Element>(d_outs[i][word])[channel % 2], sums[i]);
         }
       }
     }
@@ -117,10 +155,10 @@ struct PrepareRowsKernel {
   }
 
   static TS_DEVICE void zero_query_gradients(const BackwardProblem& problem, int batch,
-                                             int first_row, int head) {
-    const Extents& size = problem.forward.size;
-    for (int row = first_row; row < min_of(first_row + kWarpRows, size.q_len); row += 4) {
-      for (int column = hw::lane_index() % 8 * 8; column < size.head_dim; column += 64) {
+                                             mask::Range rows, int head) {
+    const int lane = hw::lane_index();
+    for (int row = rows.begin + lane / 8; row < rows.end; row += 4) {
+      for (int column = lane % 8 * 8; column < problem.forward.size.head_dim; column += 64) {
         hw::store_global(chunk_at(problem.d_q, batch, row, head, column), Chunk{});
       }
     }
@@ -129,6 +167,7 @@ struct PrepareRowsKernel {
 
 // A sink's gradient is minus the sum, over its head's rows, of its weight times the row's delta.
 // One block a head, so that the order of the sum is fixed.
+template <RowStatistics Statistics>
 struct SinkGradientKernel {
   using Params = RowParams;
   static constexpr int kWarps = 16;
@@ -140,19 +179,21 @@ struct SinkGradientKernel {
   };
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
-    const auto& [problem, plan, workspace, lse_to_score] = params;
+    const ForwardProblem& forward = params.problem.forward;
+    const Extents& size = forward.size;
     const int head = hw::block_index();
-    const int rows = plan.tile.rows;
-    const float sink = hw::load_global(problem.forward.sinks + head) * kLog2E;
-    const int blocks = plan.row_block_count();
+    const float sink = hw::load_global(forward.sinks + head);
 
     float sum = 0;
-    for (int block = hw::warp_index(); block < problem.forward.size.batch * blocks;
-         block += kWarps) {
-      const float* statistics = workspace.statistics(block / blocks, head, block % blocks);
-      for (int row = hw::lane_index(); row < rows; row += hw::kWarpSize) {
-        const float weight = hw::exp2(sink - hw::load_global(statistics + row));
-        sum = hw::fma(-weight, hw::load_global(statistics + rows + row), sum);
+    for (int batch = 0; batch < size.batch && sink != -kInfinity; ++batch) {
+      const int flat_head = batch * size.heads + head;
+      for (int row = hw::thread_index(); row < size.q_len; row += kThreads) {
+        const float lse =
+            hw::load_global(forward.lse + (std::int64_t{flat_head} * size.q_len + row));
+        const float delta =
+            hw::load_global(params.workspace.template statistics<Statistics>(flat_head, row))
+                .delta();
+        sum = hw::fma(-hw::exp2((sink - lse) * kLog2E), delta, sum);
       }
     }
     TS_UNROLL
@@ -164,8 +205,24 @@ struct SinkGradientKernel {
     for (int other = 1; other < kWarps; ++other) {
       sum += hw::load_shared<float>(hw::address_of(shared.warp_sums[other]));
     }
-    hw::store_global(problem.d_sinks + head, sum);
+    hw::store_global(params.problem.d_sinks + head, sum);
   }
 };
+
+// Runs launch_kernel(schedule) between the two.
+template <class Element, RowStatistics Statistics, bool kStartsEarly, class Launch>
+void launch_with_rows(const BackwardProblem& problem, const mask::Plan& plan,
+                      const BackwardWorkspace& workspace, const ScoreScale& scale, int ticket_steps,
+                      Stream stream, Launch launch_kernel) {
+  using Prepare = PrepareRowsKernel<Element, Statistics, kStartsEarly>;
+  const Extents& size = problem.forward.size;
+  const RowParams rows{problem, plan, BackwardSchedule(size, plan, workspace.slots(), ticket_steps),
+                       workspace, static_cast<float>(std::numbers::log2e / scale.to_exponent)};
+  hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
+                      stream);
+  launch_kernel(rows.schedule);
+  if (problem.d_sinks != nullptr)
+    hw::launch<SinkGradientKernel<Statistics>>(size.heads, rows, stream);
+}
 
 }  // namespace tilesieve::attn

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "attention/fragments.cuh"
 #include "hw/hw.cuh"
 #include "hw/tile.cuh"
 
@@ -17,8 +18,18 @@ namespace tilesieve::attn {
 struct alignas(16) RowTerms {
   using Words = hw::Array<std::uint32_t, 2>;
 
-  Words lse;
-  Words delta;
+  Words minus_lse;  // as a score
+  Words minus_delta;
+
+  // Any lse will do where all pairs are hidden, or the operands are zeros.
+  static TS_DEVICE RowTerms of(float lse, float delta, float to_score) {
+    return {split(lse == -kInfinity ? 0 : -lse * to_score), split(-delta)};
+  }
+
+  [[nodiscard]] TS_DEVICE float delta() const {
+    const auto leading = hw::unpack<BFloat16>(minus_delta[0]);
+    return -(leading[0] + (leading[1] + hw::unpack<BFloat16>(minus_delta[1])[0]));
+  }
 
   // An infinite number becomes a large one, since the other's picker multiplies it by zero.
   static TS_DEVICE Words split(float number) {

@@ -1,7 +1,10 @@
-// The running softmax of a thread's two rows, which it shares with the other lanes of its quad.
+// The online softmax of a thread's two rows, which it shares with the other lanes of its quad.
 #pragma once
 
-#include "attention/common/scores.cuh"
+#include <cmath>
+#include <type_traits>
+
+#include "attention/fragments.cuh"
 #include "core/float16.hpp"
 #include "hw/hw.cuh"
 
@@ -39,11 +42,12 @@ TS_DEVICE RowPair row_maxima(const hw::Accumulator<kColumns>& values) {
   return {of_row(0), of_row(2)};
 }
 
-// Each row's largest element as an integer, or zero if that is larger. Three integers take one
+// Each row's largest element as an integer, or `least` if that is larger. Three integers take one
 // comparison, and floats above zero order as their bits do.
 template <int kColumns, class Number>
-TS_DEVICE hw::Array<int, 2> largest_bits(const hw::Accumulator<kColumns, Number>& values) {
-  hw::Array<int, 4> chains{};
+TS_DEVICE hw::Array<int, 2> largest_bits(const hw::Accumulator<kColumns, Number>& values,
+                                         int least = 0) {
+  hw::Array<int, 4> chains{least, least, least, least};
   TS_UNROLL
   for (int i = 0; i < values.kSize; i += 2) {
     int& chain = chains[i / 2 % 4];
@@ -65,12 +69,44 @@ struct WeightRange {
   float highest;
 };
 
-class RunningSoftmax {
+// fp16 has few exponents, so its weights are lifted: those down to 2^-25 of the largest stay
+// normal.
+template <class Element>
+TS_DEVICE WeightRange weight_range_of() {
+  return std::is_same_v<Element, Float16> ? WeightRange{11, 15.9F} : WeightRange{0, 8};
+}
+
+struct RowTotal {
+  float normalizer;
+  float lse;
+};
+
+// `sink` is one more logit with no value; -inf for none.
+TS_DEVICE RowTotal total_of(float shift, float sum, float sink) {
+  const float top = hw::max(shift, sink * kLog2E);
+  const float correction = hw::exp2(shift - top);
+  const float total = hw::fma(sum, correction, hw::exp2(sink * kLog2E - top));
+  if (sum == 0) return {0, sink};
+  return {correction * hw::reciprocal(total), (top + hw::log2(total)) * kLn2};
+}
+
+// What a row's normalizer would be, had its weights been summed after their rounding.
+TS_DEVICE float rounded_normalizer(float normalizer, float sum, float rounded_sum) {
+  return normalizer * hw::reciprocal(hw::fma(normalizer, rounded_sum - sum, 1));
+}
+
+class OnlineSoftmax {
  public:
   struct Totals {
-    RowPair normaliser;
+    RowPair normalizer;
     RowPair lse;
     RowPair sum;  // of the weights
+    RowPair shift;
+
+    [[nodiscard]] TS_DEVICE RowPair normalizer_by(const RowPair& rounded_sums) const {
+      return {rounded_normalizer(normalizer[0], sum[0], rounded_sums[0]),
+              rounded_normalizer(normalizer[1], sum[1], rounded_sums[1])};
+    }
   };
 
   [[nodiscard]] TS_DEVICE float sum_so_far() const { return sum_[0] + sum_[1]; }
@@ -83,38 +119,44 @@ class RunningSoftmax {
   // Whether `follow_maximum` would do nothing, given scores up to `bounds`.
   [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
                                             WeightRange range) const {
-    const bool first_fits = exponent_of(bounds[0], 0, exponent) <= range.highest;
-    const bool second_fits = exponent_of(bounds[1], 1, exponent) <= range.highest;
-    return !hw::warp_any(!(first_fits && second_fits));
+    const float top =
+        hw::max(exponent_of(bounds[0], 0, exponent), exponent_of(bounds[1], 1, exponent));
+    return !hw::warp_any(!(top <= range.highest) || has_huge_);
   }
 
-  // Comes before `weigh`. Returns whether the warp changed its shifts, in which case all that was
-  // summed with earlier weights must be multiplied by `correction`.
+  // Comes before `exponentiate`, and may restate the scores and their exponent for it. Returns
+  // whether the warp changed its shifts, in which case all that was summed with earlier weights
+  // must be multiplied by `correction`.
   template <int kColumns>
-  TS_DEVICE bool follow_maximum(const hw::Accumulator<kColumns>& scores, const Exponent& exponent,
+  TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, Exponent& exponent,
                                 WeightRange range, RowPair& correction) {
     const RowPair largest = row_maxima(scores);
-    const bool shifted =
-        hw::warp_any(hw::max(exponent_of(largest[0], 0, exponent),
-                             exponent_of(largest[1], 1, exponent)) > range.highest);
-    if (shifted) {
-      TS_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        // Each row decides for itself, so that its bits do not depend on its neighbours.
-        const float top = quad_max(largest[row]);
-        const float anew = hw::fma(top, exponent.factor[row], exponent.offset[row] - range.lifted);
-        const float shift = exponent_of(top, row, exponent) > range.highest ? anew : shift_[row];
-        correction[row] = hw::exp2(shift_[row] - shift);
-        sum_[row] *= correction[row];
-        shift_[row] = shift;
-      }
+    if (keeps_shifts(largest, exponent, range)) return false;
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      // Each row decides for itself, so that its bits do not depend on its neighbours.
+      const float top = quad_max(largest[row]);
+      const float level = unshifted(top, row, exponent);
+      const float anew = fabsf(level) > kHuge ? level : level - range.lifted;
+      const float raised = hw::max(anew, shift_[row]);
+      const float if_modest =
+          exponent_of(top, row, exponent) > range.highest ? raised : shift_[row];
+      const float shift = fabsf(shift_[row]) > kHuge ? raised : if_modest;
+      correction[row] = hw::exp2(shift_[row] - shift);
+      sum_[row] *= correction[row];
+      shift_[row] = shift;
     }
-    return shifted;
+    has_huge_ = hw::warp_any(is_huge(shift_[0]) || is_huge(shift_[1]));
+    if (has_huge_) [[unlikely]] {
+      round_before_shifting(scores, exponent);
+    }
+    return true;
   }
 
-  // Weighs the columns from kBegin to kEnd, given score(i) for each element.
+  // Makes the weights of the columns from kBegin to kEnd, given score(i) for each element.
   template <int kBegin, int kEnd, int kColumns, class Score>
-  TS_DEVICE void weigh(hw::Accumulator<kColumns>& weights, Score score, const Exponent& exponent) {
+  TS_DEVICE void exponentiate(hw::Accumulator<kColumns>& weights, Score score,
+                              const Exponent& exponent) {
     TS_UNROLL
     for (int i = kBegin / 2; i < kEnd / 2; ++i) {
       const int row = row_of_element(i);
@@ -123,28 +165,54 @@ class RunningSoftmax {
     }
   }
 
-  // `sink` is one more logit with no value; -inf for none.
-  [[nodiscard]] TS_DEVICE Totals finish(float sink) const {
+  [[nodiscard]] TS_DEVICE Totals finish(const RowPair& sinks) const {
     Totals totals;
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float sum = quad_sum(sum_[row]);
-      const float shift = hw::max(shift_[row], sink * kLog2E);
-      const float correction = hw::exp2(shift_[row] - shift);
-      const float total = hw::fma(sum, correction, hw::exp2(sink * kLog2E - shift));
-      totals.sum[row] = sum;
-      totals.normaliser[row] = sum == 0 ? 0 : correction * hw::reciprocal(total);
-      totals.lse[row] = sum == 0 ? sink : (shift + hw::log2(total)) * kLn2;
+      totals.sum[row] = quad_sum(sum_[row]);
+      const RowTotal total = total_of(shift_[row], totals.sum[row], sinks[row]);
+      totals.normalizer[row] = total.normalizer;
+      totals.lse[row] = total.lse;
     }
+    totals.shift = shift_;
     return totals;
   }
 
- private:
+ protected:
+  // A shift is a rounded product, and the multiply-add that subtracts it does not round its own.
+  // Beyond this, the two differ by enough to matter; beyond 2^31, by enough to overflow a weight.
+  static constexpr float kHuge = 1024;
+
+  static TS_DEVICE bool is_huge(float shift) { return fabsf(shift) > kHuge && shift != kNoShift; }
+
+  // NaN stays NaN.
+  static TS_DEVICE float unshifted(float score, int row, const Exponent& exponent) {
+    return min_of(hw::fma(score, exponent.factor[row], exponent.offset[row]), -kNoShift);
+  }
+
+  template <int kColumns>
+  TS_DEVICE void round_before_shifting(hw::Accumulator<kColumns>& scores,
+                                       Exponent& exponent) const {
+    hw::keep_branch();
+    const RowPair inverse{hw::reciprocal(exponent.factor[0]), hw::reciprocal(exponent.factor[1])};
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int row = row_of_element(i);
+      if (!is_huge(shift_[row])) continue;
+      scores[i] = (unshifted(scores[i], row, exponent) - shift_[row]) * inverse[row];
+    }
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      if (is_huge(shift_[row])) exponent.offset[row] = shift_[row];
+    }
+  }
+
   [[nodiscard]] TS_DEVICE float exponent_of(float score, int row, const Exponent& exponent) const {
     return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
   }
 
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
+  bool has_huge_ = false;              // some row of the warp may have a huge shift
   RowPair sum_{0, 0};                  // of this thread's columns
 };
 

@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
-#include "attention/common/scores.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/common/work.cuh"
+#include "attention/fragments.cuh"
 #include "hw/hw.cuh"
 #include "hw/tile.cuh"
 
@@ -19,8 +19,10 @@ template <class Element>
 struct RowsTarget {
   Element* first;
   std::int64_t stride;
-  int rows;     // of the warp's 16, those that exist; may be negative
+  int rows;     // that exist, or queries if heads are packed; may be negative
   int columns;  // a multiple of 8
+  mask::HeadPacking packing{};
+  std::int64_t head_stride = 0;
 };
 
 // How fragments reach shared memory. Cards before Hopper have no stmatrix.
@@ -49,6 +51,7 @@ TS_DEVICE void stage_panel(const hw::Accumulator<kColumns>& values, const RowPai
                            int first, Staging& staging, int lane, int row = 0) {
   TS_UNROLL
   for (int column = 0; column < kStagedColumns; column += 16) {
+    if (first + column + 16 > kColumns) break;
     hw::Array<std::uint32_t, 4> words;
     TS_UNROLL
     for (int word = 0; word < 4; ++word) {
@@ -69,7 +72,6 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
   const int lane = late_lane();
   const int lane_row = lane / 8;
   const int lane_column = lane % 8 * 8;
-  Element* const lane_target = target.first + lane_row * target.stride + lane_column;
 
   TS_UNROLL
   for (int first = 0; first < kColumns; first += kAtOnce) {
@@ -91,10 +93,11 @@ TS_DEVICE void store_rows(const hw::Accumulator<kColumns>& values, const RowPair
     TS_UNROLL
     for (int i = 0; i < Staging::kRows / 4; ++i) {
       if (i >= 4 * panels) continue;
-      const int row = i % 4 * 4;
-      const int column = first + i / 4 * kStagedColumns;
-      hw::store_global_if(row + lane_row < target.rows && column + lane_column < target.columns,
-                          lane_target + row * target.stride + column, chunks[i]);
+      const auto [row, head] = target.packing.within_slab(i % 4 * 4 + lane_row);
+      const int column = first + i / 4 * kStagedColumns + lane_column;
+      hw::store_global_if(row < target.rows && column < target.columns,
+                          target.first + (row * target.stride + head * target.head_stride + column),
+                          chunks[i]);
     }
   }
 }

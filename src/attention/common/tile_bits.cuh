@@ -1,11 +1,12 @@
-// A partial tile's mask as one bit a pair, arranged as the math warps hold their scores. Spare
-// warps make the bits, so that hiding a score costs one instruction whatever the mask.
+// A partial tile's mask as one bit a pair, arranged as the math warps hold their scores, so that
+// hiding a score costs one instruction whatever the mask.
 #pragma once
 
 #include <cstdint>
 
-#include "attention/common/scores.cuh"
 #include "attention/common/work.cuh"
+#include "attention/fragments.cuh"
+#include "attention/schedule/forward.cuh"
 #include "hw/hw.cuh"
 #include "mask/plan.hpp"
 
@@ -28,20 +29,144 @@ TS_DEVICE hw::Array<mask::HiddenRows, kCount> load_hidden_rows(const mask::Plan&
   return runs;
 }
 
-// Plan::hidden_bits for several keys of one cell, but only up to the end of `row`'s word.
+// The bitmaps' words of rising keys of at most two cells, but from `row` on.
 template <int kCount, class KeyAt>
 TS_DEVICE hw::Array<std::uint32_t, kCount> load_cell_bits(const mask::Plan& plan, int slice,
                                                           int row, KeyAt key_at) {
-  const std::uint32_t* const first = plan.cells.word_of(slice, key_at(0), row);
+  const int border = key_at(kCount - 1) & -mask::kCellSide;
+  const std::uint32_t* const before = plan.cells.word_of(slice, key_at(0) & -mask::kCellSide, row);
+  const std::uint32_t* const after = plan.cells.word_of(slice, border, row);
   hw::Array<std::uint32_t, kCount> words;
   TS_UNROLL
   for (int k = 0; k < kCount; ++k) {
-    words[k] = hw::load_constant(first + (key_at(k) - key_at(0))) >> (row & (mask::kWordRows - 1)) |
-               plan.hidden_bits({}, key_at(k), row);
+    const std::uint32_t* const word =
+        (key_at(k) < border ? before : after) + (key_at(k) & (mask::kCellSide - 1));
+    words[k] = hw::load_constant(word) >> (row & (mask::kWordRows - 1));
   }
   return words;
 }
 
+// The 32 rows of two neighbouring slabs, which hold either the same queries or the next ones.
+class SlabPair {
+ public:
+  // `pair` counts through the tile.
+  TS_DEVICE SlabPair(const mask::Plan& plan, const ItemRows& item, int pair) : plan_(plan) {
+    const int first = plan.tiling.packing.corner_of(item.first_slab + 2 * pair).query;
+    query_ = item.queries.begin + first;
+    halves_ = plan.tiling.packing.corner_of(item.first_slab + 2 * pair + 1).query == first ? 0x1010
+                                                                                           : 0x3210;
+  }
+
+  // For each key, a bit for each row from which `cuts` hide it. run_of(k, member) gives one of
+  // a key's intervals.
+  template <int kCount, class RunOf, class KeyAt>
+  [[nodiscard]] TS_DEVICE hw::Array<std::uint32_t, kCount> hidden(const ItemKeys& item,
+                                                                  mask::Cuts cuts, RunOf run_of,
+                                                                  KeyAt key_at) const {
+    hw::Array<std::uint32_t, kCount> words{};
+    if (cuts.by(mask::Cuts::kCells)) {
+      words = load_cell_bits<kCount>(plan_, item.mask_slice, query_, key_at);
+      if (shift() > 0) words = repeated_for_heads(words);
+    }
+    const auto add = [&](auto bits_of_key) {
+      hw::keep_branch();
+      TS_UNROLL
+      for (int k = 0; k < kCount; ++k) words[k] |= bits_of_key(k);
+    };
+    const auto bits_of = [&](mask::Range rows) {
+      return mask::Plan::bits_of(rows, query_, 1 << shift());
+    };
+    if (cuts.by(mask::Cuts::kBand)) {
+      add([&](int k) {
+        const int key = key_at(k);
+        return key < item.key_end ? ~bits_of(plan_.band.rows_seeing({key, key + 1})) : ~0U;
+      });
+    }
+    if (cuts.by(mask::Cuts::kFirstRun))
+      add([&](int k) { return bits_of(run_of(k, &mask::HiddenRows::first)); });
+    if (cuts.by(mask::Cuts::kSecondRun))
+      add([&](int k) { return bits_of(run_of(k, &mask::HiddenRows::second)); });
+    return in_halves(words);
+  }
+
+ private:
+  template <class Words>
+  [[nodiscard]] TS_DEVICE Words in_halves(Words words) const {
+    if (plan_.tiling.packing.spread == 1) return words;
+    hw::keep_branch();
+    TS_UNROLL
+    for (std::uint32_t& word : words.values) word = hw::permute_bytes(word, 0, halves_);
+    return words;
+  }
+
+  [[nodiscard]] TS_DEVICE int shift() const { return plan_.tiling.packing.shift; }
+
+  template <int kCount>
+  [[nodiscard]] TS_DEVICE hw::Array<std::uint32_t, kCount> repeated_for_heads(
+      const hw::Array<std::uint32_t, kCount>& words) const {
+    hw::Array<std::uint32_t, kCount> repeated{};
+    const int queries = min_of(mask::kWordRows >> shift(), plan_.q_len - query_);
+    TS_NO_UNROLL
+    for (int query = 0; query < queries; ++query) {
+      const std::uint32_t rows = mask::Plan::bits_of({query, query + 1}, 0, 1 << shift());
+      TS_UNROLL
+      for (int k = 0; k < kCount; ++k) repeated[k] |= (words[k] >> query & 1) != 0 ? rows : 0;
+    }
+    return repeated;
+  }
+
+  const mask::Plan& plan_;
+  int query_;
+  std::uint32_t halves_;
+};
+
+// Which of a thread's scores are hidden: for each of its rows, a bit for each of its keys.
+template <int kKeys>
+struct HiddenScores {
+  static_assert(kKeys <= 128);
+  hw::Array<std::uint32_t, 2> rows;
+
+  // By a band, and by the end of the keys. The slab's queries and `keys` count from the tile's
+  // first key.
+  static TS_DEVICE HiddenScores by_band(mask::Band band, const mask::HeadPacking& packing,
+                                        int first_query, int keys, int lane) {
+    // The bits of the thread's keys from `key` on. Of every eight, it holds two.
+    const auto from = [lane](int key) {
+      const int shifted = max_of(key - lane % 4 * 2 + 6, 0);
+      return hw::ones_from(shifted / 8 * 2 + (shifted % 8 == 7 ? 1 : 0));
+    };
+    HiddenScores hidden;
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const int query = first_query + packing.within_slab(lane / 4 + 8 * row).query;
+      const mask::Range seen = band.keys_seen_by({query, query + 1});
+      hidden.rows[row] = ~from(seen.begin) | from(min_of(seen.end, keys));
+    }
+    return hidden;
+  }
+
+  // From four patches: see TileBits. `slab` counts through the tile.
+  static TS_DEVICE HiddenScores of_patches(const hw::Vector<std::uint32_t, 4>& patches, int slab) {
+    const std::uint32_t half = slab % 2 == 0 ? 0x5140 : 0x7362;
+    const std::uint32_t left = hw::permute_bytes(patches[0], patches[1], half);
+    const std::uint32_t right = hw::permute_bytes(patches[2], patches[3], half);
+    return {{hw::permute_bytes(left, right, 0x5410), hw::permute_bytes(left, right, 0x7632)}};
+  }
+
+  // Calls hide(i, is_hidden) for each element of the scores. `is_hidden` is any bit, or 0.
+  template <class Hide>
+  TS_DEVICE void for_each(Hide hide) const {
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      TS_UNROLL
+      for (int bit = 0; bit < kKeys / 4; ++bit)
+        hide(bit / 2 * 4 + row * 2 + bit % 2, rows[row] & 1U << bit);
+    }
+  }
+};
+
+// The bits of a tile that intervals or bitmaps cut, which spare warps make.
+//
 // The tile is cut into patches of 32 rows by 32 keys, one word for each lane. Two math warps share
 // a patch, a half word each; there, bit 8r + k is the lane's row r and its k-th key in the patch.
 template <int kRows, int kKeys>
@@ -58,23 +183,22 @@ class TileBits {
   using Held = hw::Vector<std::uint32_t, 4>;  // a word of each patch in a row of patches
 
   // Each maker serves the eight math lanes that hold the same eight keys.
-  static TS_DEVICE Words make(const mask::Plan& plan, int slice, int first_row, int first_key,
-                              int pack_shift, int maker) {
+  static TS_DEVICE Words make(const mask::Plan& plan, const ItemRows& rows, const ItemKeys& keys,
+                              int first_key, mask::Cuts cuts, int maker) {
     const int patch = maker / kMakersPerPatch;
-    const int row = first_row + patch / kPatchesAcross * kSide;
     const int key = first_key + patch % kPatchesAcross * kSide + maker % kMakersPerPatch * 2;
     const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
-    Words words;
-    if (plan.has_cells()) {
-      words = load_cell_bits<8>(plan, slice, row >> pack_shift, key_at);
-    } else {
-      const auto runs = load_hidden_rows<8>(plan, slice, key_at);
-      TS_UNROLL
-      for (int k = 0; k < 8; ++k) {
-        words[k] = plan.hidden_bits(runs[k], key_at(k), row >> pack_shift);
-      }
-    }
-    if (pack_shift > 0) repeat_for_heads(words, row, pack_shift, plan.q_len);
+    // One interval at a time: most tiles need only one, and the registers hold no more.
+    const mask::HiddenRows* const runs =
+        plan.hidden + mask::Plan::at(keys.mask_slice, plan.kv_len, 0);
+    const auto run_of = [&](int k, mask::Range mask::HiddenRows::* member) {
+      using Pair = hw::Vector<int, 2>;
+      const Pair pair = hw::load_constant(
+          reinterpret_cast<const Pair*>(&(runs[min_of(key_at(k), plan.kv_len - 1)].*member)));
+      return mask::Range{pair[0], pair[1]};
+    };
+    Words words =
+        SlabPair(plan, rows, patch / kPatchesAcross).hidden<8>(keys, cuts, run_of, key_at);
     transpose_bytes(words);
     return words;
   }
@@ -101,39 +225,6 @@ class TileBits {
       }
     }
     return held;
-  }
-
-  // Calls hide(i, is_hidden) for each element of the warp's scores. `is_hidden` is any bit, or 0.
-  template <class Hide>
-  static TS_DEVICE void for_each(const Held& held, int warp, Hide hide) {
-    TS_UNROLL
-    for (int across = 0; across < kPatchesAcross; ++across) {
-      // Opaque, or the compiler would shift each bit's mask instead.
-      const std::uint32_t half = hw::opaque(held[across] >> warp % 2 * 16);
-      TS_UNROLL
-      for (int bit = 0; bit < 16; ++bit) {
-        const int i = 16 * across + bit % 8 / 2 * 4 + bit / 8 * 2 + bit % 2;
-        hide(i, half & 1U << bit);
-      }
-    }
-  }
-
-  // From a bit for each query to a bit for each row of a tile with packed heads.
-  template <int kCount>
-  static TS_DEVICE void repeat_for_heads(hw::Array<std::uint32_t, kCount>& words, int first_row,
-                                         int pack_shift, int q_len) {
-    const int first = first_row >> pack_shift;
-    const int end = min_of(((first_row + kSide - 1) >> pack_shift) + 1, q_len);
-    hw::Array<std::uint32_t, kCount> repeated{};
-    TS_NO_UNROLL
-    for (int query = first; query < end; ++query) {
-      const std::uint32_t rows = hw::ones_from(max_of((query << pack_shift) - first_row, 0)) &
-                                 ~hw::ones_from(((query + 1) << pack_shift) - first_row);
-      TS_UNROLL
-      for (int k = 0; k < kCount; ++k)
-        repeated[k] |= (words[k] >> (query - first) & 1) != 0 ? rows : 0;
-    }
-    words = repeated;
   }
 
  private:
@@ -179,7 +270,8 @@ class KeyBits {
   // What the bits are made from: two keys' intervals, or pieces of their bitmaps.
   using Source = hw::Array<std::uint32_t, 2 * kSourceWords>;
 
-  // Nothing here waits for a load. `first_row` is a multiple of kRows; `first_key` is the warp's.
+  // Nothing here waits for a load. With cells, `first_row` is a multiple of kRows. `first_key` is
+  // the warp's.
   static TS_DEVICE Source fetch(const mask::Plan& plan, int slice, int first_row, int first_key,
                                 int lane) {
     const int key = first_key + lane / 4;
@@ -187,9 +279,9 @@ class KeyBits {
     if (plan.has_cells()) {
       TS_UNROLL
       for (int piece = 0; piece < kRows / kPiece; ++piece) {
-        const std::uint32_t* word = plan.cells.word_of(slice, key, first_row + piece * kPiece);
-        source[piece] = hw::load_constant(word);
-        source[kSourceWords + piece] = hw::load_constant(word + 8);
+        const int row = first_row + piece * kPiece;
+        source[piece] = hw::load_constant(plan.cells.word_of(slice, key, row));
+        source[kSourceWords + piece] = hw::load_constant(plan.cells.word_of(slice, key + 8, row));
       }
     } else {
       const auto runs = load_hidden_rows<2>(plan, slice, [key](int k) { return key + 8 * k; });

@@ -58,12 +58,12 @@ class Backward {
     const Heads heads{math_, forward_, item.batch};
     const auto for_each_block = [&](auto visit) {
       for (int block = 0; block < item.blocks.size(); ++block) {
-        visit(plan_.rows_of(item.blocks.begin + block), scratch.blocks[block]);
+        visit(plan_.row_block(item.slice, item.blocks.begin + block).rows, scratch.blocks[block]);
       }
     };
     const auto for_each_tile = [&](auto visit) {
       for_each_live_tile(
-          plan_, slice_of(item.batch, item.head), item.blocks, InLanes::kRows,
+          plan_, item.slice, item.blocks, InLanes::kRows,
           [&](Range keys) { return heads.read_for(item.head, keys, scratch.buffers); },
           [&](int block, const KeysAndValues& tile, const TileMask& mask) {
             RowBlockState& state = scratch.blocks[block];
@@ -118,7 +118,7 @@ class Backward {
     const Heads heads{math_, forward_, item.batch};
     for (int block = 0; block < item.blocks.size(); ++block) {
       KeyTileState& state = scratch.blocks[block];
-      const Range keys = real_keys(plan_, item.blocks.begin + block);
+      const Range keys = plan_.key_tile(item.slice, item.blocks.begin + block).keys;
       heads.like_keys(forward_.k, item.head).read_panel(keys, scratch.buffers[0], state.keys);
       heads.like_values(forward_.v, item.head).read_panel(keys, scratch.buffers[0], state.values);
       std::fill_n(state.d_keys.begin(), forward_.size.head_dim, Line{});
@@ -149,7 +149,7 @@ class Backward {
 
     for (int block = 0; block < item.blocks.size(); ++block) {
       const KeyTileState& state = scratch.blocks[block];
-      const Range keys = real_keys(plan_, item.blocks.begin + block);
+      const Range keys = plan_.key_tile(item.slice, item.blocks.begin + block).keys;
       heads.like_keys(problem_.d_k, item.head)
           .write_panel(keys, state.d_keys, scale_, scratch.buffers[0]);
       heads.like_values(problem_.d_v, item.head)
@@ -201,10 +201,10 @@ void run_backward(const BackwardProblem& problem, const Plan& plan, float* delta
   const Extents& size = problem.forward.size;
   const Backward backward(problem, plan, delta);
   for_each_item<Scratch<RowBlockState>>(
-      size.batch, size.heads, plan.row_block_count(), InLanes::kRows,
+      plan, size.batch, size.heads, size.heads, InLanes::kRows,
       [&](const Item& item, auto& scratch) { backward.sum_query_gradients(item, scratch); });
   for_each_item<Scratch<KeyTileState>>(
-      size.batch, size.kv_heads, plan.key_tile_count(), InLanes::kKeys,
+      plan, size.batch, size.kv_heads, size.heads, InLanes::kKeys,
       [&](const Item& item, auto& scratch) { backward.sum_key_gradients(item, scratch); });
   if (problem.d_sinks) {
     for (int head = 0; head < size.heads; ++head)

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <optional>
 
+#include "attention/cpu/eight_bit.hpp"
 #include "attention/cpu/passes.hpp"
-#include "attention/quantize/cpu_rounding.hpp"
 
 namespace tilesieve::attn::cpu {
 namespace {
@@ -40,19 +40,20 @@ void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit:
   const ForwardProblem& problem = heads.problem;
   const Scoring scoring = scoring_of(problem);
   std::optional<eight_bit::CpuRounding> rounding;
-  if (scales) rounding.emplace(*scales, problem, item);
+  if (scales) rounding.emplace(*scales, problem, plan, item);
 
   for (int block = 0; block < item.blocks.size(); ++block) {
     RowBlockState& state = scratch.blocks[block];
     heads.like_keys(problem.q, item.head)
-        .read_panel(plan.rows_of(item.blocks.begin + block), scratch.buffers[0], state.queries);
+        .read_panel(plan.row_block(item.slice, item.blocks.begin + block).rows, scratch.buffers[0],
+                    state.queries);
     if (rounding) rounding->round_queries(block, state.queries);
     std::fill_n(state.output.begin(), problem.size.value_dim, Line{});
     state.softmax = {filled_line(-FLT_MAX)};  // finite, so that hidden scores give 0 and not NaN
   }
 
   for_each_live_tile(
-      plan, plan.slice_of(item.batch, item.head, problem.size.heads), item.blocks, InLanes::kRows,
+      plan, item.slice, item.blocks, InLanes::kRows,
       [&](Range keys) {
         const KeysAndValues tile = heads.read_for(item.head, keys, scratch.buffers);
         if (rounding) rounding->round_keys_and_values(keys, scratch.buffers);
@@ -72,8 +73,8 @@ void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit:
   const float sink = problem.sinks ? problem.sinks[item.head] : -INFINITY;
   for (int block = 0; block < item.blocks.size(); ++block) {
     RowBlockState& state = scratch.blocks[block];
-    if (rounding) rounding->restore_value_means(state.softmax.sum, state.output);
-    const Range rows = plan.rows_of(item.blocks.begin + block);
+    if (rounding) rounding->restore_value_means(block, state.softmax.sum, state.output);
+    const Range rows = plan.row_block(item.slice, item.blocks.begin + block).rows;
     Line factors;
     for (int row = 0; row < rows.size(); ++row) {
       const auto [factor, lse] = finish_row(double{state.softmax.max.lane[row]} * scoring.unit,
@@ -81,8 +82,15 @@ void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit:
       factors.lane[row] = factor;
       if (problem.lse) problem.lse[heads.statistics_offset(item.head) + rows.begin + row] = lse;
     }
-    heads.like_values(problem.out, item.head)
-        .write_panel(rows, state.output, factors, scratch.buffers[0]);
+    const HeadView out = heads.like_values(problem.out, item.head);
+    out.write_panel(rows, state.output, factors, scratch.buffers[0]);
+    if (problem.residual == nullptr) continue;
+    const Extents& size = problem.size;
+    const std::int64_t stride = std::int64_t{size.heads} * size.value_dim;
+    out.write_residual(rows, scratch.buffers[0],
+                       problem.residual + item.batch * stride * size.q_len +
+                           std::int64_t{item.head} * size.value_dim,
+                       stride);
   }
 }
 
@@ -92,7 +100,7 @@ void run_forward(const ForwardProblem& problem, const Plan& plan, void* workspac
   const TileMath& math = chosen_tile_math();
   std::optional<eight_bit::CpuScales> scales;
   if (problem.precision != Precision::kNative) scales.emplace(problem, plan, workspace);
-  for_each_item<Scratch>(problem.size.batch, problem.size.heads, plan.row_block_count(),
+  for_each_item<Scratch>(plan, problem.size.batch, problem.size.heads, problem.size.heads,
                          InLanes::kRows, [&](const Item& item, Scratch& scratch) {
                            attend({math, problem, item.batch}, plan, scales, item, scratch);
                          });

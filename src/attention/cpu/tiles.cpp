@@ -4,6 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "attention/residual.hpp"
+
 namespace tilesieve::attn::cpu {
 namespace {
 
@@ -70,13 +72,27 @@ void HeadView::write_panel(Range rows, const Panel& panel, const Line& factor, R
                data_ + rows.begin * row_bytes_);
 }
 
+void HeadView::write_residual(Range rows, const Rows& buffer, std::uint8_t* first,
+                              std::int64_t stride) const {
+  const auto encode =
+      dtype_ == DType::kFloat16 ? Residual<Float16>::encode : Residual<BFloat16>::encode;
+  for (int row = 0; row < rows.size(); ++row) {
+    for (int c = 0; c < channels_; ++c) {
+      first[(rows.begin + row) * stride + residual_position(c, channels_)] =
+          static_cast<std::uint8_t>(encode(buffer[row * channels_ + c]) >> 16);
+    }
+  }
+}
+
 bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, InLanes in_lanes,
                     TileMask& mask) {
-  const Range rows = plan.rows_of(row_block);
-  const mask::TileClass tile_class = plan.classify(slice, rows, key_tile);
+  const mask::RowBlock block = plan.row_block(slice, row_block);
+  if (!block.key_tiles.hull.contains(key_tile)) return false;
+  const Range rows = block.rows;
+  const mask::TileClass tile_class = plan.classify(slice, block, key_tile);
   if (tile_class == mask::TileClass::kEmpty) return false;
 
-  const Range keys = real_keys(plan, key_tile);
+  const Range keys = plan.key_tile(slice, key_tile).keys;
   mask.lines = (in_lanes == InLanes::kRows ? keys : rows).size();
   mask.lanes = (in_lanes == InLanes::kRows ? rows : keys).size();
   mask.partial = tile_class == mask::TileClass::kPartial;
@@ -87,7 +103,7 @@ bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, In
     const int key = keys.begin + line;
     mask.hidden[line] = plan.hidden_word(slice, key, rows.begin) |
                         std::uint64_t{plan.hidden_word(slice, key, rows.begin + 32)} << 32;
-    blind_rows &= mask.hidden[line];
+    if (key < keys.end) blind_rows &= mask.hidden[line];
   }
   if (in_lanes == InLanes::kKeys) transpose(mask.hidden);
   return ~blind_rows != 0;
@@ -98,11 +114,11 @@ Range streamed_blocks(const Plan& plan, int slice, Range blocks, InLanes in_lane
   for (int block = blocks.begin; block < blocks.end; ++block) {
     Range live{};
     if (in_lanes == InLanes::kRows) {
-      live = plan.row_block(slice, block).key_tiles;
-    } else if (const Range rows =
-                   intersection(plan.bounds_of(slice, block).seen_by, {0, plan.q_len});
-               !rows.empty()) {
-      live = {rows.begin / kLanes, ceil_div(rows.end, kLanes)};
+      live = plan.row_block(slice, block).key_tiles.hull;
+    } else {
+      const mask::Sequence sequence = plan.sequence(slice, plan.sequence_of_tile(slice, block));
+      const Range own = plan.blocks_seeing(plan.key_tile(slice, block), sequence).hull;
+      live = {plan.own_block(sequence) + own.begin, plan.own_block(sequence) + own.end};
     }
     if (!live.empty()) hull = {min_of(hull.begin, live.begin), max_of(hull.end, live.end)};
   }

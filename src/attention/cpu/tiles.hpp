@@ -44,6 +44,9 @@ class HeadView {
   Matrix read(Range rows, Rows& buffer) const;
   void read_panel(Range rows, Rows& buffer, Panel& panel) const;
   void write_panel(Range rows, const Panel& panel, const Line& factor, Rows& buffer) const;
+  // Of the rows that write_panel left in `buffer`. `first` is the head's row 0.
+  void write_residual(Range rows, const Rows& buffer, std::uint8_t* first,
+                      std::int64_t stride) const;
 
  private:
   const TileMath& math_;
@@ -58,13 +61,9 @@ class HeadView {
 struct Item {
   int batch;
   int head;
+  int slice;  // of the mask, for the head or its first query head
   Range blocks;
 };
-
-// The keys of a key tile that exist.
-inline Range real_keys(const Plan& plan, int key_tile) {
-  return intersection(plan.keys_of(key_tile), {0, plan.kv_len});
-}
 
 enum class InLanes : std::uint8_t { kRows, kKeys };
 
@@ -74,6 +73,12 @@ bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, In
 
 // The blocks of the streamed axis that may make a live tile with one of `blocks`.
 Range streamed_blocks(const Plan& plan, int slice, Range blocks, InLanes in_lanes);
+
+// The rows of a block, or the keys of a tile.
+inline Range extent_of(const Plan& plan, int slice, int block, InLanes axis) {
+  return axis == InLanes::kRows ? plan.row_block(slice, block).rows
+                                : plan.key_tile(slice, block).keys;
+}
 
 // Calls `visit(block, streamed, mask)` for each live tile, where `block` counts from the first of
 // `blocks`, and `streamed` is what `fetch(rows or keys)` returned for the tile's other axis.
@@ -90,7 +95,8 @@ void for_each_live_tile(const Plan& plan, int slice, Range blocks, InLanes in_la
       const int row_block = by_rows ? block : other;
       const int key_tile = by_rows ? other : block;
       if (!mask_live_tile(plan, slice, row_block, key_tile, in_lanes, mask)) continue;
-      if (!fetched) streamed = fetch(by_rows ? real_keys(plan, other) : plan.rows_of(other));
+      if (!fetched)
+        streamed = fetch(extent_of(plan, slice, other, by_rows ? InLanes::kKeys : InLanes::kRows));
       fetched = true;
       visit(block - blocks.begin, streamed, mask);
     }
@@ -100,7 +106,15 @@ void for_each_live_tile(const Plan& plan, int slice, Range blocks, InLanes in_la
 // Calls `run(item, scratch)` on all threads, until every block of every head is done. No block's
 // result depends on its item or thread.
 template <class Scratch, class Run>
-void for_each_item(int batch, int heads, int block_count, InLanes in_lanes, Run run) {
+void for_each_item(const Plan& plan, int batch, int heads, int query_heads, InLanes in_lanes,
+                   Run run) {
+  const auto blocks_in = [&](int slice) {
+    const mask::Counts counts = plan.counts(slice);
+    return in_lanes == InLanes::kRows ? counts.row_blocks : counts.key_tiles;
+  };
+  int block_count = 0;
+  for (int slice = 0; slice < plan.slice_count(); ++slice)
+    block_count = max_of(block_count, blocks_in(slice));
   const std::int64_t all_heads = std::int64_t{batch} * heads;
   const std::int64_t max_threads = omp_get_max_threads();
   const int item_size = static_cast<int>(
@@ -112,14 +126,14 @@ void for_each_item(int batch, int heads, int block_count, InLanes in_lanes, Run 
 
 #pragma omp parallel for schedule(dynamic) if (item_count > 1)
   for (std::int64_t index = 0; index < item_count; ++index) {
-    const std::int64_t head = index / per_head;
+    const auto entry = static_cast<int>(index / per_head / heads);
+    const auto head = static_cast<int>(index / per_head % heads);
+    const int slice = plan.slice_of(entry, head * (query_heads / heads), query_heads);
     const int rank = static_cast<int>(index % per_head);
     // Longest first, if the mask is causal.
     const int first = (in_lanes == InLanes::kRows ? per_head - 1 - rank : rank) * item_size;
-    run(Item{static_cast<int>(head / heads),
-             static_cast<int>(head % heads),
-             {first, min_of(first + item_size, block_count)}},
-        scratch[omp_get_thread_num()]);
+    const Range blocks{first, min_of(first + item_size, blocks_in(slice))};
+    if (!blocks.empty()) run(Item{entry, head, slice, blocks}, scratch[omp_get_thread_num()]);
   }
 }
 

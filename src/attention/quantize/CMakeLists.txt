@@ -1,2 +1,1 @@
-tilesieve_add_sources(cpu_rounding.cpp)
 tilesieve_add_traced_kernels(quantize.cu)

@@ -2,12 +2,11 @@
 // docs/using/eight-bit.md explains them.
 #pragma once
 
-#include <cstdint>
+#include <cmath>
 #include <limits>
 
 #include "attention/problem.hpp"
 #include "core/portable.hpp"
-#include "mask/plan.hpp"
 
 namespace tilesieve::attn::eight_bit {
 
@@ -19,13 +18,10 @@ inline constexpr int kTileKeys = 128;
 inline constexpr float kLargestInt8 = 127;
 inline constexpr float kLargestE4M3 = 448;
 
-// A row's largest weight is stored as 2^5. That leaves most of e4m3's range to the smaller ones,
-// and lets the maximum grow fourteenfold before the output must be rescaled.
-inline constexpr int kWeightLift = 5;
-
-// Means and scales belong to a slot: one KV head of one batch entry.
-TS_HOST_DEVICE std::int64_t slot_of(const Extents& size, int batch, int kv_head) {
-  return std::int64_t{batch} * size.kv_heads + kv_head;
+// Q and K are padded with zeros to this many channels, and rotated.
+TS_HOST_DEVICE int rotated_width(const Extents& size) {
+  return max_of(size.head_dim, size.value_dim) <= kMaxChannels / 2 ? kMaxChannels / 2
+                                                                   : kMaxChannels;
 }
 
 // What one unit of a rounded number is worth. Never so small that its inverse overflows.
@@ -39,7 +35,7 @@ struct alignas(8) ChannelScale {
   float scale;
 };
 
-// What is known of one channel over some keys.
+// What is known of one channel over some keys, or of its magnitudes over some queries.
 struct alignas(16) ChannelSummary {
   static constexpr float kLargest = std::numeric_limits<float>::max();
 
@@ -57,30 +53,33 @@ struct alignas(16) ChannelSummary {
 
   TS_HOST_DEVICE void add(float element) { add({element, element, element, 1}); }
 
+  // A query that is not finite spoils only its own row.
+  TS_HOST_DEVICE void add_query(float element) {
+    if (fabsf(element) <= kLargest) add(fabsf(element));
+  }
+
   [[nodiscard]] TS_HOST_DEVICE float mean() const {
     return sum / static_cast<float>(max_of(count, 1));
   }
 
-  // For V. A mean far below e4m3's steps stays in: taking it out would move few codes, so it would
-  // be counted twice when it comes back.
+  // For V. An e4m3 number's error grows with it, so only as much of the mean is taken out as makes
+  // no element larger: a sink's value is near zero, and most of a row's weight lies on it.
   [[nodiscard]] TS_HOST_DEVICE ChannelScale scale() const {
-    constexpr float kLeastShareOfRange = 1.F / 64;
-    const bool matters = max_of(mean(), -mean()) >= kLeastShareOfRange * (greatest - least);
-    const float centre = matters ? mean() : 0;
+    const float centre =
+        count == 0 ? 0 : clamp_to(mean(), 2 * min_of(greatest, 0.F), 2 * max_of(least, 0.F));
     return {centre, scale_for(max_of(greatest - centre, centre - least), kLargestE4M3)};
   }
 };
 
-// Whether some row of some query head sees the key. Other keys stay out of all means and scales.
-TS_HOST_DEVICE bool is_seen(const mask::Plan& plan, const Extents& size, int batch, int kv_head,
-                            int key) {
-  const int first_slice = plan.slice_of(batch, kv_head * size.group_size(), size.heads);
-  const int slices = max_of(plan.mask_heads / size.kv_heads, 1);
-  bool seen = false;
-  for (int slice = first_slice; slice < first_slice + slices; ++slice) {
-    seen |= plan.is_seen(slice, key);
-  }
-  return seen;
+// A channel of K loses its mean and is divided by `scale`, and that of Q is multiplied by it. Both
+// then have the same spread, so an outlier channel in either keeps only the root of its excess.
+TS_HOST_DEVICE ChannelScale balance(const ChannelSummary& queries, const ChannelSummary& keys) {
+  // A few large queries count for little, but none is left far beyond the spread.
+  constexpr float kLeastShareOfLargest = 1.F / 64;
+  const auto root = [](float spread) { return sqrtf(clamp_to(spread, 0x1p-100F, 0x1p100F)); };
+  const float mean = keys.mean();
+  return {mean, root(max_of(keys.greatest - mean, mean - keys.least)) /
+                    root(max_of(queries.mean(), kLeastShareOfLargest * queries.greatest))};
 }
 
 }  // namespace tilesieve::attn::eight_bit

@@ -1,9 +1,10 @@
 // Quantizes K and V in two passes over each, both bound by memory: one finds each channel's mean
-// and range, and the other rounds. Every sum has a fixed order.
+// and range, and the other rounds. The first also reads Q. Every sum has a fixed order.
 #include <cstdint>
 
 #include "attention/quantize/codes.cuh"
 #include "attention/quantize/quantized.hpp"
+#include "attention/quantize/rotation.cuh"
 #include "hw/for_each.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
@@ -11,7 +12,6 @@
 namespace tilesieve::attn::eight_bit {
 namespace {
 
-constexpr int kWarps = kTileKeys / hw::kWarpSize;
 constexpr int kPatchKeys = 16;
 constexpr int kPatchChannels = 8;
 constexpr int kPatchesAcross = kMaxChannels / kPatchChannels;
@@ -22,17 +22,30 @@ struct Job {
   Quantized quantized;
 };
 
-// Neighbouring blocks take neighbouring heads, which usually lie side by side in memory.
+// A block's piece of a sequence. Neighbouring blocks take neighbouring heads, which usually lie
+// side by side in memory.
 struct Place {
-  int batch;
   int head;
-  int part;  // of the slot's keys
+  int number;  // of the piece
+  int batch;
   std::int64_t slot;
+  SlotSequences sequences;
+  SlotSequences::Piece piece;
+  mask::Sequence sequence;
 
-  static TS_DEVICE Place of(int block, const Extents& size, int parts) {
-    const int head = block % size.kv_heads;
-    const int batch = block / size.kv_heads / parts;
-    return {batch, head, block / size.kv_heads % parts, slot_of(size, batch, head)};
+  TS_DEVICE Place(const Job& job, int block, int pieces, int length)
+      : head(block % job.problem.size.kv_heads),
+        number(block / job.problem.size.kv_heads % pieces),
+        batch(block / job.problem.size.kv_heads / pieces),
+        slot(slot_of(job.problem.size, batch, head)),
+        sequences(job.plan, job.problem.size, batch, head),
+        piece(sequences.piece(number, length)),
+        sequence(sequences[piece.sequence]) {}
+
+  [[nodiscard]] TS_DEVICE bool is_seen(int key) const { return sequences.is_seen(sequence, key); }
+
+  [[nodiscard]] TS_DEVICE std::int64_t first_channel(const Room& room) const {
+    return room.entry(slot, piece.sequence) * kMaxChannels;
   }
 };
 
@@ -45,15 +58,13 @@ class Patch {
     return hw::thread_index() % kPatchesAcross * kPatchChannels;
   }
 
-  TS_DEVICE Patch(const Job& job, const Operand& operand, int channels, const Place& place,
-                  int tile) {
-    const std::uint32_t seen_in_warp =
-        hw::ballot(is_seen(job.plan, job.problem.size, place.batch, place.head,
-                           tile * kTileKeys + hw::thread_index()));
+  // Each thread says whether one of the tile's keys is seen.
+  TS_DEVICE Patch(const Operand& operand, int channels, int batch, int head, int tile_begin,
+                  bool is_seen) {
+    const std::uint32_t seen_in_warp = hw::ballot(is_seen);
     seen_ = first_channel() < channels ? seen_in_warp >> first_key() % hw::kWarpSize : 0;
     const Element* first =
-        operand.row<Element>(place.batch, tile * kTileKeys + first_key(), place.head) +
-        first_channel();
+        operand.row<Element>(batch, tile_begin + first_key(), head) + first_channel();
     TS_UNROLL
     for (int key = 0; key < kPatchKeys; ++key) {
       const auto* row = reinterpret_cast<const Row*>(first + key * operand.row_stride);
@@ -62,6 +73,17 @@ class Patch {
   }
 
   [[nodiscard]] TS_DEVICE bool seen(int key) const { return (seen_ & 1U << key) != 0; }
+
+  // Calls visit(channel, element).
+  template <class Visit>
+  TS_DEVICE void for_each_seen(Visit visit) const {
+    TS_UNROLL
+    for (int key = 0; key < kPatchKeys; ++key) {
+      if (!seen(key)) continue;
+      TS_UNROLL
+      for (int c = 0; c < kPatchChannels; ++c) visit(c, at(key, c));
+    }
+  }
 
   [[nodiscard]] TS_DEVICE float at(int key, int channel) const {
     return hw::unpack<Element>(rows_[key][channel / 2])[channel % 2];
@@ -81,36 +103,25 @@ struct TileKernel {
   static constexpr int kBlocksPerMultiprocessor = 4;
 };
 
-// A block summarises each channel of K or V over one chunk of keys.
+// A block summarises each channel of K or V over one chunk of keys, or of Q over as large a share
+// of the rows.
 template <class Element>
 struct Summarise : TileKernel {
   struct SharedMemory {
     // Padded, so that neither the patches' stores nor the channels' loads meet in a bank.
     hw::Shared<ChannelSummary> parts[kTileKeys / kPatchKeys][kPatchesAcross][kPatchChannels + 1];
   };
+  using Summaries = hw::Array<ChannelSummary, kPatchChannels>;
   static constexpr const char* kName = "attention_summarise";
 
   static TS_DEVICE void run(const Job& job, SharedMemory& shared) {
     const Quantized& quantized = job.quantized;
-    const Extents& size = job.problem.size;
-    const int parts = quantized.tensors * quantized.chunks;
-    const Place place = Place::of(hw::block_index(), size, parts);
-    const bool of_keys = place.part < quantized.chunks;
-    const int first_tile = place.part % quantized.chunks * (kChunkKeys / kTileKeys);
-    const int end_tile = min_of(first_tile + kChunkKeys / kTileKeys, quantized.tiles);
-
-    hw::Array<ChannelSummary, kPatchChannels> own;
-    TS_NO_UNROLL
-    for (int tile = first_tile; tile < end_tile; ++tile) {
-      const Patch<Element> patch(job, of_keys ? job.problem.k : job.problem.v,
-                                 of_keys ? size.head_dim : size.value_dim, place, tile);
-      TS_UNROLL
-      for (int key = 0; key < kPatchKeys; ++key) {
-        if (!patch.seen(key)) continue;
-        TS_UNROLL
-        for (int c = 0; c < kPatchChannels; ++c) own[c].add(patch.at(key, c));
-      }
-    }
+    const int per_tensor = hw::block_count() / quantized.tensors;
+    const int tensor = hw::block_index() / per_tensor;
+    const Place place(job, hw::block_index() % per_tensor, quantized.chunks, kChunkKeys);
+    if (place.piece.keys.empty()) return;
+    const Summaries own = tensor == Quantized::kQ ? of_queries(job.problem, place)
+                                                  : of_keys(job.problem, place, tensor);
 
     const int thread = hw::thread_index();
     auto& own_parts = shared.parts[thread / kPatchesAcross][thread % kPatchesAcross];
@@ -122,89 +133,188 @@ struct Summarise : TileKernel {
       whole.add(hw::load_shared<ChannelSummary>(
           hw::address_of(part[thread / kPatchChannels][thread % kPatchChannels])));
     }
-    hw::store_global(
-        quantized.summaries + (place.slot * parts + place.part) * kMaxChannels + thread, whole);
+    hw::store_global(quantized.summaries_of(place.slot, tensor, place.number) + thread, whole);
+  }
+
+  static TS_DEVICE Summaries of_keys(const ForwardProblem& problem, const Place& place,
+                                     int tensor) {
+    const bool is_k = tensor == Quantized::kK;
+    Summaries own;
+    TS_NO_UNROLL
+    for (int key = place.piece.keys.begin; key < place.piece.keys.end; key += kTileKeys) {
+      const Patch<Element> patch(is_k ? problem.k : problem.v,
+                                 is_k ? problem.size.head_dim : problem.size.value_dim, place.batch,
+                                 place.head, key, place.is_seen(key + hw::thread_index()));
+      patch.for_each_seen([&](int c, float element) { own[c].add(element); });
+    }
+    return own;
+  }
+
+  static TS_DEVICE Summaries of_queries(const ForwardProblem& problem, const Place& place) {
+    const mask::Sequence& sequence = place.sequence;
+    const auto row_at = [&](int key) {
+      const std::int64_t before = key - sequence.keys.begin;
+      return sequence.rows.begin +
+             static_cast<int>(before * sequence.rows.size() / sequence.keys.size());
+    };
+    const mask::Range rows{row_at(place.piece.keys.begin), row_at(place.piece.keys.end)};
+    const int group = problem.size.group_size();
+    Summaries own;
+    TS_NO_UNROLL
+    for (int row = rows.begin; row < rows.end; row += kTileKeys) {
+      TS_NO_UNROLL
+      for (int head = place.head * group; head < (place.head + 1) * group; ++head) {
+        const Patch<Element> patch(problem.q, problem.size.head_dim, place.batch, head, row,
+                                   row + hw::thread_index() < rows.end);
+        patch.for_each_seen([&](int c, float element) { own[c].add_query(element); });
+      }
+    }
+    return own;
   }
 };
 
-// One channel's summaries become its mean and scale.
+// One channel's summaries over a sequence become its means and scales.
 struct ChooseScales {
   static constexpr const char* kName = "attention_choose_scales";
-  Quantized quantized;
+  Job job;
 
   TS_DEVICE void operator()(std::int64_t index) const {
-    const std::int64_t tensor = index / kMaxChannels;  // counted across the slots
-    const std::int64_t channel = index % kMaxChannels;
-    const ChannelSummary* chunks =
-        quantized.summaries + tensor * quantized.chunks * kMaxChannels + channel;
-    ChannelSummary whole;
-    for (std::int64_t chunk = 0; chunk < quantized.chunks; ++chunk) {
-      whole.add(hw::load_constant(chunks + chunk * kMaxChannels));
-    }
-    const std::int64_t at = tensor / quantized.tensors * kMaxChannels + channel;
-    if (tensor % quantized.tensors == 0) {
-      hw::store_global(quantized.key_means + at, whole.mean());
-    } else {
-      hw::store_global(quantized.value_scales + at, whole.scale());
+    const Quantized& quantized = job.quantized;
+    const Extents& size = job.problem.size;
+    const int channel = static_cast<int>(index % kMaxChannels);
+    const int entry = static_cast<int>(index / kMaxChannels);
+    const int slot = entry / (quantized.room.sequences + 1);
+    const int sequence = entry % (quantized.room.sequences + 1);
+    const SlotSequences sequences(job.plan, size, slot / size.kv_heads, slot % size.kv_heads);
+    const bool exists = sequence < sequences.count();
+    if (!exists && sequence < quantized.room.sequences) return;
+    if (!exists && channel == 0)
+      hw::store_global(quantized.key_scales_of(slot) + quantized.tiles, 1.F);
+
+    const mask::Range keys = exists ? sequences[sequence].keys : mask::Range{};
+    const auto whole = [&](int tensor) {
+      const int first = piece_number(sequence, keys.begin, kChunkKeys);
+      ChannelSummary sum;
+      for (int chunk = first; chunk < first + ceil_div(keys.size(), kChunkKeys); ++chunk) {
+        sum.add(hw::load_constant(quantized.summaries_of(slot, tensor, chunk) + channel));
+      }
+      return sum;
+    };
+    hw::store_global(quantized.balances + index,
+                     balance(whole(Quantized::kQ), whole(Quantized::kK)));
+    if (quantized.tensors > Quantized::kV) {
+      hw::store_global(quantized.value_scales + index, whole(Quantized::kV).scale());
     }
   }
 };
 
-// A block centres one tile of K, and rounds it to int8 with one scale.
-template <class Element>
-struct RoundKeys : TileKernel {
-  struct SharedMemory {
-    alignas(16) hw::Shared<float> largest[kWarps];
-  };
+// A block centres, balances and rotates one tile of K, and rounds it to int8 with one scale. A quad
+// takes a few keys, and each of its lanes 8 channels of every 32.
+template <class Element, int kWidth>
+struct RoundKeys {
+  static constexpr int kParts = kWidth / 16;
+  static constexpr int kKeysPerQuad = 2 * kMaxChannels / kWidth;
+  static constexpr int kQuads = kTileKeys / kKeysPerQuad;
+  static constexpr int kThreads = 4 * kQuads;
+  static constexpr int kBlocksPerMultiprocessor = 512 / kThreads;
   static constexpr const char* kName = "attention_round_keys";
+  using Params = Job;
+  using Keys = hw::Array<hw::Array<Four, kParts>, kKeysPerQuad>;
+  struct SharedMemory {
+    hw::Shared<int> largest[kThreads / hw::kWarpSize];
+  };
+
+  static TS_DEVICE int key_of(const Place& place, int index) {
+    return place.piece.keys.begin + hw::thread_index() / 4 + index * kQuads;
+  }
+  static TS_DEVICE int channel_of(int part) {
+    return part / 2 * 32 + hw::thread_index() % 4 * 8 + part % 2 * 4;
+  }
 
   static TS_DEVICE void run(const Job& job, SharedMemory& shared) {
     const Quantized& quantized = job.quantized;
-    const Extents& size = job.problem.size;
-    const Place place = Place::of(hw::block_index(), size, quantized.tiles);
-    const Patch<Element> patch(job, job.problem.k, size.head_dim, place, place.part);
-    const auto means = hw::load_constant(reinterpret_cast<const hw::Vector<float, kPatchChannels>*>(
-        quantized.key_means + place.slot * kMaxChannels + patch.first_channel()));
-    const auto centred = [&](int key, int first) {
-      Four four;
-      TS_UNROLL
-      for (int c = 0; c < 4; ++c) four[c] = patch.at(key, first + c) - means[first + c];
-      return four;
-    };
-
+    const Place place(job, hw::block_index(), quantized.tiles, kTileKeys);
+    if (place.piece.keys.empty()) return;
+    Keys keys = balanced(job, place);
     float largest = 0;
     TS_UNROLL
-    for (int key = 0; key < kPatchKeys; ++key) {
-      if (!patch.seen(key)) continue;
-      largest = largest_magnitude(largest_magnitude(largest, centred(key, 0)), centred(key, 4));
+    for (int index = 0; index < kKeysPerQuad; ++index) {
+      rotate(keys[index], hw::lane_index());
+      TS_UNROLL
+      for (int part = 0; part < kParts; ++part)
+        largest = largest_magnitude(largest, keys[index][part]);
     }
     const float scale = scale_for(largest_in_block(largest, shared), kLargestInt8);
-    if (hw::thread_index() == 0) {
-      hw::store_global(quantized.key_scales + place.slot * quantized.tiles + place.part, scale);
+    if (hw::thread_index() == 0)
+      hw::store_global(quantized.key_scales_of(place.slot) + place.number, scale);
+
+    const float factor = hw::reciprocal(scale);
+    TS_UNROLL
+    for (int index = 0; index < kKeysPerQuad; ++index) {
+      const int key = key_of(place, index);
+      if (key >= place.piece.keys.end) continue;
+      std::int8_t* const to =
+          quantized.keys + (place.slot * job.problem.size.kv_len + key) * kWidth;
+      TS_UNROLL
+      for (int part = 0; part < kParts; part += 2) {
+        using Codes = hw::Vector<std::uint32_t, 2>;
+        hw::store_global(reinterpret_cast<Codes*>(to + channel_of(part)),
+                         Codes{int8_codes(keys[index][part], factor),
+                               int8_codes(keys[index][part + 1], factor)});
+      }
+    }
+  }
+
+  // What does not exist, or no row sees, is zero.
+  static TS_DEVICE Keys balanced(const Job& job, const Place& place) {
+    using Words = hw::Vector<std::uint32_t, 4>;
+    const std::uint32_t seen_in_quad =
+        hw::ballot(place.is_seen(key_of(place, hw::lane_index() % kKeysPerQuad))) >>
+        hw::lane_index() / 4 * 4;
+    const auto seen = [&](int index) { return (seen_in_quad & 1U << index) != 0; };
+    hw::Array<hw::Array<Words, kParts / 2>, kKeysPerQuad> words;
+    TS_UNROLL
+    for (int index = 0; index < kKeysPerQuad; ++index) {
+      const Element* row =
+          job.problem.k.row<Element>(place.batch, key_of(place, index), place.head);
+      TS_UNROLL
+      for (int part = 0; part < kParts; part += 2) {
+        const bool exists = seen(index) && channel_of(part) < job.problem.size.head_dim;
+        words[index][part / 2] =
+            exists ? hw::load_constant(reinterpret_cast<const Words*>(row + channel_of(part)))
+                   : Words{};
+      }
     }
 
-    // An unseen key's codes may wrap around: they are hidden from every row.
-    if (patch.first_channel() >= size.head_dim) return;
-    const float factor = hw::reciprocal(scale);
-    const int first_key = place.part * kTileKeys + patch.first_key();
-    std::int8_t* to = quantized.keys +
-                      (place.slot * size.kv_len + first_key) * quantized.key_stride +
-                      patch.first_channel();
+    Keys keys;
+    const ChannelScale* balances = job.quantized.balances + place.first_channel(job.quantized.room);
     TS_UNROLL
-    for (int key = 0; key < kPatchKeys; ++key, to += quantized.key_stride) {
-      using Codes = hw::Vector<std::uint32_t, 2>;
-      const Codes codes{int8_codes(centred(key, 0), factor), int8_codes(centred(key, 4), factor)};
-      if (first_key + key < size.kv_len) hw::store_global(reinterpret_cast<Codes*>(to), codes);
+    for (int part = 0; part < kParts; ++part) {
+      const auto four = hw::load_constant(
+          reinterpret_cast<const hw::Vector<ChannelScale, 4>*>(balances + channel_of(part)));
+      TS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float factor = hw::reciprocal(four[i].scale);
+        TS_UNROLL
+        for (int index = 0; index < kKeysPerQuad; ++index) {
+          const float element =
+              hw::unpack<Element>(words[index][part / 2][part % 2 * 2 + i / 2])[i % 2];
+          keys[index][part][i] = seen(index) ? (element - four[i].mean) * factor : 0;
+        }
+      }
     }
+    return keys;
   }
 
   // Magnitudes order as their bits do.
   static TS_DEVICE float largest_in_block(float magnitude, SharedMemory& shared) {
-    const int in_warp = hw::warp_max(same_bits<int>(magnitude));
+    int largest = hw::warp_max(same_bits<int>(magnitude));
     const int warp = hw::warp_index();
-    if (hw::lane_index() == 0) hw::store_shared(hw::address_of(shared.largest[warp]), in_warp);
+    if (hw::lane_index() == 0) hw::store_shared(hw::address_of(shared.largest[warp]), largest);
     hw::sync_block();
-    return largest_magnitude(0, hw::load_shared<Four>(hw::address_of(shared.largest)));
+    for (const auto& of_warp : shared.largest)
+      largest = max_of(largest, hw::load_shared<int>(hw::address_of(of_warp)));
+    return same_bits<float>(largest);
   }
 };
 
@@ -218,13 +328,16 @@ struct RoundValues : TileKernel {
   static TS_DEVICE void run(const Job& job, SharedMemory& /*shared*/) {
     const Quantized& quantized = job.quantized;
     const int channels = job.problem.size.value_dim;
-    const Place place = Place::of(hw::block_index(), job.problem.size, quantized.tiles);
-    const Patch<Element> patch(job, job.problem.v, channels, place, place.part);
+    const Place place(job, hw::block_index(), quantized.tiles, kTileKeys);
+    if (place.piece.keys.empty()) return;
+    const int first_key = place.piece.keys.begin;
+    const Patch<Element> patch(job.problem.v, channels, place.batch, place.head, first_key,
+                               place.is_seen(first_key + hw::thread_index()));
     if (patch.first_channel() >= channels) return;
     const auto scales =
         hw::load_constant(reinterpret_cast<const hw::Vector<ChannelScale, kPatchChannels>*>(
-            quantized.value_scales + place.slot * kMaxChannels + patch.first_channel()));
-    const std::int64_t tile = place.slot * quantized.tiles + place.part;
+            quantized.value_scales + place.first_channel(quantized.room) + patch.first_channel()));
+    const std::int64_t tile = place.slot * quantized.tiles + place.number;
     std::uint8_t* to = quantized.values + (tile * channels + patch.first_channel()) * kTileKeys +
                        patch.first_key();
 
@@ -249,11 +362,14 @@ void launch_all(const Job& job, Stream stream) {
   const Quantized& quantized = job.quantized;
   const int slots = job.problem.size.batch * job.problem.size.kv_heads;
   hw::launch<Summarise<Element>>(slots * quantized.tensors * quantized.chunks, job, stream);
-  hw::for_each(std::int64_t{slots} * quantized.tensors * kMaxChannels, ChooseScales{quantized},
-               stream);
-  hw::launch<RoundKeys<Element>>(slots * quantized.tiles, job, stream);
-  if (quantized.tensors == 2)
-    hw::launch<RoundValues<Element>>(slots * quantized.tiles, job, stream);
+  hw::for_each(quantized.room.entry(slots, 0) * kMaxChannels, ChooseScales{job}, stream);
+  const int tiles = slots * quantized.tiles;
+  if (quantized.width == kMaxChannels) {
+    hw::launch<RoundKeys<Element, kMaxChannels>>(tiles, job, stream);
+  } else {
+    hw::launch<RoundKeys<Element, kMaxChannels / 2>>(tiles, job, stream);
+  }
+  if (quantized.tensors > Quantized::kV) hw::launch<RoundValues<Element>>(tiles, job, stream);
 }
 
 }  // namespace

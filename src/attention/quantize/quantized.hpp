@@ -6,48 +6,62 @@
 
 #include "attention/problem.hpp"
 #include "attention/quantize/format.hpp"
+#include "attention/quantize/room.hpp"
 
 namespace tilesieve::attn::eight_bit {
 
 // The keys that one block summarises.
-inline constexpr int kChunkKeys = 4 * kTileKeys;
+inline constexpr int kChunkKeys = 8 * kTileKeys;
 
-// Where there are two tensors, K comes first.
 struct Quantized {
-  int tiles = 0;  // a slot
-  int chunks = 0;
-  int key_stride = 0;
-  int tensors = 0;  // 2 if V is quantized too
+  enum Tensor : std::uint8_t { kQ, kK, kV };
 
-  std::int8_t* keys = nullptr;           // [slots, kv_len, key_stride]
+  Room room{};
+  int tiles = 0;  // a slot. Tiles and chunks go by piece_number.
+  int chunks = 0;
+  int width = 0;    // of a key
+  int tensors = 0;  // that are summarised: 3 if V is quantized too
+
+  std::int8_t* keys = nullptr;           // [slots, kv_len, width]
   std::uint8_t* values = nullptr;        // e4m3 [slots, tiles, value_dim, kTileKeys]; see key_at
-  float* key_scales = nullptr;           // [slots, tiles]
-  float* key_means = nullptr;            // [slots, kMaxChannels]; 0 past the head dim
-  ChannelScale* value_scales = nullptr;  // [slots, kMaxChannels]
+  float* key_scales = nullptr;           // [slots, tiles + 1]; the last is for "no keys"
+  ChannelScale* balances = nullptr;      // [Room::entry, kMaxChannels]
+  ChannelScale* value_scales = nullptr;  // likewise
   ChannelSummary* summaries = nullptr;   // [slots, tensors, chunks, kMaxChannels]
   std::size_t bytes = 0;
 
   // With a null `memory`, good only for `bytes`.
   static Quantized in(void* memory, const ForwardProblem& problem) {
     const Extents& size = problem.size;
-    Quantized all{.tiles = ceil_div(size.kv_len, kTileKeys),
-                  .chunks = ceil_div(size.kv_len, kChunkKeys),
-                  .key_stride = round_up(size.head_dim, 16),
-                  .tensors = problem.precision == Precision::kInt8Fp8 ? 2 : 1};
+    const Room room = Room::of(problem);
+    Quantized all{.room = room,
+                  .tiles = room.pieces(kTileKeys),
+                  .chunks = room.pieces(kChunkKeys),
+                  .width = rotated_width(size),
+                  .tensors = problem.precision == Precision::kInt8Fp8 ? 3 : 2};
     const auto place = [&]<class T>(T*& array, std::size_t per_slot) {
       if (memory != nullptr)
         array = reinterpret_cast<T*>(static_cast<std::byte*>(memory) + all.bytes);
       all.bytes += round_up<std::size_t>(sizeof(T) * per_slot * size.batch * size.kv_heads, 256);
     };
-    place(all.keys, std::int64_t{size.kv_len} * all.key_stride);
-    place(all.key_scales, all.tiles);
-    place(all.key_means, kMaxChannels);
+    place(all.keys, std::int64_t{size.kv_len} * all.width);
+    place(all.key_scales, all.tiles + 1);
+    place(all.balances, room.entry(1, 0) * kMaxChannels);
     place(all.summaries, std::int64_t{all.tensors} * all.chunks * kMaxChannels);
-    if (all.tensors == 2) {
+    if (all.tensors > kV) {
       place(all.values, std::int64_t{all.tiles} * size.value_dim * kTileKeys);
-      place(all.value_scales, kMaxChannels);
+      place(all.value_scales, room.entry(1, 0) * kMaxChannels);
     }
     return all;
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE float* key_scales_of(std::int64_t slot) const {
+    return key_scales + slot * (tiles + 1);
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE ChannelSummary* summaries_of(std::int64_t slot, int tensor,
+                                                            int chunk) const {
+    return summaries + ((slot * tensors + tensor) * chunks + chunk) * kMaxChannels;
   }
 };
 
@@ -57,7 +71,7 @@ TS_HOST_DEVICE constexpr int key_at(int position) {
   return position / 4 * 2 + position % 4 / 2 * 8 + position % 2;
 }
 
-// Fills `quantized` from the problem's K and V.
+// Fills `quantized` from the problem's operands.
 void quantize(const ForwardProblem& problem, const mask::Plan& plan, const Quantized& quantized,
               Stream stream);
 

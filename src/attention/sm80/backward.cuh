@@ -1,8 +1,9 @@
-// The backward kernel: a block for each work item. It works on transposed tiles, 16 keys to a warp,
-// so that the weights and their gradients feed the products for dV and dK straight from registers.
-// docs/internals/sm80.md explains it.
+// The backward kernel: a block takes one work item after another. It works on transposed tiles, 16
+// keys to a warp, so that the weights and their gradients feed the products for dV and dK straight
+// from registers. docs/internals/sm80.md explains it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -29,11 +30,9 @@ struct BackwardShape {
   int warps = 8;
   int blocks = 1;  // that an SM's registers hold
 
-  // Padded to whole tiles. With a null `memory`, good only for bytes().
-  [[nodiscard]] BackwardWorkspace workspace(Extents size, void* memory) const {
-    size.q_len = round_up(size.q_len, rows);
-    size.head_dim = head_dim;
-    return {size, rows, memory};
+  // With a null `memory`, good only for bytes().
+  [[nodiscard]] BackwardWorkspace workspace(const ForwardProblem& problem, void* memory) const {
+    return {problem, {rows, keys}, head_dim, /*slot_panels=*/0, memory};
   }
 };
 
@@ -51,7 +50,6 @@ class BackwardKernel {
   static constexpr int kQueryStages = kShape.query_stages;
   static_assert(kPiecesAcross * kRows / kShape.piece_rows == kShape.warps);
   static_assert(kRows % kRowsAtOnce == 0 && kQueryStages <= 2);
-  using Quad = hw::Vector<float, 4>;
 
  public:
   using Params = BackwardParams;
@@ -71,22 +69,21 @@ class BackwardKernel {
     std::conditional_t<kHeldValues == kShape.value_dim, hw::NoSharedMemory,
                        hw::Tile<Element, kKeys, kShape.value_dim - kHeldValues>>
         other_values;
-    hw::Shared<Quad> statistics[kQueryStages][2][kRows / 4];  // [stage][lse, delta]
+    hw::Shared<RowNumbers> statistics[kQueryStages][kRows];
     StepList steps;
-    hw::Shared<int> ticket;
   };
   static_assert(sizeof(SharedMemory) <= hw::kPortableSharedBytes);
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::name_role("math");
-    // Not the block's index: nothing promises that blocks start in that order.
-    const hw::SharedAddress ticket = hw::address_of(shared.ticket);
-    if (hw::thread_index() == 0)
-      hw::store_shared(ticket, hw::atomic_add(params.workspace.tickets(), 1));
-    const int together = heads_in_flight(params);
-    hw::sync_block();
-    BackwardKernel(params, shared, key_item_of(params, together, hw::load_shared<int>(ticket)))
-        .differentiate();
+    for (;;) {
+      // Tickets, not the block's index: nothing promises that blocks start in that order.
+      if (warp() == kStepFinder) StepFinder::start(params, shared.steps);
+      hw::sync_block();
+      if (shared.steps.walk().keys().empty()) return;
+      BackwardKernel(params, shared).differentiate();
+      hw::sync_block();
+    }
   }
 
  private:
@@ -103,23 +100,18 @@ class BackwardKernel {
   static constexpr int kTurnPasser = hw::kWarpSize;
   static constexpr int kStepFinder = 2;
 
-  TS_DEVICE BackwardKernel(const Params& params, SharedMemory& shared, const KeyItem& item)
-      : params_(params), shared_(shared), item_(item) {}
+  TS_DEVICE BackwardKernel(const Params& params, SharedMemory& shared)
+      : params_(params), shared_(shared) {}
 
   static TS_DEVICE int warp() {
     return static_cast<int>(own_index() / hw::kWarpSize % kShape.warps);
   }
   static TS_DEVICE int warp_key() { return warp() % kKeyWarps * kWarpRows; }
   static TS_DEVICE int channel_part() { return kChannelParts == 1 ? 0 : warp() / kKeyWarps; }
-  [[nodiscard]] TS_DEVICE int first_key() const { return item_.key_tile * kKeys + warp_key(); }
 
   TS_DEVICE void differentiate() {
     fetch_keys_and_values();
-    StepFinder finder;
-    if (warp() == kStepFinder) {
-      finder.start(params_, item_);
-      finder.list_up_to(1, params_, item_, shared_.steps);
-    }
+    if (warp() == kStepFinder) StepFinder::list_up_to(1, params_, shared_.steps);
     hw::sync_block();
     const BackwardStep first = shared_.steps.at(0);
     copy_queries(0);
@@ -133,9 +125,9 @@ class BackwardKernel {
       hw::sync_block();
       if (index > 0 && hw::thread_index() == kTurnPasser) pass_turn(shared_.steps.at(index - 1));
       const BackwardStep step = shared_.steps.at(index);
-      if (!step.exists()) break;
+      if (step.flags.stop()) break;
       if (kQueryStages > 1) copy_queries(index + 1);
-      if (warp() == kStepFinder) finder.list_up_to(index + 2, params_, item_, shared_.steps);
+      if (warp() == kStepFinder) StepFinder::list_up_to(index + 2, params_, shared_.steps);
 
       bool awaits_turn = step.follows() && hw::thread_index() == kTurnTaker;
       TS_UNROLL
@@ -143,7 +135,7 @@ class BackwardKernel {
         // An early look, so that the other warps seldom wait for the one below.
         if (top + kRowsAtOnce == kRows && awaits_turn)
           awaits_turn = !has_turn(shared_.steps.at(index));
-        add_key_gradients(step.partial(), hidden, index & (kQueryStages - 1), top);
+        add_key_gradients(step.flags.partial(), hidden, index & (kQueryStages - 1), top);
       }
       if (awaits_turn) await_turn(shared_.steps.at(index));
 
@@ -161,44 +153,45 @@ class BackwardKernel {
   }
 
   [[nodiscard]] TS_DEVICE int* turn_of(const BackwardStep& step) const {
-    return params_.workspace.turn(item_.batch, step.head, step.row_block, 0);
+    return params_.workspace.turn(step.slab, 0);
   }
 
   [[nodiscard]] TS_DEVICE bool has_turn(const BackwardStep& step) const {
-    return hw::is_equal(turn_of(step), step.turn());
+    return hw::is_equal(turn_of(step), step.turn);
   }
 
   TS_DEVICE void await_turn(const BackwardStep& step) const {
-    hw::wait_until_equal(turn_of(step), step.turn());
+    hw::wait_until_equal(turn_of(step), step.turn);
   }
 
   TS_DEVICE void pass_turn(const BackwardStep& step) const {
-    if (!step.closes()) hw::store_release(turn_of(step), item_.key_tile + 1);
+    if (!step.closes()) hw::store_release(turn_of(step), step.next_turn());
   }
 
   TS_DEVICE void fetch_keys_and_values() {
+    const RowWalk walk = shared_.steps.walk();
     const Copier<Element, kThreads> copy;
     const auto copy_from = [&](auto& tile, const Operand& operand, int first_channel,
                                int channels) {
-      copy.copy_tile(tile, copy.origin(operand, item_.batch, item_.kv_head) + first_channel,
-                     operand.row_stride, item_.key_tile * kKeys, params_.size.kv_len,
-                     channels - first_channel);
+      copy.copy_tile(
+          tile, copy.origin(operand, walk.item().batch, walk.item().kv_head) + first_channel,
+          operand.row_stride, walk.keys().begin, walk.keys().end, channels - first_channel);
     };
     copy_from(shared_.keys, params_.k, 0, params_.size.head_dim);
     if constexpr (kHeldValues < kShape.value_dim) {
       copy_from(shared_.other_values, params_.v, kHeldValues, params_.size.value_dim);
     }
-    hold_values();
+    hold_values(walk.item(), walk.keys());
   }
 
   // Any values will do for keys past the end, which are hidden, and for channels where dO is zero.
-  TS_DEVICE void hold_values() {
+  TS_DEVICE void hold_values(const KeyItem& item, mask::Range keys) {
     const int lane = hw::lane_index();
     TS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int key = min_of(first_key() + lane / 4 + 8 * half, params_.size.kv_len - 1);
+      const int key = min_of(keys.begin + warp_key() + lane / 4 + 8 * half, keys.end - 1);
       const Element* const first =
-          hw::opaque(params_.v.row<Element>(item_.batch, key, item_.kv_head) + lane % 4 * 2);
+          hw::opaque(params_.v.row<Element>(item.batch, key, item.kv_head) + lane % 4 * 2);
       TS_UNROLL
       for (int column = 0; column < kHeldValues; column += 8) {
         values_[column / 16][column % 16 / 4 + half] =
@@ -212,39 +205,39 @@ class BackwardKernel {
   TS_DEVICE void copy_queries(int index) {
     if (!copies_queries()) return;
     const BackwardStep step = shared_.steps.at(index);
-    if (!step.exists()) return;
+    if (step.flags.stop()) return;
     const int stage = index & (kQueryStages - 1);
     const HalfCopier copy;
-    copy.copy_tile(shared_.queries[stage], copy.origin(params_.q, item_.batch, step.head),
-                   params_.q.row_stride, step.row_block * kRows, params_.size.q_len,
+    copy.copy_tile(shared_.queries[stage], copy.origin(params_.q, step.batch, step.head),
+                   params_.q.row_stride, step.rows.begin(), step.rows.after().end,
                    params_.size.head_dim);
-    if (const int quad = copy.index(); quad < 2 * kRows / 4) {
-      hw::copy_async(
-          hw::address_of(shared_.statistics[stage]) + quad * kQuadBytes,
-          params_.workspace.statistics(item_.batch, step.head, step.row_block) + 4 * quad);
+    if (const int row = copy.index(); row < kRows) {
+      hw::copy_async(hw::address_of(shared_.statistics[stage][row]),
+                     params_.workspace.statistics<RowNumbers>(
+                         step.batch * params_.size.heads + step.head, step.rows.begin() + row));
     }
   }
 
   TS_DEVICE void copy_d_outs(const BackwardStep& step) {
-    if (copies_queries() || !step.exists()) return;
+    if (copies_queries() || step.flags.stop()) return;
     const HalfCopier copy;
-    copy.copy_tile(shared_.d_outs, copy.origin(params_.d_out, item_.batch, step.head),
-                   params_.d_out.row_stride, step.row_block * kRows, params_.size.q_len,
+    copy.copy_tile(shared_.d_outs, copy.origin(params_.d_out, step.batch, step.head),
+                   params_.d_out.row_stride, step.rows.begin(), step.rows.after().end,
                    params_.size.value_dim);
   }
 
   [[nodiscard]] TS_DEVICE typename Bits::Source fetch_hidden(const BackwardStep& step) const {
-    if (!step.partial()) return {};
-    return Bits::fetch(params_.plan, step.mask_slice, step.row_block * kRows, first_key(),
-                       late_lane());
+    if (!step.flags.partial()) return {};
+    return Bits::fetch(params_.plan, step.mask_slice, step.rows.begin(),
+                       step.keys.begin() + warp_key(), late_lane());
   }
 
   [[nodiscard]] TS_DEVICE Bits find_hidden(const BackwardStep& step,
                                            const typename Bits::Source& source) const {
-    if (!step.partial()) return {};
+    if (!step.flags.partial()) return {};
     const auto make = [&](std::uint32_t cuts) {
-      return Bits::make(params_.plan, source, {mask::Cuts::kBand | cuts}, step.row_block * kRows,
-                        first_key(), late_lane());
+      return Bits::make(params_.plan, source, {mask::Cuts::kBand | cuts}, step.rows.begin(),
+                        step.keys.begin() + warp_key(), late_lane());
     };
     return params_.plan.has_cells() ? make(mask::Cuts::kCells)
                                     : make(mask::Cuts::kFirstRun | mask::Cuts::kSecondRun);
@@ -253,14 +246,16 @@ class BackwardKernel {
   // Minus each row's lse or delta, for each element of the scores from row `top`.
   [[nodiscard]] TS_DEVICE Scores negated_statistic(int stage, int which, int top,
                                                    hw::Site site = {}) const {
-    const hw::SharedAddress quads = hw::address_of(shared_.statistics[stage][which][top / 4]) +
-                                    hw::lane_index() % 4 * kQuadBytes;
+    constexpr int kRowBytes = sizeof(RowNumbers);
+    const hw::SharedAddress first =
+        hw::address_of(shared_.statistics[stage][top]) +
+        (hw::lane_index() % 4 * 2 * kRowBytes + which * int{sizeof(float)});
     Scores spread;
     TS_UNROLL
-    for (int slab = 0; slab < kRowsAtOnce / kWarpRows; ++slab) {
-      const auto quad = hw::load_shared<Quad>(quads + slab * 4 * kQuadBytes, site);
-      TS_UNROLL
-      for (int i = 0; i < 8; ++i) spread[0][8 * slab + i] = -quad[i / 4 * 2 + i % 2];
+    for (int i = 0; i < kRowsAtOnce / 2; ++i) {
+      spread[0][i] = row_of_element(i) == 1
+                         ? spread[0][i - 2]
+                         : hw::load_shared<float>(first + (i / 4 * 8 + i % 2) * kRowBytes, site);
     }
     return spread;
   }
@@ -296,7 +291,7 @@ class BackwardKernel {
     }
     TS_UNROLL
     for (int i = 0; i < p.kSize; ++i) {
-      p[i] = hw::exp2(hw::fma(p[i], params_.scale.to_exponent, lses[0][i]));
+      p[i] = hw::saturate(hw::exp2(hw::fma(p[i], params_.scale.to_exponent, lses[0][i])));
       d_s[i] *= p[i];
     }
     // Last of all, since a hidden key may hold values so large that either is infinite.
@@ -344,26 +339,23 @@ class BackwardKernel {
           return load.left_transposed(shared_.d_scores, key, top + slab * kWarpRows);
         },
         [&](int key, int column) { return load.right(shared_.keys, key, left + column); });
-    const BackwardStep step = shared_.steps.at(index);
-    hand_over_share<Element, kShape.head_dim>(params_, item_.batch, step,
-                                              step.row_block * kRows + top, left, share);
+    hand_over_share<Element, kShape.head_dim>(params_, shared_.steps.at(index), top, left, share);
   }
 
   template <int kColumns>
   TS_DEVICE void store(const hw::Accumulator<kColumns>& values, float factor, const Operand& to,
                        int channels) {
     const int first = channel_part() * kColumns;
+    const RowWalk walk = shared_.steps.walk();
+    const int key = walk.keys().begin + warp_key();
     store_rows<Element, Staged::kByWords>(
         values, {factor, factor}, shared_.staging[warp()],
-        {to.row<Element>(item_.batch, first_key(), item_.kv_head) + first, to.row_stride,
-         params_.size.kv_len - first_key(), channels - first});
+        {to.row<Element>(walk.item().batch, key, walk.item().kv_head) + first, to.row_stride,
+         walk.keys().end - key, channels - first});
   }
-
-  static constexpr int kQuadBytes = sizeof(Quad);
 
   const Params& params_;
   SharedMemory& shared_;
-  KeyItem item_;
   Fragments<Element, max_of(kHeldValues, kProductDepth)> values_;  // [keys, channels]
   Sums<1, kKeyChannels> d_keys_{};
   Sums<1, kValueChannels> d_values_{};
@@ -374,26 +366,26 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
                      Stream stream) {
   const ForwardProblem& forward = problem.forward;
   const Extents& size = forward.size;
-  const RowParams rows{problem, plan, kShape.workspace(size, memory)};
-  const BackwardParams params{.q = forward.q,
-                              .k = forward.k,
-                              .v = forward.v,
-                              .d_out = problem.d_out,
-                              .d_q = problem.d_q,
-                              .d_k = problem.d_k,
-                              .d_v = problem.d_v,
-                              .plan = plan,
-                              .size = size,
-                              .scale = ScoreScale::of(forward),
-                              .gradient_scale = forward.scale,
-                              .workspace = rows.workspace};
-  const int items =
-      checked_item_count(std::int64_t{size.batch} * size.kv_heads * plan.key_tile_count());
-  using Prepare = PrepareRowsKernel<Element>;
-  hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
-                      stream);
-  hw::launch<BackwardKernel<Element, kShape>>(items, params, stream);
-  if (problem.d_sinks != nullptr) hw::launch<SinkGradientKernel>(size.heads, rows, stream);
+  BackwardParams params{.q = forward.q,
+                        .k = forward.k,
+                        .v = forward.v,
+                        .d_out = problem.d_out,
+                        .d_q = problem.d_q,
+                        .d_k = problem.d_k,
+                        .d_v = problem.d_v,
+                        .plan = plan,
+                        .size = size,
+                        .scale = ScoreScale::of(forward),
+                        .gradient_scale = forward.scale,
+                        .workspace = kShape.workspace(forward, memory)};
+  launch_with_rows<Element, RowNumbers, /*kStartsEarly=*/false>(
+      problem, plan, params.workspace, params.scale, /*ticket_steps=*/0, stream,
+      [&](const BackwardSchedule& schedule) {
+        params.schedule = schedule;
+        const int blocks =
+            std::min(schedule.most_tickets(), kShape.blocks * hw::multiprocessor_count());
+        hw::launch<BackwardKernel<Element, kShape>>(blocks, params, stream);
+      });
 }
 
 }  // namespace tilesieve::attn::sm80

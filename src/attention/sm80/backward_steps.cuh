@@ -1,14 +1,12 @@
-// What the backward kernel is told, and how it finds its steps. A work item is one key tile of one
-// KV head; a step is one block of rows of one query head.
+// What the backward kernel is told, and how it finds its steps.
 #pragma once
 
 #include <cstdint>
-#include <limits>
 
-#include "attention/common/backward_order.cuh"
 #include "attention/common/backward_workspace.cuh"
-#include "attention/common/scores.cuh"
 #include "attention/common/work.cuh"
+#include "attention/schedule/row_walk.cuh"
+#include "attention/score/scale.cuh"
 
 namespace tilesieve::attn::sm80 {
 
@@ -19,93 +17,94 @@ struct BackwardParams {
   ScoreScale scale;
   float gradient_scale;
   BackwardWorkspace workspace;
+  BackwardSchedule schedule;
 };
 
-struct alignas(16) BackwardStep {
-  static constexpr int kPartial = 1;
-  static constexpr int kCloses = 2;  // its share of dQ is the last
-  static constexpr int kTurnShift = 2;
+struct alignas(16) RowNumbers {
+  float minus_lse;  // in base 2
+  float minus_delta;
+  float unused[2];
 
-  int row_block;  // negative after the last step
-  int head;
-  int code;
-  int mask_slice;
-
-  [[nodiscard]] TS_DEVICE bool exists() const { return row_block >= 0; }
-  [[nodiscard]] TS_DEVICE bool partial() const { return (code & kPartial) != 0; }
-  [[nodiscard]] TS_DEVICE bool closes() const { return (code & kCloses) != 0; }
-  // 1 + the key tile whose share of dQ comes just before, or 0 if this is the first.
-  [[nodiscard]] TS_DEVICE int turn() const { return code >> kTurnShift; }
-  [[nodiscard]] TS_DEVICE bool follows() const { return turn() != 0; }
+  // -inf makes every weight of a missing or blind row zero.
+  static TS_DEVICE RowNumbers of(float lse, float delta, float /*to_score*/) {
+    return {lse == -kInfinity ? lse : -lse * kLog2E, -delta, {}};
+  }
+  [[nodiscard]] TS_DEVICE float delta() const { return -minus_delta; }
 };
 
-// An item's live steps, which one warp writes a little ahead. They are kept here, and read again at
-// each use, because the main loop has no registers to spare.
+// An item and its live steps, which one warp lists a little ahead. They are kept here, and read
+// again at each use, because the main loop has no registers to spare.
 class StepList {
  public:
+  [[nodiscard]] TS_DEVICE RowWalk walk(hw::Site site = {}) const {
+    return hw::load_shared<RowWalk>(hw::address_of(walk_), site);
+  }
+
   [[nodiscard]] TS_DEVICE BackwardStep at(unsigned index, hw::Site site = {}) const {
     return hw::load_shared<BackwardStep>(hw::address_of(steps_[index % kKept]), site);
   }
 
-  TS_DEVICE void set(unsigned index, const BackwardStep& step, hw::Site site = {}) {
-    hw::store_shared(hw::address_of(steps_[index % kKept]), step, site);
-  }
-
  private:
-  static constexpr int kKept = 2 * hw::kWarpSize;
+  friend class StepFinder;
+  // Listed at once. Three more are still in use then, and shared memory has no room beyond that.
+  static constexpr int kAtOnce = 20;
+  static constexpr int kKept = kAtOnce + 4;  // whole rows of banks, so that wrapping is no conflict
+
+  // Not in registers, since the main loop has none to spare.
+  struct Progress {
+    int classified;
+    int listed;
+  };
+
+  hw::Shared<RowWalk> walk_;
+  hw::Shared<Progress> progress_;
   hw::Shared<BackwardStep> steps_[kKept];
 };
 
-// For a whole warp. A lane classifies a pair of a row block and a head of the group.
+// For a whole warp. A lane classifies a pair of a row block and a query head.
 class StepFinder {
  public:
-  TS_DEVICE void start(const BackwardParams& params, const KeyItem& item) {
-    const mask::Range blocks = row_blocks_of(params, item);
-    pairs_ = {blocks.begin * params.size.group_size(), blocks.end * params.size.group_size()};
+  // Takes the next ticket. If there is none, the item has no keys.
+  static TS_DEVICE void start(const BackwardParams& params, StepList& list) {
+    const BackwardOrder* const order = params.workspace.order();
+    const int ticket = hw::shuffle(draw_ticket(params.workspace.tickets()), 0);
+    RowWalk walk;
+    if (ticket < hw::load_global(&order->all.tickets))
+      walk = {params.plan, params.schedule, order, ticket};
+    if (hw::lane_index() != 0) return;
+    hw::store_shared(hw::address_of(list.walk_), walk);
+    hw::store_shared(hw::address_of(list.progress_), StepList::Progress{});
   }
 
-  // Lists the steps up to `index`, or to the end, and at most 31 more.
-  TS_DEVICE void list_up_to(int index, const BackwardParams& params, const KeyItem& item,
-                            StepList& list) {
-    while (listed_ <= index) {
+  // Lists the steps up to `index`, or to the end.
+  static TS_DEVICE void list_up_to(int index, const BackwardParams& params, StepList& list) {
+    const auto set = [&](unsigned position, const BackwardStep& step) {
+      hw::store_shared(hw::address_of(list.steps_[position % StepList::kKept]), step);
+    };
+    auto [classified, listed] = hw::load_shared<StepList::Progress>(hw::address_of(list.progress_));
+    if (listed > index) return;
+    do {
       const int lane = late_lane();
-      if (pairs_.empty()) {
-        if (lane == 0) list.set(listed_, {.row_block = -1});
-        listed_ = kAll;
-        return;
+      const RowWalk walk = list.walk();
+      if (classified >= walk.step_count()) {
+        if (lane == 0) set(listed, {.flags = {StepFlags::kStop}});
+        listed = INT32_MAX;
+        break;
       }
-      BackwardStep step{};
-      const bool live = lane < pairs_.size() && classify(params, item, pairs_.begin + lane, step);
+      const int left = min_of(walk.step_count() - classified, StepList::kAtOnce);
+      const BackwardStep step =
+          walk.step(params.plan, params.size, params.workspace.slabs_per_head(),
+                    classified + min_of(lane, left - 1));
+      const bool live = lane < left && BackwardStep::has_share(step.flags);
       const std::uint32_t lanes = hw::ballot(live);
-      if (live) list.set(listed_ + hw::count_bits(lanes & ~hw::ones_from(lane)), step);
-      listed_ += hw::count_bits(lanes);
-      pairs_.begin += hw::kWarpSize;
-    }
+      if (live) set(listed + hw::count_bits(lanes & ~hw::ones_from(lane)), step);
+      listed += hw::count_bits(lanes);
+      classified += left;
+    } while (listed <= index);
+    hw::sync_warp();
+    if (late_lane() == 0)
+      hw::store_shared(hw::address_of(list.progress_), StepList::Progress{classified, listed});
   }
-
- private:
-  // Returns whether the step is live.
-  static TS_DEVICE bool classify(const BackwardParams& params, const KeyItem& item, int pair,
-                                 BackwardStep& step) {
-    const mask::Plan& plan = params.plan;
-    const int group = params.size.group_size();
-    step.row_block = pair / group;
-    step.head = item.kv_head * group + pair % group;
-    step.mask_slice = plan.slice_of(item.batch, step.head, params.size.heads);
-    const mask::RowBlock block = plan.row_block(step.mask_slice, step.row_block);
-    const auto kind = plan.classify(step.mask_slice, plan.rows_of(step.row_block), item.key_tile);
-    if (kind == mask::TileClass::kEmpty) return false;
-    const int turn = 1 + plan.next_live_tile(step.mask_slice, block, item.key_tile);
-    step.code = (kind == mask::TileClass::kPartial ? BackwardStep::kPartial : 0) |
-                (item.key_tile == block.key_tiles.begin ? BackwardStep::kCloses : 0) |
-                turn << BackwardStep::kTurnShift;
-    return true;
-  }
-
-  static constexpr int kAll = std::numeric_limits<int>::max();
-
-  mask::Range pairs_{};  // still to be classified
-  int listed_ = 0;
 };
 
 }  // namespace tilesieve::attn::sm80

@@ -13,26 +13,27 @@ class AmpereEngine final : public Engine {
     return {.alignment = 16, .positive_forward_scale = true};
   }
 
-  [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
+  [[nodiscard]] mask::Tiling forward_tiling(const ForwardProblem& problem) const override {
     return with_shape<kForwardShapes>(problem.size, [&]<ForwardShape kShape> {
-      return mask::TileShape{kShape.rows(), kShape.keys};
+      return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
     });
   }
 
-  [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {
+  [[nodiscard]] mask::Tiling backward_tiling(const BackwardProblem& problem) const override {
     return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
-      return mask::TileShape{kShape.rows, kShape.keys};
+      return backward_tiling_of({kShape.rows, kShape.keys});
     });
   }
 
   [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
-    return forward_workspace_bytes(problem.size, forward_tile(problem));
+    return RowResults::workspace_bytes(problem.size, splits_of(problem, forward_tiling(problem)));
   }
 
   [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
     const Extents& size = problem.forward.size;
-    return with_shape<kBackwardShapes>(
-        size, [&]<BackwardShape kShape> { return kShape.workspace(size, nullptr).bytes(); });
+    return with_shape<kBackwardShapes>(size, [&]<BackwardShape kShape> {
+      return kShape.workspace(problem.forward, nullptr).bytes();
+    });
   }
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,

@@ -6,10 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "attention/common/few_queries.cuh"
-#include "attention/common/forward_order.cuh"
 #include "attention/common/softmax.cuh"
+#include "attention/common/split_kv.cuh"
 #include "attention/common/store_rows.cuh"
+#include "attention/score/scale.cuh"
 #include "attention/sm80/tiles.cuh"
 #include "attention/sm80/warp_bits.cuh"
 
@@ -29,62 +29,68 @@ struct ForwardShape {
 
 struct ForwardParams {
   Operand q, k, v, out;
-  Operand lse;  // with no data, if it is not wanted
-  const float* sinks;
   mask::Plan plan;
-  Extents size;
+  ForwardSchedule schedule;
+  RowResults results;
   ScoreScale scale;
-  SplitKv division;
-  int items;
-  int closing_heads;  // see item_of
+};
+
+// The block's item. It is read again at each use, because the main loop has no registers to spare.
+class SharedItem {
+ public:
+  TS_DEVICE void store(const ForwardItem& item, hw::Site site = {}) {
+    hw::store_shared(hw::address_of(item_), item, site);
+  }
+  [[nodiscard]] TS_DEVICE ForwardItem load(hw::Site site = {}) const {
+    return hw::load_shared<ForwardItem>(hw::address_of(item_), site);
+  }
+
+ private:
+  hw::Shared<ForwardItem> item_;
 };
 
 struct KeyStep {
-  int key_tile;  // negative after the last
+  int first_key;  // negative after the last
   bool partial;
 };
 
 // An item's live key tiles, which every warp works out for itself, 32 at a time.
-template <int kRows>
+template <int kKeys>
 class LiveTiles {
  public:
-  TS_DEVICE LiveTiles(const mask::Plan& plan, int slice, int first_row, mask::Range tiles)
-      : plan_(plan), slice_(slice), first_row_(first_row), base_(tiles.begin), end_(tiles.end) {}
+  TS_DEVICE LiveTiles(const mask::Plan& plan, const SharedItem& item) : plan_(plan), item_(item) {}
 
   // The first tile stays even if it is empty, so that its copy need not wait for the plan.
   TS_DEVICE KeyStep first() {
-    classify();
+    classify(item_.load());
     live_ |= 1;
     return next();
   }
 
   TS_DEVICE KeyStep next() {
     while (live_ == 0) {
-      base_ += hw::kWarpSize;
-      if (base_ >= end_) return {-1, false};
-      classify();
+      const ForwardItem item = item_.load();
+      passed_ = past_gap(item.block, item.tiles.begin + passed_ + hw::kWarpSize) - item.tiles.begin;
+      if (passed_ >= item.tiles.size()) return {-1, false};
+      classify(item);
     }
     const int lane = hw::lowest_bit(live_);
     live_ &= live_ - 1;
-    return {base_ + lane, (partial_ >> lane & 1) != 0};
+    return {item_.load().first_key + (passed_ + lane) * kKeys, (partial_ >> lane & 1) != 0};
   }
 
  private:
-  TS_DEVICE void classify() {
-    const int tile = base_ + late_lane();
-    const mask::Range rows{first_row_, min_of(hw::opaque(first_row_) + kRows, plan_.q_len)};
-    const auto kind = tile < min_of(end_, plan_.key_tile_count())
-                          ? plan_.classify(slice_, rows, tile)
-                          : mask::TileClass::kEmpty;
+  TS_DEVICE void classify(const ForwardItem& item) {
+    const int tile = item.tiles.begin + passed_ + late_lane();
+    const auto kind = tile < item.tiles.end ? plan_.classify(item.keys.mask_slice, item.block, tile)
+                                            : mask::TileClass::kEmpty;
     live_ = hw::ballot(kind != mask::TileClass::kEmpty);
     partial_ = hw::ballot(kind != mask::TileClass::kWhole);
   }
 
   const mask::Plan& plan_;
-  int slice_;
-  int first_row_;
-  int base_;
-  int end_;
+  const SharedItem& item_;
+  int passed_ = 0;  // tiles
   std::uint32_t live_ = 0;
   std::uint32_t partial_ = 0;
 };
@@ -110,18 +116,33 @@ class ForwardKernel {
       hw::Tile<Element, kKeys, kShape.head_dim> keys;
       hw::Tile<Element, kWarpRows, kStagedColumns> staging[kShape.warps];
     };
+    SharedItem item;
+    // Only training needs them, and the main loop has no registers to spare.
+    hw::Shared<RowPair> rounded_sums[kSlabs][kThreads];
   };
   static_assert(sizeof(SharedMemory) <= hw::kPortableSharedBytes);
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::name_role("math");
-    ForwardKernel(params, shared).attend();
+    // There is a block for each ticket, unless the mask has many sequences.
+    for (int ticket = hw::block_index();; ticket += hw::block_count()) {
+      const ForwardSchedule::Order order = params.schedule.order(params.plan);
+      if (ticket >= params.schedule.tickets(order)) return;
+      if (ticket != hw::block_index()) hw::sync_block();
+      if (warp() == 0) {
+        const ForwardItem item = params.schedule.item(params.plan, order, ticket);
+        if (hw::lane_index() == 0) shared.item.store(item);
+      }
+      hw::sync_block();
+      ForwardKernel(params, shared).attend();
+    }
   }
 
  private:
   using Copy = Copier<Element, kThreads>;
   using Bits = WarpBits<kKeys>;
   using Scores = Sums<kSlabs, kKeys>;
+  using Exponents = hw::Array<Exponent, kSlabs>;
   using Weights = hw::Array<Fragments<Element, kKeys>, kSlabs>;
 
   TS_DEVICE ForwardKernel(const Params& params, SharedMemory& shared)
@@ -130,67 +151,70 @@ class ForwardKernel {
   static TS_DEVICE int warp() { return static_cast<int>(own_index() / hw::kWarpSize); }
   static TS_DEVICE int first_slab() { return warp() * kSlabs; }
 
-  TS_DEVICE void attend() {
-    const Extents& size = params_.size;
-    const RowItem item = item_of(params_, hw::block_index());
-    const int kv_head = item.head / size.group_size();
-    const Element* const keys = Copy().origin(params_.k, item.batch, kv_head);
-    const Element* const values = Copy().origin(params_.v, item.batch, kv_head);
-    slice_ = params_.plan.slice_of(item.batch, item.head, size.heads);
-    const mask::RowBlock block = params_.plan.row_block_by_rank(slice_, item.rank);
-    first_row_ = block.rows.begin;
-    const mask::Range tiles = key_tiles_of(params_, block.key_tiles, item.split);
-    copy_queries(item);
-    copy_tile(shared_.keys, keys, params_.k, tiles.begin, size.head_dim);
-    LiveTiles<kRows> steps(params_.plan, slice_, first_row_, tiles);
+  [[nodiscard]] TS_DEVICE hw::SharedAddress rounded_sums(int slab) const {
+    return hw::address_of(shared_.rounded_sums[slab][own_index()]);
+  }
 
-    for (KeyStep step = steps.first(); step.key_tile >= 0;) {
+  TS_DEVICE void attend() {
+    const Extents& size = params_.results.size;
+    const ForwardItem item = shared_.item.load();
+    TS_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) hw::store_shared(rounded_sums(slab), RowPair{});
+    copy_queries(item.rows);
+    copy_tile(shared_.keys, params_.k, item.first_key, size.head_dim);
+    LiveTiles<kKeys> steps(params_.plan, shared_.item);
+
+    for (KeyStep step = steps.first(); step.first_key >= 0;) {
       const KeyStep next = steps.next();
       Bits bits;
-      if (step.partial) bits.fetch(params_.plan, slice_, step.key_tile * kKeys);
+      if (step.partial)
+        bits.fetch(params_.plan, shared_.item.load().keys.mask_slice, step.first_key);
 
       // The keys are here, and all warps are done with the last values.
       hw::wait_copies<0>();
       hw::sync_block();
-      copy_tile(shared_.values, values, params_.v, step.key_tile, params_.size.value_dim);
+      copy_tile(shared_.values, params_.v, step.first_key, size.value_dim);
       Scores scores = score();
-      if (step.partial) hide(scores, bits, step.key_tile);
-      follow_maxima(scores);
+      if (step.partial) hide(scores, bits, step.first_key);
+      const Exponents exponents = follow_maxima(scores);
       Weights weights;
-      weigh<0, kShape.early_keys>(scores, weights);
+      exponentiate<0, kShape.early_keys>(scores, exponents, weights);
 
       // The values are here, and all warps are done with the keys.
       hw::wait_copies<0>();
       hw::sync_block();
-      if (next.key_tile >= 0)
-        copy_tile(shared_.keys, keys, params_.k, next.key_tile, params_.size.head_dim);
-      weigh<kShape.early_keys, kKeys>(scores, weights);
+      if (next.first_key >= 0) copy_tile(shared_.keys, params_.k, next.first_key, size.head_dim);
+      exponentiate<kShape.early_keys, kKeys>(scores, exponents, weights);
+      if (params_.results.residual != nullptr) {
+        TS_UNROLL
+        for (int slab = 0; slab < kSlabs; ++slab) add_rounded(rounded_sums(slab), weights[slab]);
+      }
       add_values(weights);
       step = next;
     }
     store_results();
   }
 
-  // With packed heads, tile row r is query r >> pack_shift, of the head that the other bits pick.
-  TS_DEVICE void copy_queries(const RowItem& item) {
+  TS_DEVICE void copy_queries(const ItemRows& rows) {
     const Copy copy;
-    const int shift = params_.division.pack_shift;
+    const mask::HeadPacking& packing = params_.results.packing;
     TS_UNROLL
     for (int top = 0; top < kRows; top += Copy::kRowsAtOnce) {
-      const int row = first_row_ + ((top + copy.row()) >> shift);
-      const int member = (top + copy.row()) & ((1 << shift) - 1);
+      const Slab slab = Slab::of(rows, packing, (top + copy.row()) / kWarpRows);
+      const auto [query, head] = packing.within_slab((top + copy.row()) % kWarpRows);
+      const int row = slab.queries.begin + query;
       copy.copy_row(shared_.queries, top,
-                    params_.q.row<Element>(item.batch, row, item.head + member) + copy.column(),
-                    row < params_.size.q_len && member < params_.size.group_size(),
-                    params_.size.head_dim);
+                    params_.q.row<Element>(slab.batch, row, slab.head + head) + copy.column(),
+                    row < slab.queries.end, params_.results.size.head_dim);
     }
   }
 
   template <class Tile>
-  TS_DEVICE void copy_tile(Tile& tile, const Element* origin, const Operand& operand, int key_tile,
-                           int channels, hw::Site site = {}) {
-    Copy().copy_tile(tile, origin, operand.row_stride, key_tile * kKeys, params_.size.kv_len,
-                     channels, site);
+  TS_DEVICE void copy_tile(Tile& tile, const Operand& operand, int first_key, int channels,
+                           hw::Site site = {}) {
+    const ForwardItem item = shared_.item.load();
+    Copy().copy_tile(tile, Copy().origin(operand, item.rows.batch, item.keys.kv_head),
+                     operand.row_stride, first_key, item.keys.key_end, channels, site);
     hw::commit_copies(site);
   }
 
@@ -210,38 +234,42 @@ class ForwardKernel {
     return scores;
   }
 
-  TS_DEVICE void hide(Scores& scores, const Bits& bits, int key_tile) const {
-    const auto held = bits.make(params_.plan, slice_, first_row_ + first_slab() / 2 * 32,
-                                key_tile * kKeys, params_.division.pack_shift);
-    TS_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab)
-      Bits::Layout::for_each(held, first_slab() + slab, [&](int i, std::uint32_t is_hidden) {
-        if (is_hidden != 0) scores[slab][i] = -kInfinity;
-      });
-  }
-
-  [[nodiscard]] TS_DEVICE Exponent exponent() const {
-    return {{params_.scale.to_exponent, params_.scale.to_exponent}};
-  }
-
-  TS_DEVICE void follow_maxima(const Scores& scores) {
+  TS_DEVICE void hide(Scores& scores, const Bits& bits, int first_key) const {
+    const ForwardItem item = shared_.item.load();
+    const auto held = bits.make(params_.plan, item.keys,
+                                SlabPair(params_.plan, item.rows, first_slab() / 2), first_key);
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      RowPair correction{};
-      // Such weights still fit fp16.
-      if (softmax_[slab].follow_maximum(scores[slab], exponent(), {.lifted = 0, .highest = 8},
-                                        correction)) {
-        scale_rows(output_[slab], correction);
-      }
+      HiddenScores<kKeys>::of_patches(held, first_slab() + slab)
+          .for_each([&](int i, std::uint32_t is_hidden) {
+            if (is_hidden != 0) scores[slab][i] = -kInfinity;
+          });
     }
   }
 
-  template <int kBegin, int kEnd>
-  TS_DEVICE void weigh(Scores& scores, Weights& weights) {
+  TS_DEVICE Exponents follow_maxima(Scores& scores) {
+    Exponents exponents;
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      softmax_[slab].template weigh<kBegin, kEnd>(
-          scores[slab], [&](int i) { return scores[slab][i]; }, exponent());
+      RowPair correction{};
+      exponents[slab] = {{params_.scale.to_exponent, params_.scale.to_exponent}};
+      if (softmax_[slab].follow_maximum(scores[slab], exponents[slab], weight_range_of<Element>(),
+                                        correction)) {
+        scale_rows(output_[slab], correction);
+        const auto sums = hw::load_shared<RowPair>(rounded_sums(slab));
+        hw::store_shared(rounded_sums(slab),
+                         RowPair{sums[0] * correction[0], sums[1] * correction[1]});
+      }
+    }
+    return exponents;
+  }
+
+  template <int kBegin, int kEnd>
+  TS_DEVICE void exponentiate(Scores& scores, const Exponents& exponents, Weights& weights) {
+    TS_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      softmax_[slab].template exponentiate<kBegin, kEnd>(
+          scores[slab], [&](int i) { return scores[slab][i]; }, exponents[slab]);
       TS_UNROLL
       for (int i = kBegin / 2; i < kEnd / 2; i += 2) {
         weights[slab][i / 8][i / 2 % 4] =
@@ -257,59 +285,66 @@ class ForwardKernel {
         [&](int key, int column) { return load_.right(shared_.values, key, column); });
   }
 
-  TS_DEVICE void store_results() {
-    // Worked out again, because the main loop has no registers to spare.
-    const RowItem item = item_of(params_, hw::opaque(hw::block_index()));
-    const float sink =
-        params_.sinks == nullptr ? -kInfinity : hw::load_global(params_.sinks + item.head);
-    const int batch = item.batch * params_.division.splits + item.split;
-    const int end = first_row_ +
-                    (min_of(kRows, params_.size.q_len - first_row_) << params_.division.pack_shift);
-    const int lane = late_lane();
+  // The residual needs the sums of the weights as they were rounded.
+  static TS_DEVICE void add_rounded(hw::SharedAddress at,
+                                    const Fragments<Element, kKeys>& weights) {
+    const std::uint32_t ones = hw::pack<Element>(1, 1);
+    hw::Accumulator<16> more{};
     TS_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int top = first_row_ + (first_slab() + slab) * kWarpRows;
-      const RunningSoftmax::Totals totals = softmax_[slab].finish(sink);
-      // The first two lanes of each quad store one row each.
-      const int row = top + lane / 4 + lane % 2 * 8;
-      if (params_.lse.data != nullptr && lane % 4 < 2 && row < end) {
-        hw::store_global(params_.lse.row<float>(batch, row, item.head),
-                         lane % 2 == 0 ? totals.lse[0] : totals.lse[1]);
+    for (int k = 0; k < kKeys / kProductDepth; ++k)
+      hw::mma(more, 0, weights[k], {ones, ones, ones, ones});
+    const auto sums = hw::load_shared<RowPair>(at);
+    hw::store_shared(at, RowPair{sums[0] + more[0], sums[1] + more[2]});
+  }
+
+  TS_DEVICE void store_results() {
+    const RowResults& results = params_.results;
+    const ItemRows rows = shared_.item.load().rows;
+    TS_UNROLL
+    for (int index = 0; index < kSlabs; ++index) {
+      const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
+      const OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
+      results.store_totals(slab, rows.split, totals);
+      const auto rounded = hw::load_shared<RowPair>(rounded_sums(index));
+      if (results.splits > 1) {
+        results.store_partial<kShape.value_dim>(slab, rows.split, output_[index], rounded);
+        continue;
+      }
+      if (results.residual != nullptr) {
+        results.store_residual<Element, kShape.value_dim>(slab, output_[index],
+                                                          totals.normalizer_by(rounded));
       }
       store_rows<Element, Staged::kByWords>(
-          output_[slab], totals.normaliser, shared_.staging[warp()],
-          {params_.out.row<Element>(batch, top, item.head), params_.out.row_stride, end - top,
-           params_.size.value_dim});
+          output_[index], totals.normalizer, shared_.staging[warp()],
+          {params_.out.row<Element>(slab.batch, slab.queries.begin, slab.head),
+           params_.out.row_stride, slab.queries.size(), results.size.value_dim, results.packing,
+           params_.out.head_stride});
     }
   }
 
   const Params& params_;
   SharedMemory& shared_;
   SquareLoader load_{hw::lane_index()};
-  int slice_ = 0;
-  int first_row_ = 0;
-  hw::Array<RunningSoftmax, kSlabs> softmax_;
+  hw::Array<OnlineSoftmax, kSlabs> softmax_;
   Sums<kSlabs, kShape.value_dim> output_{};
 };
 
 template <class Element, ForwardShape kShape>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream) {
-  const ForwardWork work = ForwardWork::of(problem, plan, workspace, /*unpacks=*/false);
-  const ForwardParams params{.q = problem.q,
-                             .k = problem.k,
-                             .v = problem.v,
-                             .out = work.out,
-                             .lse = work.lse,
-                             .sinks = work.sinks,
-                             .plan = plan,
-                             .size = problem.size,
-                             .scale = ScoreScale::of(problem),
-                             .division = work.division,
-                             .items = work.items,
-                             .closing_heads = work.closing_heads};
-  hw::launch<ForwardKernel<Element, kShape>>(work.items, params, stream);
-  work.merge<Element, /*kStartsEarly=*/false>(problem, stream);
+  const ForwardSchedule schedule(problem, plan);
+  const ForwardParams params{
+      .q = problem.q,
+      .k = problem.k,
+      .v = problem.v,
+      .out = problem.out,
+      .plan = plan,
+      .schedule = schedule,
+      .results = RowResults::of(problem, plan.tiling, schedule.splits(), workspace),
+      .scale = ScoreScale::of(problem)};
+  const int blocks = std::min(schedule.most_tickets(), 2 * schedule.usual_tickets());
+  hw::launch<ForwardKernel<Element, kShape>>(blocks, params, stream);
+  MergeKernel<Element, /*kStartsEarly=*/false>::launch(params.results, problem.out, stream);
 }
 
 }  // namespace tilesieve::attn::sm80

@@ -10,16 +10,18 @@
 
 namespace tilesieve::attn::sm80 {
 
-// The workspace is for whole tiles, kHeadDim wide: only the last share meets the edges of dQ.
+// The running sums are whole slabs, kHeadDim wide. `top` counts from the step's first row.
 template <class Element, int kHeadDim, int kSlabs, int kColumns>
-TS_DEVICE void hand_over_share(const BackwardParams& params, int batch, const BackwardStep& step,
-                               int first_row, int first_column, Sums<kSlabs, kColumns>& share) {
+TS_DEVICE void hand_over_share(const BackwardParams& params, const BackwardStep& step, int top,
+                               int first_column, Sums<kSlabs, kColumns>& share) {
   const int lane = late_lane();
-  float* const sums = params.workspace.query_sums(batch, step.head, first_row, first_column) + lane;
+  const mask::Range rows = step.rows.after(top);
+  float* const sums = params.workspace.query_sums(step.slab + top / kWarpRows, first_column) + lane;
   // Calls visit(an element of the share, the address of its running sum).
   const auto for_each_sum = [&](auto visit) {
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
+      if (slab * kWarpRows >= rows.size()) break;
       TS_UNROLL
       for (int i = 0; i < kColumns / 2; ++i) {
         visit(share[slab][i], sums + (slab * kWarpRows * kHeadDim + i * hw::kWarpSize));
@@ -39,10 +41,10 @@ TS_DEVICE void hand_over_share(const BackwardParams& params, int batch, const Ba
   }
   TS_UNROLL
   for (int eighth = 0; eighth < 2 * kSlabs; ++eighth) {
-    const int row = first_row + 8 * eighth + lane / 4;
-    if (row >= params.size.q_len) break;
-    auto* const pairs = reinterpret_cast<std::uint32_t*>(
-        hw::opaque(params.d_q.row<Element>(batch, row, step.head) + first_column + lane % 4 * 2));
+    const int row = rows.begin + 8 * eighth + lane / 4;
+    if (row >= rows.end) break;
+    auto* const pairs = reinterpret_cast<std::uint32_t*>(hw::opaque(
+        params.d_q.row<Element>(step.batch, row, step.head) + first_column + lane % 4 * 2));
     const auto& values = share[eighth / 2];
     TS_UNROLL
     for (int column = 0; column < kColumns; column += 8) {

@@ -18,25 +18,25 @@ class WarpBits {
     runs_ = load_hidden_rows<kPatches>(plan, slice, keys_from(first_key));
   }
 
-  // For the 32 rows from `first_row`.
-  [[nodiscard]] TS_DEVICE typename Layout::Held make(const mask::Plan& plan, int slice,
-                                                     int first_row, int first_key,
-                                                     int pack_shift) const {
+  [[nodiscard]] TS_DEVICE typename Layout::Held make(const mask::Plan& plan, const ItemKeys& item,
+                                                     const SlabPair& rows, int first_key) const {
     const auto key_at = keys_from(first_key);
+    const auto run_of = [this](int patch, mask::Range mask::HiddenRows::* member) {
+      return runs_[patch].*member;
+    };
     hw::Array<std::uint32_t, kPatches> words;
     if (plan.has_cells()) {
       TS_UNROLL
       for (int patch = 0; patch < kPatches; ++patch) {  // a tile may span several cells
         const auto its_key = [&](int) { return key_at(patch); };
-        words[patch] = load_cell_bits<1>(plan, slice, first_row >> pack_shift, its_key)[0];
+        words[patch] =
+            rows.hidden<1>(item, {mask::Cuts::kBand | mask::Cuts::kCells}, run_of, its_key)[0];
       }
     } else {
-      TS_UNROLL
-      for (int patch = 0; patch < kPatches; ++patch) {
-        words[patch] = plan.hidden_bits(runs_[patch], key_at(patch), first_row >> pack_shift);
-      }
+      words = rows.hidden<kPatches>(
+          item, {mask::Cuts::kBand | mask::Cuts::kFirstRun | mask::Cuts::kSecondRun}, run_of,
+          key_at);
     }
-    if (pack_shift > 0) Layout::repeat_for_heads(words, first_row, pack_shift, plan.q_len);
 
     const int lane = late_lane();
     typename Layout::Held held{};

@@ -1,1 +1,2 @@
-tilesieve_add_traced_kernels(backward/launch.cu engine.cu forward/eight_bit.cu forward/launch.cu)
+tilesieve_add_traced_kernels(backward/launch.cu engine.cu forward/eight_bit.cu forward/inference.cu
+                             forward/training.cu)

@@ -13,36 +13,39 @@ class HopperEngine final : public Engine {
     return {.alignment = 16, .positive_forward_scale = true, .native_precision = false};
   }
 
-  [[nodiscard]] mask::TileShape forward_tile(const ForwardProblem& problem) const override {
-    const auto tile_of = [&]<ForwardShape kShape> {
-      return mask::TileShape{kShape.rows(), kShape.keys};
+  [[nodiscard]] mask::Tiling forward_tiling(const ForwardProblem& problem) const override {
+    const auto tiling_of = [&]<ForwardShape kShape> {
+      return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
     };
     return problem.precision == Precision::kNative
-               ? with_forward_shape(problem, tile_of)
-               : with_shape<kEightBitShapes>(problem.size, tile_of);
+               ? with_forward_shape(problem, tiling_of)
+               : with_shape<kEightBitShapes>(problem.size, tiling_of);
   }
 
   [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
     if (problem.precision != Precision::kNative) {
       return kTicketBytes + eight_bit::Quantized::in(nullptr, problem).bytes;
     }
-    return forward_workspace_bytes(problem.size, forward_tile(problem));
+    return RowResults::workspace_bytes(problem.size, splits_of(problem, forward_tiling(problem)));
   }
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                Stream stream) const override {
-    const auto run = problem.precision == Precision::kNative ? run_forward : run_eight_bit;
+    const auto native = problem.residual == nullptr ? run_forward<false> : run_forward<true>;
+    const auto run = problem.precision == Precision::kNative ? native : run_eight_bit;
     run(problem, plan, workspace, stream);
   }
 
-  [[nodiscard]] mask::TileShape backward_tile(const BackwardProblem& problem) const override {
+  [[nodiscard]] mask::Tiling backward_tiling(const BackwardProblem& problem) const override {
     return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
-      return mask::TileShape{kShape.rows, kShape.keys};
+      return backward_tiling_of({kShape.rows, kShape.keys});
     });
   }
 
   [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
-    return BackwardWorkspace(problem.forward.size, backward_tile(problem).rows, nullptr).bytes();
+    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
+      return kShape.workspace(problem.forward, nullptr).bytes();
+    });
   }
 
   void backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,

@@ -5,30 +5,12 @@
 #include <cstdint>
 
 #include "attention/common/work.cuh"
+#include "attention/schedule/step_flags.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
-#include "mask/plan.hpp"
 
 namespace tilesieve::attn::sm90 {
-
-struct StepFlags {
-  static constexpr std::uint32_t kFirst = 1;       // of its work item
-  static constexpr std::uint32_t kLast = 2;        // of its work item
-  static constexpr std::uint32_t kPartial = 4;     // some of its pairs are hidden
-  static constexpr std::uint32_t kStop = 8;        // not a step: the work has run out
-  static constexpr std::uint32_t kFirstFree = 16;  // this bit and those above are a kernel's own
-
-  std::uint32_t bits;
-
-  static TS_DEVICE StepFlags of(bool first, bool last, bool partial) {
-    return {(first ? kFirst : 0) | (last ? kLast : 0) | (partial ? kPartial : 0)};
-  }
-  [[nodiscard]] TS_DEVICE bool first() const { return (bits & kFirst) != 0; }
-  [[nodiscard]] TS_DEVICE bool last() const { return (bits & kLast) != 0; }
-  [[nodiscard]] TS_DEVICE bool partial() const { return (bits & kPartial) != 0; }
-  [[nodiscard]] TS_DEVICE bool stop() const { return (bits & kStop) != 0; }
-};
 
 template <class Entry, int kEntries>
 struct Queue {
@@ -60,6 +42,24 @@ class QueueWriter {
  private:
   Queue<Entry, kDepth>& queue_;
   hw::RingWriter<kDepth> writer_;
+};
+
+// What the steps of an item have in common. It needs no barriers: the scheduler writes it before it
+// queues the item's first step, and the queue keeps the scheduler less than kSlots items ahead.
+template <class Item, int kSlots>
+class ItemSlots {
+ public:
+  TS_DEVICE void store(unsigned number, const Item& item, hw::Site site = {}) {
+    if (hw::lane_index() == 0)
+      hw::store_shared(hw::address_of(slots_[number % kSlots]), item, site);
+  }
+  [[nodiscard]] TS_DEVICE Item load(unsigned number, hw::Site site = {}) const {
+    return hw::load_shared<Item>(hw::address_of(slots_[number % kSlots]), site);
+  }
+
+ private:
+  static_assert((kSlots & (kSlots - 1)) == 0, "numbers may wrap around");
+  hw::Shared<Item> slots_[kSlots];
 };
 
 // Who reads together: a role of one thread, or each warp of a role.

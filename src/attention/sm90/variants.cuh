@@ -2,7 +2,9 @@
 // shape that holds them.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cstdint>
 
 #include "attention/problem.hpp"
 #include "attention/sm90/backward/layout.cuh"
@@ -18,6 +20,16 @@ inline constexpr std::array kForwardShapes{
                  .keys = 128,
                  .query_stages = 1,
                  .key_stages = 3,
+                 .queries_in_registers = true},
+    ForwardShape{.head_dim = 80,
+                 .value_dim = 80,
+                 .keys = 128,
+                 .query_stages = 1,
+                 .queries_in_registers = true},
+    ForwardShape{.head_dim = 96,
+                 .value_dim = 96,
+                 .keys = 128,
+                 .query_stages = 1,
                  .queries_in_registers = true},
     ForwardShape{.head_dim = 128,
                  .value_dim = 128,
@@ -51,11 +63,38 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .queries_in_registers = true,
                                          .early_keys = 96};
 
+// Tall tiles must not span many queries that see other keys. A masked call's choice does not follow
+// its length, which would tie a document's bits to its neighbours.
+inline bool suits_tall_tiles(const ForwardProblem& problem) {
+  constexpr int kManyHeads = 4;
+  constexpr double kGain = 1.12;
+  const Extents& size = problem.size;
+  const Masking& masking = problem.masking;
+  if (size.q_len <= kFewQueries || masking.form == Masking::kCells) return false;
+  if (masking.form == Masking::kIntervals)
+    return size.group_size() >= kManyHeads && !masking.per_query_head;
+
+  // A few blocks stand for all.
+  const auto cost = [&](const ForwardShape& shape) {
+    const mask::Plan plan{size.q_len, size.kv_len,
+                          forward_tiling_of(problem, {shape.rows(), shape.keys}), masking.band};
+    const int blocks = plan.counts(0).row_blocks;
+    const int samples = std::min(blocks, 8);
+    double keys = 0;
+    for (int sample = 0; sample < samples; ++sample) {
+      const int block = static_cast<int>(std::int64_t{blocks} * (2 * sample + 1) / (2 * samples));
+      keys += (plan.row_block(0, block).key_tiles.size() + 1) * shape.keys;
+    }
+    return keys / samples * blocks * shape.rows();
+  };
+  return cost(kTallShape) < kGain * cost(kForwardShapes[0]);
+}
+
 // Calls visit.template operator()<shape>() for the shape that serves a call in its own precision.
 template <class Visit>
 auto with_forward_shape(const ForwardProblem& problem, Visit visit) {
-  if (problem.suits_tall_tiles && problem.size.head_dim <= kTallShape.head_dim &&
-      problem.size.value_dim <= kTallShape.value_dim) {
+  if (problem.size.head_dim <= kTallShape.head_dim &&
+      problem.size.value_dim <= kTallShape.value_dim && suits_tall_tiles(problem)) {
     return visit.template operator()<kTallShape>();
   }
   return with_shape<kForwardShapes>(problem.size, visit);
@@ -81,6 +120,8 @@ inline constexpr std::array kEightBitShapes{
 inline constexpr std::array kBackwardShapes{
     BackwardShape{
         .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3},
+    BackwardShape{.head_dim = 80, .value_dim = 80, .rows = 64},
+    BackwardShape{.head_dim = 96, .value_dim = 96, .rows = 64},
     BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64, .support_registers = 24},
     BackwardShape{
         .head_dim = 192, .value_dim = 128, .rows = 48, .key_stages = 1, .support_registers = 24},
@@ -106,6 +147,7 @@ void with_element(DType dtype, Visit visit) {
 }
 
 // Each has a translation unit of its own, so that they compile in parallel.
+template <bool kKeepsResidual>
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream);
 void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "attention/problem.hpp"
+#include "attention/quantize/room.hpp"
+#include "attention/schedule/forward.cuh"
 #include "hw/sim/fault.hpp"
 #include "lab/check/kernel_under_test.hpp"
 #include "mask/planner.hpp"
@@ -35,7 +37,8 @@ struct Workload {
   int kv_heads = 1;
   bool ragged = false;    // the last tiles are short, and so are the head dims
   bool extras = false;    // sinks, a soft cap, and a gradient for lse
-  bool decoding = false;  // a few queries, so that forward packs heads and splits keys
+  bool decoding = false;  // a few queries, so that forward splits keys
+  bool residual = false;  // of a forward call
 };
 
 constexpr std::array kWorkloads = {
@@ -44,10 +47,17 @@ constexpr std::array kWorkloads = {
     Workload{.name = "3-tiles", .items = 1, .steps = 3, .pattern = Pattern::kSpeckled},
     Workload{.name = "3-by-3", .items = 3, .steps = 3},
     Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
-    Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true},
-    Workload{.name = "decoding", .items = 1, .steps = 7, .heads = 3, .decoding = true},
+    Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true, false, true},
+    Workload{
+        .name = "decoding", .items = 1, .steps = 7, .heads = 3, .decoding = true, .residual = true},
     Workload{.name = "packed", .items = 1, .steps = 1, .heads = 4, .decoding = true},
     Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
+    Workload{.name = "grouped",
+             .items = 3,
+             .steps = 8,
+             .pattern = Pattern::kDocuments,
+             .heads = 3,
+             .residual = true},
     Workload{.name = "bitmaps", .items = 4, .steps = 4, .pattern = Pattern::kCells, .ragged = true},
     Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},
 };
@@ -58,8 +68,13 @@ struct Variant {
   int value_dim;
   Precision precision = Precision::kNative;
   const attn::Engine& (*engine)() = attn::sm90_engine;
-  bool tall_tiles = false;
+  bool tall_tiles = false;  // which only packed heads get, at these lengths
 };
+
+attn::Masking::Form form_of(Pattern pattern) {
+  if (pattern == Pattern::kFull || pattern == Pattern::kCausal) return attn::Masking::kBand;
+  return pattern == Pattern::kCells ? attn::Masking::kCells : attn::Masking::kIntervals;
+}
 
 mask::HiddenRows hidden_rows(Pattern pattern, int key, int q_len, int kv_len) {
   if (pattern == Pattern::kSpeckled) return {{0, key % 7 == 0 ? kFar : 0}, {0, 0}};
@@ -87,10 +102,11 @@ mask::Cells make_cells(Tensors& tensors, int q_len, int kv_len) {
 }
 
 mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
-                     mask::TileShape tile) {
-  mask::Plan outline{.q_len = q_len, .kv_len = kv_len, .tile = tile};
+                     const mask::Tiling& tiling, int most_sequences = kFar) {
+  mask::Plan outline{
+      .q_len = q_len, .kv_len = kv_len, .tiling = tiling, .most_sequences = most_sequences};
   if (pattern == Pattern::kCausal) outline.band.min_lag = q_len - kv_len;
-  if (pattern == Pattern::kFull || pattern == Pattern::kCausal) return outline;
+  if (form_of(pattern) == attn::Masking::kBand) return outline;
   if (pattern == Pattern::kCells) {
     outline.cells = make_cells(tensors, q_len, kv_len);
   } else {
@@ -109,25 +125,33 @@ class Call {
       : engine_(variant.engine()), tensors_(tensors), workload_(workload) {
     const int trimmed = workload.ragged ? 8 : 0;
     call_.dtype = variant.dtype;
+    const int heads = variant.tall_tiles ? 4 * workload.heads : workload.heads;
     call_.size = {1,
+                  workload.decoding ? 3 : attn::kFewQueries + 1,
                   1,
-                  1,
-                  workload.heads,
+                  heads,
                   workload.kv_heads,
                   variant.head_dim - trimmed,
                   variant.value_dim - trimmed};
     call_.precision = variant.precision;
-    call_.suits_tall_tiles = variant.tall_tiles;
+    call_.masking.form = form_of(workload.pattern);
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
   }
 
   void forward() {
-    const mask::TileShape tile = engine_.forward_tile(call_);
+    const mask::TileShape tile = engine_.forward_tiling(call_).tile;
     // The keys of a lone row block would be split, and its pipeline would lose its depth.
     const int row_blocks = workload_.steps > 1 ? max_of(workload_.items, 2) : workload_.items;
-    const mask::Plan plan = add_inputs(tile, row_blocks, workload_.steps);
+    add_inputs(tile, row_blocks, workload_.steps);
     const Extents& size = call_.size;
+    const mask::Plan plan = make_plan(
+        tensors_, workload_.pattern, size.q_len, size.kv_len, engine_.forward_tiling(call_),
+        call_.precision == Precision::kNative ? kFar : attn::eight_bit::Room::of(call_).sequences);
+    if (workload_.residual && call_.precision == Precision::kNative) {
+      call_.residual =
+          static_cast<std::uint8_t*>(tensors_.output("the residual", residual_bytes()));
+    }
     call_.out = output("out", size.q_len, size.heads, size.value_dim);
     call_.lse = output_floats("lse", size.heads * size.q_len);
     engine_.forward(call_, plan,
@@ -135,9 +159,11 @@ class Call {
   }
 
   void backward() {
-    const mask::TileShape tile = engine_.backward_tile({call_});
-    const mask::Plan plan = add_inputs(tile, workload_.steps, workload_.items);
+    const mask::Tiling tiling = engine_.backward_tiling({call_});
+    add_inputs(tiling.tile, workload_.steps, workload_.items);
     const Extents& size = call_.size;
+    const mask::Plan plan = make_plan(tensors_, workload_.pattern, size.q_len, size.kv_len, tiling);
+    call_.residual = tensors_.input<std::uint8_t>("the residual", residual_bytes());
     call_.out = input("out", size.q_len, size.heads, size.value_dim);
     call_.lse = input_floats("lse", size.heads * size.q_len);
     const attn::BackwardProblem problem{
@@ -155,7 +181,11 @@ class Call {
   }
 
  private:
-  mask::Plan add_inputs(mask::TileShape tile, int row_blocks, int key_tiles) {
+  [[nodiscard]] std::size_t residual_bytes() const {
+    return std::size_t{1} * call_.size.q_len * call_.size.heads * call_.size.value_dim;
+  }
+
+  void add_inputs(mask::TileShape tile, int row_blocks, int key_tiles) {
     Extents& size = call_.size;
     size.q_len = row_blocks * tile.rows - (workload_.ragged ? tile.rows / 2 + 5 : 0);
     if (workload_.decoding) size.q_len = 3;
@@ -164,7 +194,6 @@ class Call {
     call_.k = input("k", size.kv_len, size.kv_heads, size.head_dim);
     call_.v = input("v", size.kv_len, size.kv_heads, size.value_dim);
     if (workload_.extras) call_.sinks = input_floats("sinks", size.heads);
-    return make_plan(tensors_, workload_.pattern, size.q_len, size.kv_len, tile);
   }
 
   static attn::Operand laid_out(std::int64_t rows, std::int64_t heads, int channels) {
@@ -204,9 +233,7 @@ KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                                       'x', variant.value_dim),
                          .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
-    const bool has_mask =
-        workload.pattern != Pattern::kFull && workload.pattern != Pattern::kCausal;
-    if (variant.tall_tiles && has_mask) continue;
+    if (variant.tall_tiles && (workload.decoding || workload.pattern == Pattern::kCells)) continue;
     tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                               (Call(tensors, variant, workload).*pass)();
                             }});
@@ -218,11 +245,12 @@ KernelUnderTest planner_under_test() {
   KernelUnderTest tested{.name = "planner"};
   for (const int length : {100, 5000, 70000}) {
     tested.cases.push_back({text(length, "-tokens"), [length](Tensors& tensors) {
-                              make_plan(tensors, Pattern::kDocuments, length, length, {64, 128});
+                              make_plan(tensors, Pattern::kDocuments, length, length,
+                                        {{64, 128}, {}, mask::Axis::kKeys});
                             }});
   }
   tested.cases.push_back({"bitmaps", [](Tensors& tensors) {
-                            make_plan(tensors, Pattern::kCells, 2500, 5000, {48, 128});
+                            make_plan(tensors, Pattern::kCells, 2500, 5000, {{48, 128}});
                           }});
   return tested;
 }
@@ -238,6 +266,12 @@ const RegisterKernels kAttention([] {
       const Variant sm80{dtype, head_dim, value_dim, Precision::kNative, attn::sm80_engine};
       all.push_back(attention_under_test("sm80_forward", &Call::forward, sm80));
       all.push_back(attention_under_test("sm80_backward", &Call::backward, sm80));
+    }
+    for (const int dim : {80, 96}) {
+      all.push_back(attention_under_test("forward", &Call::forward, {dtype, dim, dim}));
+      all.back().distinct = false;
+      all.push_back(attention_under_test("backward", &Call::backward, {dtype, dim, dim}));
+      all.back().distinct = false;
     }
     all.push_back(attention_under_test(
         "tall_forward", &Call::forward,

@@ -49,7 +49,7 @@ bool scattered(std::int64_t /*b*/, std::int64_t h, std::int64_t i, std::int64_t 
 }
 
 TileClass true_class(const Plan& plan, int slice, Range rows, int tile) {
-  const Range keys = plan.keys_of(tile);
+  const Range keys = plan.key_tile(slice, tile).keys;
   int visible = 0;
   for (int row = rows.begin; row < rows.end; ++row) {
     for (int key = keys.begin; key < std::min(keys.end, kKeys); ++key) {
@@ -57,25 +57,26 @@ TileClass true_class(const Plan& plan, int slice, Range rows, int tile) {
     }
   }
   if (visible == 0) return TileClass::kEmpty;
-  return visible == rows.size() * keys.size() ? TileClass::kWhole : TileClass::kPartial;
+  return visible == rows.size() * plan.tile().keys ? TileClass::kWhole : TileClass::kPartial;
 }
 
 // Returns the block's live tiles, having checked that the walk over them finds exactly those.
 std::int64_t check_row_block(const Plan& plan, int slice, const RowBlock& block, bool exact) {
   int previous = -1;
   std::int64_t live = 0;
-  for (int tile = 0; tile < plan.key_tile_count(); ++tile) {
-    const TileClass planned = plan.classify(slice, block.rows, tile);
+  for (int tile = 0; tile < plan.counts(slice).key_tiles; ++tile) {
+    const TileClass planned = plan.classify(slice, block, tile);
     EXPECT_TRUE(planned == true_class(plan, slice, block.rows, tile) ||
                 (!exact && planned == TileClass::kPartial));
     if (planned == TileClass::kEmpty) continue;
     ++live;
-    EXPECT_FALSE(intersection(block.rows, plan.bounds_of(slice, tile).seen_by).empty());
-    EXPECT_EQ(previous < 0 ? block.key_tiles.begin : plan.next_live_tile(slice, block, previous),
-              tile);
+    EXPECT_FALSE(intersection(block.rows, plan.key_tile(slice, tile).seen_by).empty());
+    EXPECT_EQ(
+        previous < 0 ? block.key_tiles.hull.begin : plan.next_live_tile(slice, block, previous),
+        tile);
     previous = tile;
   }
-  EXPECT_EQ(block.key_tiles.end, previous + 1);
+  EXPECT_EQ(block.key_tiles.hull.end, previous + 1);
   return live;
 }
 
@@ -85,15 +86,15 @@ TEST(PatternPlans, FindEveryLiveTile) {
   for (const Routines* routines : {&routines_for(Device::cpu()), &simulated()}) {
     for (const TileShape tile : {TileShape{64, 64}, {128, 128}, {48, 128}, {128, 96}}) {
       const bool exact = tile.rows == tile.keys;
-      const Plan call{kRows, kKeys, tile, exact ? Band{} : Band{-3000, 50}};
+      const Plan call{kRows, kKeys, {tile}, exact ? Band{} : Band{-3000, 50}};
       const PlanInUse held = State::of(mask).plan(call, *routines, {});
+      std::int64_t live = 0;
       for (int slice = 0; slice < 2; ++slice) {
-        std::int64_t live = 0;
-        for (int index = 0; index < held.plan.row_block_count(); ++index) {
+        for (int index = 0; index < held.plan.counts(slice).row_blocks; ++index) {
           live += check_row_block(held.plan, slice, held.plan.row_block(slice, index), exact);
         }
-        EXPECT_EQ(held.plan.live_tiles[slice], live);
       }
+      EXPECT_EQ(held.plan.arrays.workload->steps, static_cast<float>(live));
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <future>
 #include <span>
 
+#include "attention/cpu/tile_math.hpp"
 #include "scenario.hpp"
 
 namespace tilesieve::test {
@@ -139,16 +140,15 @@ TEST(Cpu, TheThreadCountChangesNoBit) {
 }
 
 TEST(Cpu, Avx2GivesTheBitsOfTheWidestVectors) {
+  if (attn::cpu::chosen_tile_math().name == std::string_view("portable")) {
+    GTEST_SKIP() << "this processor has no AVX2";
+  }
   Scenario scenario = training_step();
   scenario.dtype = DType::kFloat32;
   Call call(scenario, Backend::kCpu);
   const Results widest = call.forward_and_backward();
   setenv("TILESIEVE_CPU_ISA", "avx2", 1);
-  try {
-    EXPECT_TRUE(call.forward_and_backward() == widest);
-  } catch (const Error& error) {
-    [&] { GTEST_SKIP() << error.what(); }();
-  }
+  EXPECT_TRUE(call.forward_and_backward() == widest);
   unsetenv("TILESIEVE_CPU_ISA");
 }
 

@@ -14,7 +14,7 @@ from tilesieve._lab.files import read_json, write_atomically
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "truth"
 # A release whose kernels give other bits takes the next number, and the old file goes.
-GENERATIONS = {"sm90": 3, "sm80": 1, "sim": 3, "sim-sm80": 1, "cpu": 2}
+GENERATIONS = {"sm90": 4, "sm80": 2, "sim": 4, "sim-sm80": 2, "cpu": 3}
 
 Hashes = dict[str, dict[str, str]]  # by case and tensor
 

@@ -5,17 +5,33 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <numbers>
 
 #include "attention/common/backward_rows.cuh"
+#include "attention/sm90/backward/deferred_dq.cuh"
 #include "attention/sm90/backward/layout.cuh"
 #include "attention/sm90/backward/loader.cuh"
-#include "attention/sm90/backward/math.cuh"
 #include "attention/sm90/backward/schedule.cuh"
+#include "attention/sm90/backward/split_products.cuh"
+#include "attention/sm90/backward/sum_parts.cuh"
+#include "attention/sm90/backward/uneven_dq.cuh"
 #include "attention/sm90/backward/writer.cuh"
-#include "attention/sm90/send_rows.cuh"
+#include "attention/sm90/epilogue.cuh"
 
 namespace tilesieve::attn::sm90 {
+
+// One pipeline runs through all of the block's work items. `warp` counts through the math warps.
+template <class B>
+TS_DEVICE void differentiate_key_tiles(const BackwardParams& params,
+                                       typename B::SharedMemory& shared, int warp) {
+  BackwardStages<B> math(params, shared, warp);
+  const BackwardStep first = math.next_step();
+  if (first.flags.stop()) return;
+  math.clear_spare_rows();
+  math.fetch_hidden(first);
+  math.find_hidden(first);
+  run_pipeline(typename B::Pipeline{}, math, first.flags);
+  hw::stamp(hw::Stage::kEnd);
+}
 
 template <class B>
 struct BackwardKernel {
@@ -24,12 +40,13 @@ struct BackwardKernel {
   static constexpr int kThreads = (1 + kBackwardGroups) * hw::kWarpgroupSize;
   static constexpr const char* kName = "attention_backward";
 
-  // A running sum fills only the part of a tray that lies inside dQ, but all of it is read.
+  // A running sum fills only the part of a staging buffer that lies inside dQ, but all of it is
+  // read.
   static TS_DEVICE void fill_constants(SharedMemory& shared) {
     constexpr int kChunkBytes = sizeof(Chunk);
-    for (int at = hw::thread_index() * kChunkBytes; at < kBackwardGroups * B::Tray::kBytes;
+    for (int at = hw::thread_index() * kChunkBytes; at < kBackwardGroups * B::Staging::kBytes;
          at += kThreads * kChunkBytes) {
-      hw::store_shared(hw::address_of(shared.trays[0]) + at, Chunk{});
+      hw::store_shared(hw::address_of(shared.staging[0]) + at, Chunk{});
     }
     if (hw::warp_index() == 0) shared.pickers.fill();
     hw::fence_async_shared();
@@ -70,39 +87,46 @@ inline ScoreScale gradient_score_scale(ForwardProblem problem) {
   return ScoreScale::of(problem);
 }
 
-template <class B>
+template <class Element, BackwardShape kShape>
 void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, void* memory,
                      Stream stream) {
   const ForwardProblem& forward = problem.forward;
   const Extents& size = forward.size;
-  const BackwardWorkspace workspace(size, B::kRows, memory);
+  using B = Backward<Element, kShape>;
+  const BackwardWorkspace workspace = kShape.workspace(forward, memory);
   const ScoreScale scale = gradient_score_scale(forward);
-  const BackwardParams params{
+  BackwardParams params{
       .maps = {map_q<typename B::QueryTile>(forward), map_k<typename B::KeyTile>(forward),
                map_v<typename B::ValueTile>(forward)},
-      .d_out_map = map_operand<typename B::DOutTile>(problem.d_out, size.batch, size.q_len,
-                                                     size.heads, size.value_dim),
-      .d_q_map = map_operand<SentPanel<typename B::Element>>(problem.d_q, size.batch, size.q_len,
-                                                             size.heads, size.head_dim),
-      .d_k_map = map_operand<typename B::KeyPanel>(problem.d_k, size.batch, size.kv_len,
-                                                   size.kv_heads, size.head_dim),
-      .d_v_map = map_operand<typename B::KeyPanel>(problem.d_v, size.batch, size.kv_len,
-                                                   size.kv_heads, size.value_dim),
+      .d_out_map = RowMap::of<typename B::DOutTile>(problem.d_out, size.batch, size.q_len,
+                                                    size.heads, size.value_dim),
+      .d_q_map = RowMap::of<SentPanel<typename B::Element>>(problem.d_q, size.batch, size.q_len,
+                                                            size.heads, size.head_dim),
+      .d_k_map = RowMap::of<typename B::KeyPanel>(problem.d_k, size.batch, size.kv_len,
+                                                  size.kv_heads, size.head_dim),
+      .d_v_map = RowMap::of<typename B::KeyPanel>(problem.d_v, size.batch, size.kv_len,
+                                                  size.kv_heads, size.value_dim),
       .plan = plan,
       .size = size,
+      .group = size.group_size(),
       .scale = scale,
       .gradient_scale = forward.scale,
       .workspace = workspace,
-      .items = checked_item_count(std::int64_t{size.batch} * size.kv_heads * plan.key_tile_count()),
   };
-
-  using Prepare = PrepareRowsKernel<typename B::Element>;
-  const RowParams rows{problem, plan, workspace,
-                       static_cast<float>(std::numbers::log2e / scale.to_exponent)};
-  hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
-                      stream);
-  hw::launch<BackwardKernel<B>>(std::min(params.items, hw::multiprocessor_count()), params, stream);
-  if (problem.d_sinks != nullptr) hw::launch<SinkGradientKernel>(size.heads, rows, stream);
+  const auto launch_kernels = [&](const BackwardSchedule& schedule) {
+    using SumParts = SumPartsKernel<B>;
+    const int multiprocessors = hw::multiprocessor_count();
+    params.schedule = schedule;
+    hw::launch<BackwardKernel<B>>(std::min(schedule.most_tickets(), multiprocessors), params,
+                                  stream, {.starts_early = true});
+    if (workspace.slots() == 0) return;
+    hw::launch<SumParts>(std::min(workspace.slots() * B::kSlotPanels / 2,
+                                  SumParts::kBlocksPerMultiprocessor * multiprocessors),
+                         {problem.d_k, problem.d_v, size, plan, schedule, workspace, forward.scale},
+                         stream);
+  };
+  launch_with_rows<Element, RowTerms, /*kStartsEarly=*/true>(
+      problem, plan, workspace, scale, /*ticket_steps=*/24, stream, launch_kernels);
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -8,7 +8,7 @@ void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* 
                   Stream stream) {
   with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
     with_element(problem.forward.dtype, [&]<class Element>(Element) {
-      launch_backward<Backward<Element, kShape>>(problem, plan, workspace, stream);
+      launch_backward<Element, kShape>(problem, plan, workspace, stream);
     });
   });
 }

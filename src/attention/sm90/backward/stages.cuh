@@ -24,14 +24,14 @@ class BackwardStages {
         d_outs_(shared.d_out_ring),
         d_scores_out_(shared.d_score_ring),
         d_scores_in_(shared.d_score_ring),
-        tray_(shared, warp_) {}
+        staging_(shared, warp_) {}
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_.group(); }
 
   // A tile of fewer rows than a piece of dQ still multiplies a whole piece.
   TS_DEVICE void clear_spare_rows() {
     TS_UNROLL
-    for (int row = B::kRows; row % B::kPieceSide != 0; row += kProductDepth) {
+    for (int row = B::kRows; row % kPieceSide != 0; row += kProductDepth) {
       for (auto& tile : shared_.d_scores)
         store_fragment(tile, warp_.first_key(), row, {}, hw::lane_index());
     }
@@ -45,16 +45,16 @@ class BackwardStages {
         params_.plan.has_cells() || params_.plan.mask_heads > params_.size.kv_heads;
     if (!(changes ? step.flags.partial() : step.flags.first())) return;
     hw::stamp(hw::Stage::kMask);
-    hidden_source_ = Bits::fetch(params_.plan, step.mask_slice, step.row_block * B::kRows,
-                                 step.key_tile * B::kKeys + warp_.first_key(), warp_.lane());
+    hidden_source_ = Bits::fetch(params_.plan, step.mask_slice, step.rows.begin(),
+                                 step.keys.begin() + warp_.first_key(), warp_.lane());
   }
 
   TS_DEVICE void find_hidden(const BackwardStep& step) {
     hidden_ = {};
     if (!step.flags.partial()) return;
     hw::stamp(hw::Stage::kMask);
-    hidden_ = Bits::make(params_.plan, hidden_source_, step.cuts(), step.row_block * B::kRows,
-                         step.key_tile * B::kKeys + warp_.first_key(), warp_.lane());
+    hidden_ = Bits::make(params_.plan, hidden_source_, step.cuts(), step.rows.begin(),
+                         step.keys.begin() + warp_.first_key(), warp_.lane());
   }
 
   TS_DEVICE void await_queries(StepFlags flags) {
@@ -73,41 +73,41 @@ class BackwardStages {
     if (flags.last()) keys_to_score_.skip();
   }
 
-  // d_weights = V dO^T - delta
-  TS_DEVICE void start_weight_gradients(StepFlags flags) {
+  // d_p = V dO^T - delta
+  TS_DEVICE void start_d_p(StepFlags flags) {
     stamp_detail(hw::Stage::kWeightGradients);
     if (flags.first()) values_.wait_filled();
     const auto& d_outs = shared_.d_outs[d_outs_.wait_filled()];
-    start_with_terms<B::kValueDim>(d_weights_,
-                                   shared_.values[group() % B::kValueTiles][0].rows_from(0), d_outs,
-                                   TermPickers::kDelta);
+    start_with_terms<B::kValueDim>(d_p_, shared_.values[group() % B::kValueTiles][0].rows_from(0),
+                                   d_outs, TermPickers::kDelta);
   }
 
   // With both products under way, makes P and dS. Returns the next step.
   TS_DEVICE BackwardStep differentiate(StepFlags flags) {
     await_scores<1>();
     const BackwardStep next = next_step();
-    await_weight_gradients(flags);
-    if (params_.scale.capped) weigh_capped_scores();
+    await_d_p(flags);
+    if (params_.scale.capped) exponentiate_capped();
     apply_weights(flags);
     return next;
   }
 
-  // Passes on the dS of a dP of ones. The step before's has been read, since its dS was shared.
+  // Sends P, times the soft cap's derivative, to the dK warpgroup. That has read the step before's,
+  // since it has shared that step's dS.
   TS_DEVICE void pass_weights(StepFlags flags) {
     await_scores<0>();
     TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) d_weights_[i] = 1;
-    if (params_.scale.capped) weigh_capped_scores();
+    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] = 1;
+    if (params_.scale.capped) exponentiate_capped();
     queries_.release_after_wgmma();
     apply_weights(flags);
-    store_quads(d_weights_, own_weights(), hw::kWarpgroupSize);
+    store_quads(d_p_, own_weights(), hw::kWarpgroupSize);
     hw::arrive(shared_.weights.written);
     stamp_gradients(hw::Stage::kKeyGradients);
   }
 
   TS_DEVICE void take_weights(StepFlags flags) {
-    await_weight_gradients(flags);
+    await_d_p(flags);
     d_outs_.release_after_wgmma();
     if (flags.last()) keys_to_score_.skip();
     hw::wait(shared_.weights.written, weights_parity_);
@@ -119,7 +119,7 @@ class BackwardStages {
   // Each warpgroup's dQ needs the other's dS.
   TS_DEVICE void share_d_scores() {
     stamp_detail(hw::Stage::kWaitForReaders);
-    if (!B::kLateShares) d_scores_out_.acquire();
+    if (B::Pipeline::kAwaitsDScoreReaders) d_scores_out_.acquire();
     store_d_scores();
     publish_d_scores();
   }
@@ -144,7 +144,7 @@ class BackwardStages {
   // dV += P^T dO
   TS_DEVICE void start_value_gradients(StepFlags flags) {
     stamp_detail(hw::Stage::kKeyGradients);
-    if constexpr (B::kSplitProducts) d_outs_.wait_filled();
+    if constexpr (B::Pipeline::kSplitsProducts) d_outs_.wait_filled();
     const auto d_outs = shared_.d_outs[d_outs_.stage()].columns_from(0);
     hw::pin(d_values_, weights_);
     hw::start_product<kRowSteps>(d_values_, weights_, d_outs, !flags.first());
@@ -178,7 +178,7 @@ class BackwardStages {
 
   TS_DEVICE void release_queries() {
     hw::pin(d_keys_);
-    if constexpr (!B::kOddPiece) hw::pin(d_scores_);
+    if constexpr (B::Pipeline::kDScoresInRegisters) hw::pin(d_scores_);
     queries_.release_after_wgmma();
   }
 
@@ -199,21 +199,22 @@ class BackwardStages {
   }
 
   TS_DEVICE void release_keys(StepFlags flags) {
-    // With late shares, that a warp has published the next dS says that it is done with this one.
-    if constexpr (B::kLateShares) {
-      d_scores_in_.skip();
-    } else {
+    if constexpr (B::Pipeline::kAwaitsDScoreReaders) {
       d_scores_in_.release_after_wgmma();
+    } else {
+      d_scores_in_.skip();
     }
     if (flags.last()) keys_.release_after_wgmma();
   }
 
   TS_DEVICE void hand_over_piece(StepFlags flags) {
-    tray_.hand_over_piece(d_queries_, flags, params_.gradient_scale);
+    staging_.hand_over_piece(d_queries_, flags, params_.gradient_scale);
     stamp_gradients(hw::Stage::kKeyGradients);
   }
-  TS_DEVICE void hand_over_d_keys() { tray_.hand_over(d_keys_, params_.gradient_scale); }
-  TS_DEVICE void hand_over_d_values() { tray_.hand_over(d_values_, 1); }
+  TS_DEVICE void hand_over_d_keys(StepFlags flags) {
+    staging_.hand_over(d_keys_, flags, params_.gradient_scale);
+  }
+  TS_DEVICE void hand_over_d_values(StepFlags flags) { staging_.hand_over(d_values_, flags, 1); }
 
  private:
   using Element = typename B::Element;
@@ -243,23 +244,23 @@ class BackwardStages {
     hw::wgmma_commit(site);
   }
 
-  TS_DEVICE void weigh_scores() {
+  TS_DEVICE void exponentiate() {
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) {
-      scores_[i] = hw::exp2(scores_[i] * params_.scale.to_exponent);
+      scores_[i] = hw::saturate(hw::exp2(scores_[i] * params_.scale.to_exponent));
     }
   }
 
   // With both products done. The cap's slope goes into the gradient.
-  TS_DEVICE void weigh_capped_scores() {
+  TS_DEVICE void exponentiate_capped() {
     TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) d_weights_[i] *= hw::fma(-scores_[i], scores_[i], 1);
+    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
     hw::pin(scores_);
     hw::wgmma_fence();
     add_terms(scores_, TermPickers::kLse);
     hw::wgmma_wait<0>();
     hw::pin(scores_);
-    weigh_scores();
+    exponentiate();
   }
 
   // Makes the weights P, unless a soft cap has to wait for dP.
@@ -271,14 +272,14 @@ class BackwardStages {
     if (params_.scale.capped) {
       params_.scale.cap(scores_);
     } else {
-      weigh_scores();
+      exponentiate();
     }
   }
 
-  TS_DEVICE void await_weight_gradients(StepFlags flags) {
+  TS_DEVICE void await_d_p(StepFlags flags) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kWeightGradients : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
-    hw::pin(d_weights_);
+    hw::pin(d_p_);
     stamp_detail(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
   }
@@ -286,11 +287,11 @@ class BackwardStages {
   // dS = P (dP - delta)
   TS_DEVICE void apply_weights(StepFlags flags) {
     TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) d_weights_[i] *= scores_[i];
+    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= scores_[i];
     // Last of all, since a hidden key may hold values so large that either is infinite.
-    if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_weights_[i] = 0; });
+    if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_p_[i] = 0; });
     round_to_fragments(scores_, weights_);
-    round_to_fragments(d_weights_, d_scores_);
+    round_to_fragments(d_p_, d_scores_);
   }
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress own_weights() const {
@@ -309,18 +310,18 @@ class BackwardStages {
   hw::RingReader<B::kDOutStages> d_outs_;
   hw::RingWriter<B::kDScoreStages> d_scores_out_;
   hw::RingReader<B::kDScoreStages> d_scores_in_;
-  GradientTray<B> tray_;
+  GradientStaging<B> staging_;
   int weights_parity_ = 0;
 
   typename Bits::Source hidden_source_{};
   Bits hidden_;
-  Scores scores_;                              // [keys, rows]
-  Scores d_weights_;                           // [keys, rows]
-  Fragments<Element, B::kRows> weights_;       // [keys, rows]
-  Fragments<Element, B::kRows> d_scores_;      // [keys, rows]
-  typename GradientTray<B>::Piece d_queries_;  // [rows, head dim]
-  hw::Accumulator<B::kHeadDim> d_keys_;        // [keys, head dim]
-  hw::Accumulator<B::kValueDim> d_values_;     // [keys, value dim]
+  Scores scores_;                                 // [keys, rows]
+  Scores d_p_;                                    // [keys, rows]
+  Fragments<Element, B::kRows> weights_;          // [keys, rows]
+  Fragments<Element, B::kRows> d_scores_;         // [keys, rows]
+  typename GradientStaging<B>::Piece d_queries_;  // [rows, head dim]
+  hw::Accumulator<B::kHeadDim> d_keys_;           // [keys, head dim]
+  hw::Accumulator<B::kValueDim> d_values_;        // [keys, value dim]
 };
 
 }  // namespace tilesieve::attn::sm90

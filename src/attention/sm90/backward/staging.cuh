@@ -1,5 +1,5 @@
-// How gradients leave a math warpgroup of the backward kernel: through its tray in shared memory,
-// which a writer empties.
+// How gradients leave a math warpgroup of the backward kernel: through its staging buffer in shared
+// memory, which a writer empties.
 #pragma once
 
 #include "attention/sm90/backward/layout.cuh"
@@ -8,11 +8,11 @@ namespace tilesieve::attn::sm90 {
 
 // An accumulator lies in shared memory as the quads of its registers, `threads` quads apart.
 template <class Registers>
-TS_DEVICE void store_quads(const Registers& values, hw::SharedAddress first, int threads,
-                           hw::Site site = {}) {
+TS_DEVICE void store_quads(const Registers& values, hw::SharedAddress to, int threads,
+                           int first = 0, int count = Registers::kSize, hw::Site site = {}) {
   TS_UNROLL
-  for (int i = 0; i < Registers::kSize; i += 4) {
-    hw::store_shared(first + i * threads * int{sizeof(float)},
+  for (int i = first; i < min_of(first + count, Registers::kSize); i += 4) {
+    hw::store_shared(to + (i - first) * threads * int{sizeof(float)},
                      Quad{values[i], values[i + 1], values[i + 2], values[i + 3]}, site);
   }
 }
@@ -30,29 +30,29 @@ TS_DEVICE Registers load_quads(hw::SharedAddress first, int threads, hw::Site si
 }
 
 template <class B>
-class GradientTray {
+class GradientStaging {
  public:
-  using Piece = hw::Accumulator<B::kPieceSide>;
+  using Piece = hw::Accumulator<kPieceSide>;
 
-  TS_DEVICE GradientTray(typename B::SharedMemory& shared, const MathWarp<B>& warp)
-      : shared_(shared), warp_(warp), loads_(shared.tray_ring[warp.group()]) {}
+  TS_DEVICE GradientStaging(typename B::SharedMemory& shared, const MathWarp<B>& warp)
+      : shared_(shared), warp_(warp), loads_(shared.staging_ring[warp.group()]) {}
 
   // A piece of dQ leaves as a share of the running sum, or with that sum as a result.
   TS_DEVICE void hand_over_piece(const Piece& share, StepFlags flags, float factor) {
     if (!BackwardStep::has_share(flags)) return;
-    load([&](auto& tray) {
+    load([&](auto& staging) {
       const int lane = warp_.lane();
-      const hw::SharedAddress slab = hw::address_of(tray) + warp_.in_group() * B::kSlabBytes +
-                                     lane * static_cast<int>(sizeof(Quad));
+      const hw::SharedAddress slab = own_quads(staging, lane);
       if (BackwardStep::adds(flags)) {
         stamp_detail(hw::Stage::kAdd);
         store_quads(share, slab, hw::kWarpSize);
       } else {
         hw::stamp(hw::Stage::kStore);
         Piece sums = share;
-        if constexpr (B::kOddPiece) hw::pin(sums);  // or ptxas spills the addresses below
-        if (BackwardStep::follows(flags)) add_running_sum(sums, slab);
-        stage_panel<Element>(sums, {factor, factor}, 0, tray, lane,
+        if constexpr (B::kPieces % kBackwardGroups != 0)
+          hw::pin(sums);  // or ptxas spills the addresses below
+        if (flags.has(BackwardStep::kFollows)) add_running_sum(sums, slab);
+        stage_panel<Element>(sums, {factor, factor}, 0, staging, lane,
                              warp_.in_group() * B::kSlabRows);
       }
     });
@@ -60,17 +60,18 @@ class GradientTray {
 
   // dK or dV, at the end of an item.
   template <int kChannels>
-  TS_DEVICE void hand_over(const hw::Accumulator<kChannels>& sums, float factor) {
+  TS_DEVICE void hand_over(const hw::Accumulator<kChannels>& sums, StepFlags flags, float factor) {
+    if (flags.has(BackwardStep::kSplit)) return hand_over_part(sums);
     TS_UNROLL
-    for (int first = 0; first < kChannels; first += B::kTrayPanels * kStagedColumns) {
-      load([&](auto& tray) {
+    for (int first = 0; first < kChannels; first += B::kStagingPanels * kStagedColumns) {
+      load([&](auto& staging) {
         hw::stamp(hw::Stage::kStore);
         const int lane = warp_.lane();
         TS_UNROLL
-        for (int panel = 0; panel < B::kTrayPanels; ++panel) {
+        for (int panel = 0; panel < B::kStagingPanels; ++panel) {
           if (first + panel * kStagedColumns >= kChannels) break;
-          stage_panel<Element>(sums, {factor, factor}, first + panel * kStagedColumns, tray, lane,
-                               panel * kWarpgroupRows + warp_.in_group() * kWarpRows);
+          stage_panel<Element>(sums, {factor, factor}, first + panel * kStagedColumns, staging,
+                               lane, panel * kWarpgroupRows + warp_.in_group() * kWarpRows);
         }
       });
     }
@@ -79,12 +80,29 @@ class GradientTray {
  private:
   using Element = typename B::Element;
 
-  // Calls fill(tray) once the writer has emptied the tray, and passes it back.
+  // In fp32, a panel at a time.
+  template <int kChannels>
+  TS_DEVICE void hand_over_part(const hw::Accumulator<kChannels>& sums) {
+    TS_UNROLL
+    for (int first = 0; first < sums.kSize; first += Piece::kSize) {
+      load([&](auto& staging) {
+        hw::stamp(hw::Stage::kStore);
+        store_quads(sums, own_quads(staging, warp_.lane()), hw::kWarpSize, first, Piece::kSize);
+      });
+    }
+  }
+
+  [[nodiscard]] TS_DEVICE hw::SharedAddress own_quads(typename B::Staging& staging,
+                                                      int lane) const {
+    return hw::address_of(staging) + warp_.in_group() * B::kSlabBytes + lane * int{sizeof(Quad)};
+  }
+
+  // Calls fill(staging) once the writer has emptied the staging buffer, and passes it back.
   template <class Fill>
   TS_DEVICE void load(Fill fill, hw::Site site = {}) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
     loads_.acquire(site);
-    fill(shared_.trays[warp_.group()]);
+    fill(shared_.staging[warp_.group()]);
     loads_.publish_as_warp(site);
   }
 

@@ -1,5 +1,5 @@
-// The backward kernel's writers. Each empties one math warpgroup's tray with the copy engine, so
-// that no math warp waits for global memory.
+// The backward kernel's writers. Each empties one math warpgroup's staging buffer with the copy
+// engine, so that no math warp waits for global memory.
 #pragma once
 
 #include "attention/sm90/backward/layout.cuh"
@@ -11,15 +11,14 @@ template <class B>
 class PieceCopies {
  public:
   TS_DEVICE PieceCopies(const BackwardParams& params, const BackwardStep& step, int piece) {
-    const int row = step.row_block * B::kRows + B::piece_row(piece);
-    const int rows =
-        clamp_to(params.size.q_len - row, 0, min_of(B::kRows - B::piece_row(piece), B::kPieceSide));
+    const int rows = clamp_to(step.rows.size() - B::piece_row(piece), 0, kPieceSide);
     const int slabs = ceil_div(rows, kWarpRows);
-    const int columns = clamp_to(params.size.head_dim - B::piece_column(piece), 0, B::kPieceSide);
+    const int columns = clamp_to(params.size.head_dim - B::piece_column(piece), 0, kPieceSide);
     bytes_ = slabs * columns * kColumnBytes;
     // Each copy costs the writer over 100 cycles, so full slabs go as one.
-    run_bytes_ = columns == B::kPieceSide ? bytes_ : columns * kColumnBytes;
-    sums_ = params.workspace.query_sums(step.batch, step.head, row, slabs * B::piece_column(piece));
+    run_bytes_ = columns == kPieceSide ? bytes_ : columns * kColumnBytes;
+    sums_ = params.workspace.query_sums(step.slab + B::piece_row(piece) / kWarpRows,
+                                        slabs * B::piece_column(piece));
   }
 
   [[nodiscard]] TS_DEVICE int bytes() const { return bytes_; }
@@ -53,12 +52,12 @@ class GradientWriter {
         shared_(shared),
         group_(group),
         steps_(shared.queue.ring),
-        loads_(shared.tray_ring[group]) {}
+        loads_(shared.staging_ring[group]) {}
 
   TS_DEVICE void run() {
     for (Share next = look_ahead(); !next.step.flags.stop();) {
       const auto [step, first_piece, has_turn] = next;
-      if (B::kLateShares && step.flags.last()) send_key_gradients(step);
+      if (B::Pipeline::kKeyGradientsFirst && step.flags.last()) send_key_gradients(step);
       if (!has_turn) {
         pass_turn();
         hw::stamp(hw::Stage::kWaitForTurn);
@@ -75,11 +74,11 @@ class GradientWriter {
         // All its waits in a row would outlast a step, so it looks ahead while a copy runs.
         if (first) next = look_ahead();
         if (step.closes()) send_query_gradients(step, piece);
-        if (BackwardStep::has_share(step.flags)) release_tray();
+        if (BackwardStep::has_share(step.flags)) release_staging();
         if (B::kPieces == kBackwardGroups) break;
       }
-      if (step.adds()) held_turn_ = {turn_of(step), step.key_tile + 1};
-      if (!B::kLateShares && step.flags.last()) send_key_gradients(step);
+      if (step.adds()) held_turn_ = {turn_of(step), step.next_turn()};
+      if (!B::Pipeline::kKeyGradientsFirst && step.flags.last()) send_key_gradients(step);
     }
     pass_turn();
   }
@@ -98,11 +97,11 @@ class GradientWriter {
   }
 
   [[nodiscard]] TS_DEVICE int* turn_of(const BackwardStep& step) const {
-    return params_.workspace.turn(step.batch, step.head, step.row_block, group_);
+    return params_.workspace.turn(step.slab, group_);
   }
 
-  [[nodiscard]] TS_DEVICE hw::SharedAddress tray_row(int row) const {
-    return hw::address_of(shared_.trays[group_]) + row * B::Tray::kRowBytes;
+  [[nodiscard]] TS_DEVICE hw::SharedAddress staging_row(int row) const {
+    return hw::address_of(shared_.staging[group_]) + row * B::Staging::kRowBytes;
   }
 
   // Once the last share has arrived. That takes long, so only a fetch may come first.
@@ -121,7 +120,7 @@ class GradientWriter {
     hw::fence_async_shared(site);  // here, since it would cost the math warps 400 cycles
   }
 
-  TS_DEVICE void release_tray(hw::Site site = {}) {
+  TS_DEVICE void release_staging(hw::Site site = {}) {
     hw::stamp(hw::Stage::kAdd);
     hw::wait_stores_read<0>(site);
     loads_.release(site);
@@ -129,7 +128,7 @@ class GradientWriter {
 
   TS_DEVICE void add_share(const BackwardStep& step, const PieceCopies<B>& copies) {
     await_load();
-    copies.for_each(tray_row(0), [&](float* sums, hw::SharedAddress slab, int bytes) {
+    copies.for_each(staging_row(0), [&](float* sums, hw::SharedAddress slab, int bytes) {
       if (step.follows()) {
         hw::bulk_add(sums, slab, bytes);
       } else {
@@ -142,16 +141,17 @@ class GradientWriter {
   TS_DEVICE void fetch_sum(const PieceCopies<B>& copies) {
     hw::Barrier& loaded = shared_.sum_loaded[group_];
     hw::arrive_expecting(loaded, copies.bytes());
-    copies.for_each(tray_row(0), [&](const float* sums, hw::SharedAddress slab, int bytes) {
+    copies.for_each(staging_row(0), [&](const float* sums, hw::SharedAddress slab, int bytes) {
       hw::bulk_load(slab, sums, bytes, loaded);
     });
   }
 
   // The maps clip rows and channels that do not exist.
-  TS_DEVICE void send(const hw::TensorMap& map, int batch, int row, int head, int channel,
-                      int from_row, hw::Site site = {}) const {
-    const hw::Coordinates<4> at{channel, row, head, batch};
-    hw::tma_store(map, at, tray_row(from_row), hw::Eviction::kFirst, site);
+  TS_DEVICE void send(const RowMap& map, const RowsAt& rows, int channel, int from_row,
+                      hw::Site site = {}) const {
+    RowCorner at = rows.in(map);
+    at[0] = channel;
+    hw::tma_store(map.map(), at, staging_row(from_row), hw::Eviction::kFirst, site);
   }
 
   TS_DEVICE void send_query_gradients(const BackwardStep& step, int piece) {
@@ -159,8 +159,8 @@ class GradientWriter {
     TS_UNROLL
     for (int slab = 0; slab < hw::kWarpsPerWarpgroup; ++slab) {
       const int row = B::piece_row(piece) + slab * kWarpRows;
-      if (row >= B::kRows) break;
-      send(params_.d_q_map, step.batch, step.row_block * B::kRows + row, step.head,
+      if (row >= step.rows.size()) break;
+      send(params_.d_q_map, RowsAt{step.batch, step.rows.after(row), step.head},
            B::piece_column(piece), slab * B::kSlabRows);
     }
     hw::commit_stores();
@@ -168,21 +168,36 @@ class GradientWriter {
 
   TS_DEVICE void send_key_gradients(const BackwardStep& step) {
     pass_turn();
-    if (!B::kSplitProducts || group_ == 1) send_panels<B::kHeadDim>(params_.d_k_map, step);
-    if (!B::kSplitProducts || group_ == 0) send_panels<B::kValueDim>(params_.d_v_map, step);
+    if (!B::Pipeline::kSplitsProducts || group_ == 1)
+      send_panels<B::kHeadDim>(params_.d_k_map, step, 0);
+    if (!B::Pipeline::kSplitsProducts || group_ == 0)
+      send_panels<B::kValueDim>(params_.d_v_map, step, B::kPiecesAcross);
   }
 
   template <int kChannels>
-  TS_DEVICE void send_panels(const hw::TensorMap& map, const BackwardStep& step) {
-    constexpr int kPanels = kChannels / kStagedColumns;
+  TS_DEVICE void send_panels(const RowMap& map, const BackwardStep& step, int first_panel) {
+    constexpr int kPanels = ceil_div(kChannels, kStagedColumns);
+    const int key = B::first_key_of(group_);
+    if (step.flags.has(BackwardStep::kSplit)) {
+      first_panel += key / kWarpgroupRows * B::kPanels;
+      TS_NO_UNROLL
+      for (int panel = first_panel; panel < first_panel + kPanels; ++panel) {
+        await_load();
+        hw::bulk_store(params_.workspace.partial_panel(step.slot(), panel), staging_row(0),
+                       B::Staging::kBytes);
+        hw::commit_stores();
+        release_staging();
+      }
+      return;
+    }
+    const RowsAt at{step.batch, step.keys.after(key), step.head / params_.group};
     TS_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (panel % B::kTrayPanels == 0) await_load();
-      send(map, step.batch, step.key_tile * B::kKeys + B::first_key_of(group_), step.kv_head,
-           panel * kStagedColumns, panel % B::kTrayPanels * kWarpgroupRows);
-      if (panel % B::kTrayPanels == B::kTrayPanels - 1 || panel == kPanels - 1) {
+      if (panel % B::kStagingPanels == 0) await_load();
+      send(map, at, panel * kStagedColumns, panel % B::kStagingPanels * kWarpgroupRows);
+      if (panel % B::kStagingPanels == B::kStagingPanels - 1 || panel == kPanels - 1) {
         hw::commit_stores();
-        release_tray();
+        release_staging();
       }
     }
   }
@@ -191,7 +206,7 @@ class GradientWriter {
   typename B::SharedMemory& shared_;
   int group_;
   hw::RingReader<kBackwardQueueDepth> steps_;
-  hw::RingReader<1> loads_;  // of the tray
+  hw::RingReader<1> loads_;  // of the staging buffer
   struct {
     int* counter;
     int next;

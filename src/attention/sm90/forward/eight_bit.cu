@@ -20,9 +20,10 @@ void launch_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, voi
                                                                  quantized);
 }
 
-// A 16-bit PV is long enough to hide the whole softmax.
-constexpr ForwardShape with_early_keys(ForwardShape shape) {
+// A 16-bit PV is long enough to hide the whole softmax. Its weights take twice the registers.
+constexpr ForwardShape for_native_output(ForwardShape shape) {
   shape.early_keys = shape.keys;
+  shape.support_registers = 40;
   return shape;
 }
 
@@ -35,8 +36,8 @@ void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* 
       if (problem.precision == Precision::kInt8Fp8) {
         launch_eight_bit<Element, kShape, Fp8Output>(problem, plan, workspace, stream);
       } else {
-        launch_eight_bit<Element, with_early_keys(kShape), NativeOutput>(problem, plan, workspace,
-                                                                         stream);
+        launch_eight_bit<Element, for_native_output(kShape), NativeOutput>(problem, plan, workspace,
+                                                                           stream);
       }
     });
   });

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/quantize/codes.cuh"
+#include "attention/sm90/forward/fp8_softmax.cuh"
 #include "attention/sm90/forward/products.cuh"
 
 namespace tilesieve::attn::sm90 {
@@ -17,26 +18,27 @@ class Fp8Output {
   static_assert(kShape.keys == eight_bit::kTileKeys);
   using ValueTile = hw::Tile<std::uint8_t, kShape.value_dim, kShape.keys>;  // transposed
   using Output = hw::Accumulator<kShape.value_dim>;
+  using Softmax = Fp8Softmax;
   static constexpr int kMathThreads = kShape.math_groups * hw::kWarpgroupSize;
   using Scratch = hw::Shared<eight_bit::Four>[Output::kSize / 4][kMathThreads];
 
-  static hw::TensorMap map_values(const ForwardProblem& problem,
-                                  const eight_bit::Quantized& quantized) {
+  static RowMap map_values(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
     const int rows = quantized.tiles * size.value_dim;
-    return map_operand<ValueTile>(
+    return RowMap::of<ValueTile>(
         head_after_head(quantized.values, size.kv_heads, rows, kShape.keys), size.batch, rows,
         size.kv_heads, kShape.keys);
   }
 
-  // With fewer channels than the tile has rows, the others come from later keys and are not stored.
-  static TS_DEVICE hw::Coordinates<4> corner_of(const ForwardParams& params,
-                                                const ForwardStep& step) {
-    return corner(step.batch, step.key_tile * params.size.value_dim, step.kv_head);
+  static TS_DEVICE RowsAt values_of(const ForwardParams& params, const RowsAt& at, int sequence) {
+    const int channels = params.results.size.value_dim;
+    const int first = eight_bit::piece_number(sequence, at.rows.begin, kShape.keys) * channels;
+    return RowsAt{at.batch, {first, at.rows.empty() ? 0 : first + channels}, at.head};
   }
 
-  // 2^8.8 is just below e4m3's largest number.
-  static TS_DEVICE WeightRange weight_range() { return {eight_bit::kWeightLift, 8.8F}; }
+  static TS_DEVICE void fill(Scratch&) {}
+
+  static TS_DEVICE WeightRange weight_range() { return Softmax::range(); }
 
   TS_DEVICE explicit Fp8Output(Scratch& totals) : totals_(totals) {}
 
@@ -67,7 +69,9 @@ class Fp8Output {
   TS_DEVICE void pin() { hw::pin(run_, weights_); }
 
   TS_DEVICE void carry_on(bool shifted, const RowPair& correction) {
-    if (tiles_ % kRunTiles == 0) {
+    // Fainter weights follow, which the run's larger sums would swallow.
+    const bool fades = shifted && hw::warp_any(hw::max(correction[0], correction[1]) > 1);
+    if (tiles_ % kRunTiles == 0 || fades) {
       hw::stamp(hw::Stage::kRescale);
       add_total();
       TS_UNROLL
@@ -76,24 +80,29 @@ class Fp8Output {
                          eight_bit::Four{run_[i], run_[i + 1], run_[i + 2], run_[i + 3]});
       }
       total_factor_ = {1, 1};
+      has_total_ = true;
     }
     if (shifted) {
       hw::stamp(hw::Stage::kRescale);
-      scale_rows(run_, correction);
+      scale_rows(run_, fades ? RowPair{0, 0} : correction);
       total_factor_ = {total_factor_[0] * correction[0], total_factor_[1] * correction[1]};
     }
   }
 
   // Gives each channel its scale and its mean back.
-  TS_DEVICE const Output& finish(const ForwardParams& params, const ForwardStep& step,
+  TS_DEVICE const Output& finish(const ForwardParams& params, const ForwardQueue& queue,
                                  const RowPair& weight_sums) {
     using Pair = hw::Vector<eight_bit::ChannelScale, 2>;
+    const ItemKeys item = queue.keys.load(finished_);
+    const std::int64_t slot =
+        eight_bit::slot_of(params.results.size, queue.rows.load(finished_++).batch, item.kv_head);
     const eight_bit::ChannelScale* scales =
         params.quantized.value_scales +
-        eight_bit::slot_of(params.size, step.batch, step.kv_head) * eight_bit::kMaxChannels +
+        params.quantized.room.entry(slot, item.sequence) * eight_bit::kMaxChannels +
         late_lane() % 4 * 2;
     add_total();
     tiles_ = 0;
+    has_total_ = false;
     TS_UNROLL
     for (int first = 0; first < run_.kSize; first += 4) {
       const Pair pair = hw::load_constant(reinterpret_cast<const Pair*>(scales + 2 * first));
@@ -117,7 +126,7 @@ class Fp8Output {
 
   // Adds the earlier runs to this one.
   TS_DEVICE void add_total() {
-    if (tiles_ <= kRunTiles) return;
+    if (!has_total_) return;
     TS_UNROLL
     for (int first = 0; first < run_.kSize; first += 4) {
       const auto total = hw::load_shared<eight_bit::Four>(total_at(first));
@@ -132,7 +141,9 @@ class Fp8Output {
   hw::Array<hw::Fragment<std::uint8_t>, kSteps> weights_;
   Output run_;
   RowPair total_factor_{};  // the corrections since the total was stored
-  unsigned tiles_ = 0;      // of this work item, started so far
+  bool has_total_ = false;
+  unsigned finished_ = 0;  // items
+  unsigned tiles_ = 0;     // of this work item, started so far
 };
 
 }  // namespace tilesieve::attn::sm90

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "attention/quantize/codes.cuh"
+#include "attention/quantize/rotation.cuh"
 #include "attention/sm90/forward/products.cuh"
 
 namespace tilesieve::attn::sm90 {
@@ -17,33 +18,40 @@ class Int8Scores {
   using KeyTile = hw::Tile<std::int8_t, kShape.keys, eight_bit::kMaxChannels>;
   using Scores = hw::Accumulator<kShape.keys>;
 
-  static hw::TensorMap map_keys(const ForwardProblem& problem,
-                                const eight_bit::Quantized& quantized) {
+  static RowMap map_keys(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
-    return map_operand<KeyTile>(
-        head_after_head(quantized.keys, size.kv_heads, size.kv_len, quantized.key_stride),
-        size.batch, size.kv_len, size.kv_heads, size.head_dim);
+    return RowMap::of<KeyTile>(
+        head_after_head(quantized.keys, size.kv_heads, size.kv_len, quantized.width), size.batch,
+        size.kv_len, size.kv_heads, quantized.width);
   }
 
-  // Rounds each row with a scale of its own. Its product with K's mean, which the keys have lost,
-  // is taken before the rounding.
+  // Balances and rotates each row, and rounds it with a scale of its own. Its product with K's
+  // mean, which the keys have lost, is taken first.
   template <class QueryTile>
-  TS_DEVICE void hold_queries(const ForwardParams& params, const ForwardStep& step,
+  TS_DEVICE void hold_queries(const ForwardParams& params, const ForwardQueue& queue,
                               const QueryTile& tile, int first_row) {
-    // A lane holds four channels of every 16. Odd rows read neighbouring steps in the other order,
-    // which keeps them out of the even rows' banks.
-    const int lane = late_lane();
-    const bool swapped = lane / 4 % 2 != 0;
-    const auto channel_of = [&](int part) {
-      return 16 * (part ^ (swapped ? 2 : 0)) + lane % 4 * 4;
-    };
-    const std::int64_t slot = eight_bit::slot_of(params.size, step.batch, step.kv_head);
-    const float* means = params.quantized.key_means + slot * eight_bit::kMaxChannels;
-    key_scales_ = params.quantized.key_scales + slot * params.quantized.tiles;
-    last_tile_ = params.quantized.tiles - 1;
+    const eight_bit::Quantized& quantized = params.quantized;
+    const ItemKeys item = queue.keys.load(started_);
+    const std::int64_t slot =
+        eight_bit::slot_of(params.results.size, queue.rows.load(started_++).batch, item.kv_head);
+    const eight_bit::ChannelScale* balances =
+        quantized.balances + quantized.room.entry(slot, item.sequence) * eight_bit::kMaxChannels;
+    // An item with no keys has one step, at the key past the last.
+    const int first_tile = item.sequence < quantized.room.sequences
+                               ? item.sequence
+                               : quantized.tiles - quantized.room.kv_len / kShape.keys;
+    key_scales_ = quantized.key_scales_of(slot) + first_tile;
 
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
+      // A lane holds four channels of every 16. Odd rows read neighbouring steps in the other
+      // order, which keeps them out of the even rows' banks. After the rotation only a sign is left
+      // of that.
+      const int lane = late_lane();
+      const bool swapped = lane / 4 % 2 != 0;
+      const auto channel_of = [&](int part) {
+        return 16 * (part ^ (swapped ? 2 : 0)) + lane % 4 * 4;
+      };
       hw::Array<eight_bit::Four, 2 * kSteps> parts;
       float largest = 0;
       float with_mean = 0;
@@ -51,30 +59,37 @@ class Int8Scores {
       for (int part = 0; part < 2 * kSteps; ++part) {
         const auto words = hw::load_shared<hw::Vector<std::uint32_t, 2>>(
             tile.at(first_row + lane / 4 + 8 * row, channel_of(part)));
-        const auto mean =
-            hw::load_constant(reinterpret_cast<const eight_bit::Four*>(means + channel_of(part)));
+        const auto four =
+            hw::load_constant(reinterpret_cast<const hw::Vector<eight_bit::ChannelScale, 4>*>(
+                balances + channel_of(part)));
         parts[part] = eight_bit::unpack_four<Element>(words[0], words[1]);
-        largest = eight_bit::largest_magnitude(largest, parts[part]);
         TS_UNROLL
-        for (int i = 0; i < 4; ++i) with_mean = hw::fma(parts[part][i], mean[i], with_mean);
+        for (int i = 0; i < 4; ++i) {
+          with_mean = hw::fma(parts[part][i], four[i].mean, with_mean);
+          parts[part][i] *= four[i].scale;
+        }
+      }
+      eight_bit::rotate(parts, lane);
+      TS_UNROLL
+      for (int part = 0; part < 2 * kSteps; ++part) {
+        largest = eight_bit::largest_magnitude(largest, parts[part]);
       }
       const float scale = eight_bit::scale_for(quad_max(largest), eight_bit::kLargestInt8);
       const float to_unit = params.scale.capped ? params.scale.to_tanh : params.scale.to_exponent;
-      row_scale_[row] = scale * to_unit;
+      row_scale_[row] = scale * to_unit * (1.F / kShape.head_dim);
       offset_[row] = quad_sum(with_mean) * to_unit;
 
       const float factor = hw::reciprocal(scale);
       TS_UNROLL
       for (int part = 0; part < 2 * kSteps; ++part) {
-        const std::uint32_t own = eight_bit::int8_codes(parts[part], factor);
-        const std::uint32_t other = eight_bit::int8_codes(parts[part ^ 2], factor);
-        queries_[part / 2][part % 2 * 2 + row] = swapped ? other : own;
+        queries_[part / 2][part % 2 * 2 + row] =
+            eight_bit::int8_codes(parts[part], swapped && (part & 2) != 0 ? -factor : factor);
       }
     }
   }
 
-  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys, int key_tile) {
-    key_scale_ = hw::load_constant(key_scales_ + min_of(key_tile, last_tile_));
+  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys, int first_key) {
+    key_scale_ = hw::load_constant(key_scales_ + static_cast<unsigned>(first_key) / kShape.keys);
     hw::pin(queries_);
     hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
   }
@@ -92,8 +107,9 @@ class Int8Scores {
     return static_cast<float>(sums_[i]);
   }
 
+  // Exact, also below zero: Fp8Softmax looks for faint tiles.
   [[nodiscard]] TS_DEVICE RowPair bounds(const Scores& /*scores*/) const {
-    const auto largest = largest_bits(sums_);
+    const auto largest = largest_bits(sums_, INT32_MIN);
     return {static_cast<float>(largest[0]), static_cast<float>(largest[1])};
   }
 
@@ -118,7 +134,7 @@ class Int8Scores {
   hw::Array<hw::Fragment<std::int8_t>, kSteps> queries_;
   hw::Accumulator<kShape.keys, int> sums_;
   const float* key_scales_ = nullptr;
-  int last_tile_ = 0;
+  unsigned started_ = 0;  // items
   float key_scale_ = 0;
   RowPair row_scale_{};
   RowPair offset_{};

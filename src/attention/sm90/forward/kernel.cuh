@@ -3,10 +3,10 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/common/split_kv.cuh"
 #include "attention/sm90/forward/layout.cuh"
 #include "attention/sm90/forward/math.cuh"
 #include "attention/sm90/forward/support.cuh"
@@ -22,6 +22,7 @@ struct ForwardKernel {
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::let_next_kernel_start();
+    F::OutputProduct::fill(shared.output_scratch);
     start_block(params.maps, shared);
     const int warp = hw::warp_index();
     if (warp < hw::kWarpsPerWarpgroup) {
@@ -50,39 +51,35 @@ template <class F>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream, const eight_bit::Quantized& quantized = {}) {
   const Extents& size = problem.size;
-  const ForwardWork work = ForwardWork::of(problem, plan, workspace, /*unpacks=*/true);
-  const SplitKv division = work.division;
-  const int out_shift = work.merges ? 0 : division.pack_shift;
-  const int blocks = std::min(work.items, hw::multiprocessor_count());
+  using Element = typename F::Element;
+  const ForwardSchedule schedule(problem, plan);
+  const mask::HeadPacking& packing = plan.tiling.packing;
+  const int blocks = std::min(schedule.most_tickets(), hw::multiprocessor_count());
   // Such items are all as long as each other, and their keys are known without reading a plan.
   const bool decodes =
-      size.q_len <= F::kRows && !plan.has_mask() && problem.precision == Precision::kNative;
-  const bool reads_once = decodes && division.heads_per_tile(size) == size.group_size();
-  const bool takes_tickets = blocks < work.items && !decodes;
+      size.q_len <= kFewQueries && !plan.has_mask() && problem.precision == Precision::kNative;
+  const bool reads_once = plan.blocks_for(size.q_len) == 1 && packing.heads() == size.group_size();
+  const bool takes_tickets =
+      blocks < schedule.usual_tickets() * (plan.has_intervals() ? 2 : 1) && !decodes;
   const ForwardParams params{
-      .maps = {map_q<typename F::QueryTile>(problem, division.pack_shift),
+      .maps = {map_q<typename F::QueryTile>(problem, packing.shift,
+                                            packing.spread == 1 ? F::kRows : kWarpRows),
                F::ScoreProduct::map_keys(problem, quantized),
                F::OutputProduct::map_values(problem, quantized)},
-      .out_map = map_operand<SentPanel<typename F::Element>>(
-          work.out, size.batch * division.splits, size.q_len << (division.pack_shift - out_shift),
-          size.heads, size.value_dim, std::min(out_shift, std::countr_zero(unsigned{kWarpRows}))),
+      .out_map = RowMap::of<SentPanel<Element>>(problem.out, size.batch, size.q_len, size.heads,
+                                                size.value_dim, packing.shift),
       .plan = plan,
-      .size = size,
+      .schedule = schedule,
+      .results = RowResults::of(problem, plan.tiling, schedule.splits(), workspace),
       .scale = ScoreScale::of(problem),
-      .division = division,
-      .out_shift = out_shift,
       .starts_early = decodes,
       .eviction = reads_once ? hw::Eviction::kFirst : hw::Eviction::kNormal,
-      .lse = work.lse,
-      .sinks = work.sinks,
-      .items = work.items,
-      .closing_heads = work.closing_heads,
       .tickets = takes_tickets ? static_cast<int*>(workspace) : nullptr,
       .quantized = quantized,
   };
   if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = decodes});
-  work.merge<typename F::Element, /*kStartsEarly=*/true>(problem, stream);
+  MergeKernel<Element, /*kStartsEarly=*/true>::launch(params.results, problem.out, stream);
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -1,10 +1,12 @@
 // What the roles of the forward kernel share: its parts, its sizes and its shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/common/tile_bits.cuh"
+#include "attention/sm90/epilogue.cuh"
 #include "attention/sm90/forward/params.cuh"
 #include "attention/sm90/forward/products.cuh"
-#include "attention/sm90/send_rows.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"
 
@@ -18,6 +20,7 @@ struct Forward {
   using ScoreProduct = ScoresOf<Element, kShape>;
   using OutputProduct = OutputOf<Element, kShape>;
   static constexpr int kHeadDim = kShape.head_dim;
+  static constexpr int kValueDim = kShape.value_dim;
   static constexpr int kRows = kShape.rows();
   static constexpr int kKeys = kShape.keys;
   static constexpr int kMathGroups = kShape.math_groups;
@@ -28,6 +31,11 @@ struct Forward {
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
   static constexpr int kEarlyKeys = kShape.early_keys;
+  static constexpr int kSentPanels =
+      min_of(ceil_div(kValueDim, kStagedColumns), kShape.sent_panels);
+  static constexpr bool kKeepsResidual = kShape.keeps_residual;
+  static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
+  static constexpr bool kMaySplit = !kQuantized;
 
   // The warpgroups share what they were launched with: 512 registers a thread, less rounding.
   static constexpr int kSupportRegisters = kShape.support_registers;
@@ -35,7 +43,12 @@ struct Forward {
       (512 / (kMathGroups + 1) / 8 * 8 * (kMathGroups + 1) - kSupportRegisters) / kMathGroups / 8 *
       8;
 
-  using QueryTile = hw::Tile<Element, kRows, kHeadDim>;
+  static_assert(kHeadDim % kProductDepth == 0 && kShape.value_dim % kProductDepth == 0);
+  static_assert(kEarlyKeys % kProductDepth == 0 && kEarlyKeys <= kKeys);
+  static_assert(kKeyStages >= 2, "a step's keys are loaded while the step before's are in use");
+  static_assert(kSupportRegisters % 8 == 0 && kSupportRegisters >= 24, "as setmaxnreg asks");
+
+  using QueryTile = hw::Tile<Element, kRows, in_panels(kHeadDim)>;
   using KeyTile = typename ScoreProduct::KeyTile;
   using ValueTile = typename OutputProduct::ValueTile;
   using Bits = TileBits<kRows, kKeys>;
@@ -44,19 +57,19 @@ struct Forward {
     QueryTile queries[kQueryStages];
     KeyTile keys[kKeyStages];
     ValueTile values[kKeyStages];
-    SentPanel<Element> staging[kMathWarps]
-                              [min_of(kShape.value_dim / kStagedColumns, kShape.sent_panels)];
+    typename OutputProduct::Scratch output_scratch;  // must follow the values
+    SentPanel<Element> staging[kMathWarps][kSentPanels];
     Bits bits[kBitStages];
-    typename OutputProduct::Scratch output_scratch;
 
-    RunQueue queue;
+    ForwardQueue queue;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<kKeyStages> value_ring;
     hw::Ring<kBitStages> bit_ring;
 
     TS_DEVICE void init_barriers() {
-      queue.ring.init(1, 1 + kMaskWarps + kMathWarps);
+      queue.runs.ring.init(1, 1 + kMaskWarps + kMathWarps);
+      hw::init_barrier(queue.nearly_loaded, 1);
       query_ring.init(1, kMathWarps);
       key_ring.init(1, kMathWarps);
       value_ring.init(1, kMathWarps);

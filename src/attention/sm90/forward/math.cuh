@@ -25,14 +25,14 @@ class ForwardMath {
         output_(shared.output_scratch) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
-  // values to the output, the warps weigh the next step's scores, even if those are another item's.
-  // The loop turns just after both products have started, where its branches cost nothing.
+  // values to the output, the warps exponentiate the next step's scores, even if those are another
+  // item's. The loop turns just after both products have started, where its branches cost nothing.
   TS_DEVICE void run() {
-    ForwardSteps<Readers::kWarp> steps(shared_.queue);
+    ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
+    ForwardStep next = steps.next();  // its QK is under way
+    StepFlags step{};                 // its PV is
+    if (next.flags.stop()) return;
     const PingPong<F::kMathGroups> turns(group());
-
-    ForwardStep step{};               // its PV is under way
-    ForwardStep next = steps.next();  // its QK is
     await_queries(next);
     keys_to_score_.wait_filled();
     start_scores(next);
@@ -40,28 +40,27 @@ class ForwardMath {
 
     for (bool opening = true;; opening = false) {
       const ForwardStep after = steps.next();
-      fetch_bits(next.flags);
-      if (step.flags.last()) finish_softmax(step);
-
-      // Most steps are whole tiles inside an item that shift no row. They take one branch.
+      // Most steps are whole tiles inside an item that shift no row. Each branch that they take
+      // costs them about 1%.
+      if (next.flags.bits != 0) [[unlikely]] {
+        if (step.last()) finish_softmax();
+        find_hidden(next);
+      }
       const bool is_inner = next.flags.bits == 0 && !params_.scale.capped;
       await_scores(next.flags);
       if (is_inner && softmax_.keeps_shifts(score_product_.bounds(scores_), exponent_,
-                                            output_.weight_range())) {
-        weigh([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
+                                            output_.weight_range())) [[likely]] {
+        exponentiate([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
         output_.carry_on(false, correction_);
       } else {
         const bool shifted = follow_maximum(next.flags);
-        weigh([&](int i) { return scores_[i]; }, opening);
-        if (step.flags.last()) {
-          store_output(step);
+        exponentiate([&](int i) { return scores_[i]; }, opening);
+        if (step.last()) {
+          store_output();
         } else if (!opening) {
           output_.carry_on(shifted, correction_);
         }
-        if (after.flags.stop()) {
-          step = next;
-          break;
-        }
+        if (after.flags.stop()) break;
         await_queries(after);
       }
 
@@ -69,25 +68,26 @@ class ForwardMath {
       turns.take();
       stamp_detail(hw::Stage::kQk);
       start_scores(after);
-      step = next;
+      step = next.flags;
       next = after;
       values_.wait_filled();
-      start_output(step.flags);
+      start_output(step);
       turns.pass();
     }
 
     hw::stamp(hw::Stage::kPv);
     values_.wait_filled();
-    start_output(step.flags);
-    finish_softmax(step);
+    start_output(next.flags);
+    finish_softmax();
     hw::wgmma_wait<0>();
     output_.pin();
-    store_output(step);
+    store_output();
     await_sent_rows();
     hw::stamp(hw::Stage::kEnd);
   }
 
  private:
+  using Hidden = HiddenScores<F::kKeys>;
   using Element = typename F::Element;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
@@ -98,7 +98,7 @@ class ForwardMath {
       hw::stamp(hw::Stage::kQk);
       const auto& tile = shared_.queries[queries_.wait_filled()];
       if constexpr (F::kQueriesInRegisters) {
-        score_product_.hold_queries(params_, step, tile, first_row());
+        score_product_.hold_queries(params_, shared_.queue, tile, first_row());
         queries_.release_as_warp();
       }
     }
@@ -109,17 +109,27 @@ class ForwardMath {
     const auto& keys = shared_.keys[keys_to_score_.stage()];
     keys_to_score_.skip();
     if constexpr (F::kQueriesInRegisters) {
-      score_product_.start(scores_, keys, step.key_tile);
+      score_product_.start(scores_, keys, step.first_key);
     } else {
       score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
     }
   }
 
-  TS_DEVICE void fetch_bits(StepFlags flags) {
-    if (!flags.partial()) return;
-    hw::stamp(hw::Stage::kWaitForMask);
-    held_bits_ = shared_.bits[bits_.wait_filled()].load(warp_);
-    bits_.release_as_warp();
+  // With the items before the step's all finished, but for their output.
+  TS_DEVICE void find_hidden(const ForwardStep& step) {
+    if (!step.flags.partial()) return;
+    if (step.flags.has(ForwardStep::kMasked)) {
+      hw::stamp(hw::Stage::kWaitForMask);
+      hidden_ = Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(warp_), warp_);
+      bits_.release_as_warp();
+    } else {
+      hw::stamp(hw::Stage::kMask);
+      const ItemRows rows = shared_.queue.rows.load(finished_);
+      const mask::HeadPacking& packing = params_.results.packing;
+      hidden_ = Hidden::by_band(
+          params_.plan.band, packing, Slab::of(rows, packing, warp_).queries.begin - step.first_key,
+          shared_.queue.keys.load(finished_).key_end - step.first_key, late_lane());
+    }
     hw::stamp(hw::Stage::kQk);
   }
 
@@ -137,7 +147,7 @@ class ForwardMath {
     exponent_ = score_product_.finish(params_, scores_);
     if (flags.partial()) {
       // Sums that ptxas could fold or share would become selects, which are slow beside wgmma.
-      F::Bits::for_each(held_bits_, warp_, [&](int i, std::uint32_t is_hidden) {
+      hidden_.for_each([&](int i, std::uint32_t is_hidden) {
         hw::set_to_sum_if(is_hidden, scores_[i], params_.scale.hidden, static_cast<float>(i + 1));
       });
     }
@@ -147,8 +157,8 @@ class ForwardMath {
   // The early keys fit beside the last step's PV. With that done, weights are rounded into its
   // registers between the remaining exponentials.
   template <class Score>
-  TS_DEVICE void weigh(Score score, bool opening) {
-    softmax_.template weigh<0, F::kEarlyKeys>(scores_, score, exponent_);
+  TS_DEVICE void exponentiate(Score score, bool opening) {
+    softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, score, exponent_);
     hw::stamp(hw::Stage::kWaitForOperands);
     // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
@@ -162,7 +172,7 @@ class ForwardMath {
     stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
     if (!opening) values_.release_after_wgmma();
-    softmax_.template weigh<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
+    softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
     output_.take_weights(scores_);
   }
 
@@ -171,34 +181,40 @@ class ForwardMath {
     output_.start(shared_.values[values_.stage()], flags.first());
   }
 
-  TS_DEVICE void finish_softmax(const ForwardStep& step) {
-    const float sink =
-        params_.sinks == nullptr ? -kInfinity : hw::load_global(params_.sinks + step.head);
-    totals_ = softmax_.finish(sink);
+  TS_DEVICE void finish_softmax() {
+    const RowResults& results = params_.results;
+    const ItemRows rows = shared_.queue.rows.load(finished_++);
+    const Slab slab = Slab::of(rows, results.packing, warp_);
+    totals_ = softmax_.finish(results.sinks_of(slab));
     softmax_.reset();
-
-    // The first two lanes of each quad store one row each.
-    const int lane = hw::lane_index();
-    const int row = first_row() + lane / 4 + lane % 2 * 8;
-    if (params_.lse.data != nullptr && lane % 4 < 2 && row < step.row_count) {
-      const int shift = params_.out_shift;
-      hw::store_global(params_.lse.row<float>(step.out_batch, (step.first_row + row) >> shift,
-                                              step.head + packed_head(row, shift)),
-                       lane % 2 == 0 ? totals_.lse[0] : totals_.lse[1]);
-    }
+    results.store_totals(slab, rows.split, totals_);
   }
 
-  TS_DEVICE void store_output(const ForwardStep& step) {
+  // The epilogue of the last finished item.
+  TS_DEVICE void store_output() {
     hw::stamp(hw::Stage::kStore);
-    send_rows<Element>(
-        output_.finish(params_, step, totals_.sum), totals_.normaliser, shared_.staging[warp_],
-        params_.out_map,
-        corner(step.out_batch, step.first_row + first_row(), step.head, params_.out_shift));
+    const RowResults& results = params_.results;
+    const auto& sums = output_.finish(params_, shared_.queue, totals_.sum);
+    const ItemRows rows = shared_.queue.rows.load(finished_ - 1);
+    const Slab slab = Slab::of(rows, results.packing, warp_);
+    if (slab.queries.empty()) return;
+    if constexpr (F::kMaySplit) {
+      if (results.splits > 1) [[unlikely]] {
+        return results.store_partial<F::kValueDim>(slab, rows.split, sums, output_.rounded_sums());
+      }
+    }
+    if constexpr (F::kKeepsResidual) {
+      results.store_residual<Element, F::kValueDim>(slab, sums,
+                                                    totals_.normalizer_by(output_.rounded_sums()));
+    }
+    send_rows<F::kValueDim>(sums, totals_.normalizer, shared_.staging[warp_], params_.out_map,
+                            {slab.batch, slab.queries, slab.head});
   }
 
   const ForwardParams& params_;
   typename F::SharedMemory& shared_;
   int warp_;
+  unsigned finished_ = 0;  // items whose softmax is
   hw::RingReader<F::kQueryStages> queries_;
   hw::RingReader<F::kKeyStages> keys_;
   hw::RingReader<F::kKeyStages> keys_to_score_;
@@ -208,11 +224,11 @@ class ForwardMath {
   typename F::ScoreProduct score_product_;
   hw::Accumulator<F::kKeys> scores_;  // [rows, keys]; then their weights
   typename F::OutputProduct output_;
-  typename F::Bits::Held held_bits_{};
+  Hidden hidden_{};
   Exponent exponent_{};
-  RunningSoftmax softmax_;
+  typename F::OutputProduct::Softmax softmax_;
   RowPair correction_{};
-  RunningSoftmax::Totals totals_{};
+  OnlineSoftmax::Totals totals_{};
 };
 
 }  // namespace tilesieve::attn::sm90

@@ -1,10 +1,10 @@
 // What the forward kernel is told: at compile time and at launch.
 #pragma once
 
-#include "attention/common/few_queries.cuh"
-#include "attention/common/scores.cuh"
+#include "attention/common/results.cuh"
 #include "attention/problem.hpp"
 #include "attention/quantize/quantized.hpp"
+#include "attention/score/scale.cuh"
 #include "attention/sm90/forward/steps.cuh"
 #include "attention/sm90/operands.cuh"
 #include "mask/plan.hpp"
@@ -23,25 +23,21 @@ struct ForwardShape {
   int support_registers = 56;  // a thread, in the warpgroup that does no math
   bool queries_in_registers = false;
   int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
+  bool keeps_residual = false;
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
 };
 
 struct ForwardParams {
   InputMaps maps;
-  hw::TensorMap out_map;
+  RowMap out_map;
   mask::Plan plan;
-  Extents size;
+  ForwardSchedule schedule;
+  RowResults results;
   ScoreScale scale;
-  SplitKv division;
-  int out_shift;          // the pack shift of the output: 0 if that is partial results
   bool starts_early;      // beside the end of the kernel before it
   hw::Eviction eviction;  // of keys and values
-  Operand lse;            // with no data, if it is not wanted
-  const float* sinks;
-  int items;
-  int closing_heads;  // see item_of
-  int* tickets;       // zero at launch; null if the blocks take the items in rotation
+  int* tickets;           // zero at launch; null if the blocks take the items in rotation
   eight_bit::Quantized quantized;
 };
 

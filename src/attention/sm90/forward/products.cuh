@@ -1,9 +1,13 @@
 // The forward kernel's two products on 16-bit operands, as one math thread holds them. The 8-bit
-// modes plug in others with the same members: see attention/eight_bit.
+// modes plug in others with the same members: see int8_scores.cuh and fp8_output.cuh.
 #pragma once
+
+#include <cstdint>
+#include <type_traits>
 
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/params.cuh"
+#include "hw/partial_wgmma.cuh"
 #include "hw/tile.cuh"
 
 namespace tilesieve::attn::sm90 {
@@ -12,16 +16,16 @@ namespace tilesieve::attn::sm90 {
 template <class Element, ForwardShape kShape>
 class NativeScores {
  public:
-  using KeyTile = hw::Tile<Element, kShape.keys, kShape.head_dim>;
+  using KeyTile = hw::Tile<Element, kShape.keys, in_panels(kShape.head_dim)>;
   using Scores = hw::Accumulator<kShape.keys>;
 
-  static hw::TensorMap map_keys(const ForwardProblem& problem, const eight_bit::Quantized&) {
+  static RowMap map_keys(const ForwardProblem& problem, const eight_bit::Quantized&) {
     return map_k<KeyTile>(problem);
   }
 
   // Takes the warp's rows into registers.
   template <class QueryTile>
-  TS_DEVICE void hold_queries(const ForwardParams&, const ForwardStep&, const QueryTile& tile,
+  TS_DEVICE void hold_queries(const ForwardParams&, const ForwardQueue&, const QueryTile& tile,
                               int first_row) {
     const int lane = hw::lane_index();
     TS_UNROLL
@@ -33,7 +37,7 @@ class NativeScores {
   }
 
   // On the queries in registers.
-  TS_DEVICE void start(Scores& scores, const KeyTile& keys, int /*key_tile*/) {
+  TS_DEVICE void start(Scores& scores, const KeyTile& keys, int /*first_key*/) {
     hw::pin(queries_);
     hw::start_product<kSteps>(scores, queries_, keys.rows_from(0), false);
   }
@@ -77,22 +81,37 @@ class NativeScores {
 template <class Element, ForwardShape kShape>
 class NativeOutput {
  public:
-  using ValueTile = hw::Tile<Element, kShape.keys, kShape.value_dim>;
-  using Output = hw::Accumulator<kShape.value_dim>;
-  using Scratch = hw::NoSharedMemory;
+  using ValueTile = hw::Tile<Element, kShape.keys, in_panels(kShape.value_dim)>;
+  // Eight more columns of V, all ones, give the sums of the rounded weights that the residual
+  // needs.
+  static constexpr int kColumns = kShape.value_dim + (kShape.keeps_residual ? 8 : 0);
+  using Output = hw::Accumulator<kColumns>;
+  using Softmax = OnlineSoftmax;
+  using Scratch = std::conditional_t<kShape.keeps_residual, hw::Tile<Element, kProductDepth, 64>,
+                                     hw::NoSharedMemory>;
 
-  static hw::TensorMap map_values(const ForwardProblem& problem, const eight_bit::Quantized&) {
+  // By the whole block, at its start.
+  static TS_DEVICE void fill(Scratch& ones) {
+    if constexpr (kShape.keeps_residual) {
+      if (hw::thread_index() >= Scratch::kBytes / int{sizeof(Chunk)}) return;
+      const std::uint32_t pair = hw::pack<Element>(1, 1);
+      hw::store_shared(ones.panel(0) + hw::thread_index() * int{sizeof(Chunk)},
+                       Chunk{pair, pair, pair, pair});
+      hw::fence_async_shared();
+    }
+  }
+
+  static RowMap map_values(const ForwardProblem& problem, const eight_bit::Quantized&) {
     return map_v<ValueTile>(problem);
   }
 
-  static TS_DEVICE hw::Coordinates<4> corner_of(const ForwardParams&, const ForwardStep& step) {
-    return corner(step.batch, step.key_tile * kShape.keys, step.kv_head);
+  static TS_DEVICE RowsAt values_of(const ForwardParams&, const RowsAt& keys, int /*sequence*/) {
+    return keys;
   }
 
-  // Such weights still fit fp16.
-  static TS_DEVICE WeightRange weight_range() { return {.lifted = 0, .highest = 8}; }
+  static TS_DEVICE WeightRange weight_range() { return weight_range_of<Element>(); }
 
-  TS_DEVICE explicit NativeOutput(Scratch&) {}
+  TS_DEVICE explicit NativeOutput(Scratch& ones) : ones_(ones) {}
 
   TS_DEVICE void take_weights(const hw::Accumulator<kShape.keys>& weights) {
     round_to_fragments(weights, weights_);
@@ -102,7 +121,11 @@ class NativeOutput {
   TS_DEVICE void start(const ValueTile& values, bool first) {
     const auto columns = values.columns_from(0);
     pin();
-    hw::start_product<kShape.keys / kProductDepth>(output_, weights_, columns, !first);
+    if constexpr (kShape.keeps_residual) {
+      start_with_sums(columns, first);
+    } else {
+      hw::start_product<kSteps>(output_, weights_, columns, !first);
+    }
   }
 
   TS_DEVICE void pin() { hw::pin(output_, weights_); }
@@ -114,13 +137,48 @@ class NativeOutput {
     scale_rows(output_, correction);
   }
 
-  // After an item's last step: its output, not yet normalised.
-  TS_DEVICE const Output& finish(const ForwardParams&, const ForwardStep&,
+  // After an item's last step: its output, not yet normalized.
+  TS_DEVICE const Output& finish(const ForwardParams&, const ForwardQueue&,
                                  const RowPair& /*weight_sums*/) {
     return output_;
   }
 
+  [[nodiscard]] TS_DEVICE RowPair rounded_sums() const {
+    if constexpr (kShape.keeps_residual)
+      return {output_[kColumns / 2 - 4], output_[kColumns / 2 - 2]};
+    return {};
+  }
+
  private:
+  static constexpr int kSteps = kShape.keys / kProductDepth;
+
+  // A product of eight columns takes as long as one of 32. So the ones join V's last panel where
+  // that is whole: a descriptor may put its next panel anywhere later.
+  template <class Columns>
+  TS_DEVICE void start_with_sums(const Columns& columns, bool first) {
+    constexpr int kPanel = ValueTile::kPanelColumns;
+    constexpr int kAlone =
+        kShape.value_dim % kPanel == 0 ? kShape.value_dim - kPanel : kShape.value_dim;
+    // A descriptor's lower word holds its start, and above that the distance to its next panel.
+    auto rest = ones_.columns_from(0)[0];
+    const std::uint32_t start = columns.start + kAlone / kPanel * ValueTile::kPanelBytes / 16;
+    const std::uint32_t joined =
+        hw::opaque(start + ((hw::descriptor_start(ones_.panel(0)) - start) << 16));
+    hw::wgmma_fence();
+    TS_UNROLL
+    for (int k = 0; k < kSteps; ++k) {
+      if constexpr (kAlone > 0)
+        hw::wgmma_on<0, kAlone>(output_, weights_[k], columns[k], !first || k > 0);
+      if constexpr (kAlone < kShape.value_dim) {
+        const std::uint32_t down = k * Scratch::kBytes / 16;
+        rest.descriptor = rest.descriptor >> 32 << 32 | (joined + (down - (down << 16)));
+      }
+      hw::wgmma_on<kAlone, kColumns - kAlone>(output_, weights_[k], rest, !first || k > 0);
+    }
+    hw::wgmma_commit();
+  }
+
+  Scratch& ones_;
   Fragments<Element, kShape.keys> weights_;
   Output output_;
 };

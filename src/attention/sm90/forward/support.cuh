@@ -1,60 +1,115 @@
-// The forward kernel's roles that feed the math warps: the scheduler, the loader and the mask
+// The forward kernel's producers, which feed the math warps: the scheduler, the loader and the mask
 // warps.
 #pragma once
 
-#include "attention/common/forward_order.cuh"
 #include "attention/sm90/forward/layout.cuh"
 
 namespace tilesieve::attn::sm90 {
 
-// Claims work items, and queues their live tiles. A lane classifies a tile.
+// Queues an item's live tiles. A lane classifies a tile.
+template <class F, class Writer>
+TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool awaited,
+                           Writer& queue) {
+  const mask::Range tiles{item.tiles.begin, max_of(item.tiles.end, item.tiles.begin + 1)};
+  for (int base = tiles.begin; base < tiles.end;
+       base = min_of(past_gap(item.block, base + hw::kWarpSize),
+                     max_of(tiles.end - 1, base + hw::kWarpSize))) {
+    const int tile = base + hw::lane_index();
+    const int slice = item.keys.mask_slice;
+    const auto kind =
+        tile < item.tiles.end ? plan.classify(slice, item.block, tile) : mask::TileClass::kEmpty;
+    // The math warps apply a band themselves, where nothing else cuts the tile.
+    std::uint32_t cuts = 0;
+    if (kind != mask::TileClass::kWhole && tile < item.tiles.end && plan.has_mask()) {
+      cuts = plan.cuts(item.block.rows, plan.key_tile(slice, tile)).bits |
+             (plan.has_cells() ? mask::Cuts::kCells : 0);
+      if (cuts == mask::Cuts::kBand) cuts = 0;
+    }
+    // An item's first and last steps stay even if empty: they start its sums and store them.
+    const bool live =
+        kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
+    TileRun run{StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
+                hw::ballot(live), hw::ballot(kind != mask::TileClass::kWhole),
+                hw::ballot(cuts != 0), item.first_key + (base - tiles.begin) * F::kKeys};
+    TS_UNROLL
+    for (std::uint32_t cut = mask::Cuts::kBand; cut <= mask::Cuts::kCells; cut *= 2) {
+      if (hw::warp_any(live && (cuts & cut) != 0)) run.flags.bits |= cut << TileRun::kCutsShift;
+    }
+    if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
+    // Survives "skip sync_warp": the lane that writes a run also arrives.
+    queue.push(run, run.live != 0 && hw::lane_index() == 0);
+  }
+}
+
+// Only hints may come before the wait. All other roles wait for the first step.
+template <class F>
+TS_DEVICE void prefetch_and_wait(const ForwardParams& params, const ForwardItem& item) {
+  if (hw::elect_one()) {
+    prefetch_tile<typename F::QueryTile>(params.maps.q,
+                                         {item.rows.batch, item.rows.queries, item.rows.head});
+    const RowsAt keys{item.rows.batch, {item.first_key, item.keys.key_end}, item.keys.kv_head};
+    prefetch_tile<typename F::KeyTile>(params.maps.k, keys);
+    prefetch_tile<typename F::ValueTile>(params.maps.v, keys);
+  }
+  hw::wait_for_previous_kernel();
+}
+
+// Takes tickets, and queues their items.
 template <class F>
 TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::SharedMemory& shared) {
-  const mask::Plan& plan = params.plan;
-  QueueWriter queue(shared.queue);
-  for (int ticket = hw::block_index(); ticket < params.items;) {
-    const auto [batch, head, rank, split] = item_of(params, ticket);
-    const int kv_head = head / params.size.group_size();
-    const int slice = plan.slice_of(batch, head, params.size.heads);
-    const auto [rows, live_span] = plan.row_block_by_rank(slice, rank);
-    const mask::Range tiles = key_tiles_of(params, live_span, split);
-    if (params.starts_early && ticket < hw::block_count()) {
-      // Only hints may come before the wait. All other roles wait for the first step.
-      if (hw::elect_one()) {
-        prefetch_tile<typename F::QueryTile>(
-            params.maps.q, corner(batch, rows.begin, head, params.division.pack_shift));
-        const auto keys_at = corner(batch, tiles.begin * F::kKeys, kv_head);
-        prefetch_tile<typename F::KeyTile>(params.maps.k, keys_at);
-        prefetch_tile<typename F::ValueTile>(params.maps.v, keys_at);
-      }
-      hw::wait_for_previous_kernel();
+  const mask::Plan plan = with_tile<F::kRows, F::kKeys>(params.plan);
+  const ForwardSchedule& schedule = params.schedule;
+  const ForwardSchedule::Order order = schedule.order(plan);
+  const bool draws = params.tickets != nullptr;
+  QueueWriter queue(shared.queue.runs);
+  int parity = 0;
+  unsigned number = 0;
+  for (int ticket = hw::block_index(); ticket < schedule.tickets(order); ++number) {
+    const ForwardItem item = schedule.item(plan, order, ticket);
+    if (params.starts_early && number == 0) prefetch_and_wait<F>(params, item);
+    // Near the end, a ticket taken early might have gone to a block that is free sooner. Short
+    // items leave no time to wait.
+    const bool awaited =
+        draws && item.closes && item.block.key_tiles.size() > TileRun::kStepsAhead + 1;
+    if (draws && !awaited) ticket = draw_ticket(params.tickets);
+    shared.queue.rows.store(number, item.rows);
+    ItemKeys keys = item.keys;
+    if constexpr (F::kQuantized) {
+      keys.sequence = item.tiles.empty() ? params.quantized.room.sequences
+                                         : plan.sequence_of_tile(keys.mask_slice, item.tiles.begin);
     }
-    const RowWork work{.batch = batch,
-                       .head = head,
-                       .first_row = rows.begin,
-                       .row_count = rows.size() << params.division.pack_shift,
-                       .out_batch = batch * params.division.splits + split,
-                       .mask_slice = slice,
-                       .kv_head = kv_head};
-
-    for (int base = tiles.begin; base < tiles.end; base += hw::kWarpSize) {
-      const int tile = base + hw::lane_index();
-      const auto kind = tile < min_of(tiles.end, live_span.end) ? plan.classify(slice, rows, tile)
-                                                                : mask::TileClass::kEmpty;
-      // An item's first and last steps stay even if empty: they start its sums and store them.
-      const bool live =
-          kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
-      const TileRun run{
-          StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end, false),
-          hw::ballot(live), hw::ballot(kind != mask::TileClass::kWhole), base, work};
-      // Survives "skip sync_warp": the lane that writes a run also arrives.
-      queue.push(run, run.live != 0 && hw::lane_index() == 0);
+    shared.queue.keys.store(number, keys);
+    queue_tiles<F>(plan, item, awaited, queue);
+    if (awaited) {
+      hw::stamp(hw::Stage::kWaitForReaders);
+      // Survives "skip wait": an early ticket only balances the blocks less well.
+      hw::wait(shared.queue.nearly_loaded, parity);
+      hw::stamp(hw::Stage::kSchedule);
+      parity ^= 1;
+      ticket = draw_ticket(params.tickets);
     }
-    ticket =
-        hw::block_count() + (params.tickets == nullptr ? ticket : claim_ticket(params.tickets));
+    ticket = hw::block_count() + hw::shuffle(ticket, 0);
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
   queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
+}
+
+// Unless the heads are a power of two, no one box holds a tile's queries, and each slab is a box.
+template <class F>
+TS_DEVICE void load_queries(const ForwardParams& params, const ItemRows& rows,
+                            typename F::QueryTile& tile, hw::Barrier& filled) {
+  const mask::HeadPacking& packing = params.plan.tiling.packing;
+  TS_NO_UNROLL
+  for (int index = 0; index < (packing.spread == 1 ? 1 : F::kMathWarps); ++index) {
+    const Slab slab = Slab::of(rows, packing, index);
+    RowCorner at = params.maps.q.corner(slab.batch, slab.queries, slab.head);
+    TS_UNROLL
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      at[0] = panel * tile.kPanelColumns;
+      hw::tma_load(tile.panel(panel) + index * kWarpRows * tile.kRowBytes, params.maps.q.map(), at,
+                   filled, hw::Eviction::kFirst);
+    }
+  }
 }
 
 // Keeps the rings full, in the order in which the math warps ask: a step's keys come before the
@@ -62,60 +117,77 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
 template <class F>
 TS_DEVICE void load_row_block_operands(const ForwardParams& params,
                                        typename F::SharedMemory& shared) {
-  ForwardSteps<Readers::kThread> steps(shared.queue);
+  ForwardSteps<Readers::kThread, F::kKeys> steps(shared.queue);
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
-  const auto load_keys = [&](const ForwardStep& step) {
-    refill(keys, shared.keys, params.maps.k,
-           corner(step.batch, step.key_tile * F::kKeys, step.kv_head), params.eviction);
+  unsigned started = 0;
+  RowsAt at{};
+  int sequence = 0;
+  const auto next_step = [&] {
+    const ForwardStep step = steps.next();
+    steps.report_progress();
+    if (step.flags.first()) {
+      const ItemKeys item = shared.queue.keys.load(started);
+      at = {shared.queue.rows.load(started).batch, {0, item.key_end}, item.kv_head};
+      sequence = item.sequence;
+      ++started;
+    }
+    at.rows.begin = step.first_key;
+    return step.flags;
   };
-  const auto load_queries = [&](const ForwardStep& step, bool again = true) {
-    refill(queries, shared.queries, params.maps.q,
-           corner(step.batch, step.first_row, step.head, params.division.pack_shift),
-           hw::Eviction::kFirst, F::kQueriesInRegisters && again);
+  const auto load_keys = [&] { refill(keys, shared.keys, params.maps.k, at, params.eviction); };
+  const auto refill_queries = [&](bool again) {
+    hw::stamp(hw::Stage::kWaitForReaders);
+    const int stage = queries.acquire();
+    hw::stamp(hw::Stage::kLoad);
+    if (F::kQueriesInRegisters && again) hw::fence_async_shared();
+    load_queries<F>(params, shared.queue.rows.load(started - 1), shared.queries[stage],
+                    queries.expect(F::QueryTile::kBytes));
   };
   // A lone stage of queries is busy until the last scores of the item before: it must not hold
   // up the other loads.
   constexpr bool kQueriesFirst = F::kQueryStages > 1 || F::kQueriesInRegisters;
 
-  ForwardStep step = steps.next();
-  load_queries(step, false);
-  load_keys(step);
-  while (!step.flags.stop()) {
-    const ForwardStep next = steps.next();
-    if (kQueriesFirst && next.flags.first()) load_queries(next);
-    if (next.flags.stop()) {
+  if (next_step().stop()) return;
+  refill_queries(false);
+  load_keys();
+  for (StepFlags next{}; !next.stop();) {
+    const RowsAt value_rows = F::OutputProduct::values_of(params, at, sequence);
+    next = next_step();
+    if (kQueriesFirst && next.first()) refill_queries(true);
+    if (next.stop()) {
       // The math warps wait for a step's keys before they look whether there is one.
       keys.acquire();
       keys.publish();
     } else {
-      load_keys(next);
+      load_keys();
     }
-    refill(values, shared.values, params.maps.v, F::OutputProduct::corner_of(params, step),
-           params.eviction);
-    if (!kQueriesFirst && next.flags.first()) load_queries(next);
-    step = next;
+    refill(values, shared.values, params.maps.v, value_rows, params.eviction);
+    if (!kQueriesFirst && next.first()) refill_queries(true);
   }
 }
 
-// Turns each partial tile's intervals into bits. `thread` counts through the mask warps.
+// Turns intervals and bitmaps into bits. `thread` counts through the mask warps.
 template <class F>
 TS_DEVICE void make_tile_bits(const ForwardParams& params, typename F::SharedMemory& shared,
                               int thread) {
   using Bits = typename F::Bits;
-  ForwardSteps<Readers::kWarp> steps(shared.queue);
+  ForwardSteps<Readers::kWarp, F::kKeys> steps(shared.queue);
   hw::RingWriter ring(shared.bit_ring);
+  unsigned started = 0;
   for (ForwardStep step = steps.next(); !step.flags.stop(); step = steps.next()) {
-    if (!step.flags.partial()) continue;
+    if (step.flags.first()) ++started;
+    if (!step.flags.has(ForwardStep::kMasked)) continue;
     hw::stamp(hw::Stage::kWaitForReaders);
     Bits& bits = shared.bits[ring.acquire()];
     hw::stamp(hw::Stage::kMask);
     TS_NO_UNROLL
     for (int maker = thread; maker < Bits::kPatches * Bits::kMakersPerPatch;
          maker += F::kMaskWarps * hw::kWarpSize) {
-      bits.store(maker, Bits::make(params.plan, step.mask_slice, step.first_row,
-                                   step.key_tile * F::kKeys, params.division.pack_shift, maker));
+      bits.store(maker, Bits::make(params.plan, shared.queue.rows.load(started - 1),
+                                   shared.queue.keys.load(started - 1), step.first_key,
+                                   steps.cuts(), maker));
     }
     ring.publish_as_warp();
     hw::stamp(hw::Stage::kWaitForStep);

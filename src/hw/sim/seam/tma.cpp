@@ -53,11 +53,11 @@ Chunks box_chunks(const Thread& thread, const TensorMapSpec& map, std::span<cons
   chunks.reserve(rows * row_bytes / kChunkBytes);
   for (int row = 0; row < rows; ++row) {
     bool inside = true;
-    std::int64_t row_offset = 0;
+    std::uint64_t row_offset = 0;  // wraps around, as on the GPU
     for (int axis = 1, rest = row; axis < map.rank; rest /= map.box[axis++]) {
       const std::int64_t index = std::int64_t{at[axis]} + rest % map.box[axis];
       inside = inside && index >= 0 && index < map.extents[axis];
-      if (inside) row_offset += index * map.byte_strides[axis];
+      if (inside) row_offset += static_cast<std::uint64_t>(index) * map.byte_strides[axis];
     }
     for (std::int64_t byte = first_byte; byte < first_byte + row_bytes; byte += kChunkBytes) {
       const std::int64_t left = inside && byte >= 0 ? map.extents[0] * map.element_bytes - byte : 0;

@@ -73,7 +73,7 @@ void wait_wgmma(int pending, Site site);
 
 template <int kColumns, class Number = float>
 struct Accumulator {
-  static_assert(kColumns % 8 == 0 && kColumns <= 256);
+  static_assert(kColumns % 8 == 0);
   static constexpr int kSize = kColumns / 2;
   Number registers[kSize];
   mutable sim::RegisterGuard guard;
@@ -103,6 +103,7 @@ struct Fragment {
 template <int kColumns, class Element, Major kMajorA, Major kMajorB>
 void wgmma(Accumulator<kColumns>& d, SharedOperand<Element, kMajorA> a,
            SharedOperand<Element, kMajorB> b, bool accumulate, Site site = {}) {
+  static_assert(kColumns <= 256);
   d.guard.lend(site);
   sim::issue_wgmma(d.registers, kColumns, sim::erase(a), sim::erase(b), accumulate, site);
 }
@@ -110,6 +111,7 @@ void wgmma(Accumulator<kColumns>& d, SharedOperand<Element, kMajorA> a,
 template <int kColumns, class Element, Major kMajorB>
 void wgmma(Accumulator<kColumns>& d, const Fragment<Element>& a, SharedOperand<Element, kMajorB> b,
            bool accumulate, Site site = {}) {
+  static_assert(kColumns <= 256);
   d.guard.lend(site);
   a.guard.lend(site);
   sim::issue_wgmma(d.registers, kColumns, {&sim::format_of<Element>(), Major::kK, 0, a.registers},

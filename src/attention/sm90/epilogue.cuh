@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/common/store_rows.cuh"
+#include "attention/sm90/operands.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -15,14 +16,14 @@ TS_DEVICE void await_sent_rows(hw::Site site = {}) {
   if (hw::elect_one()) hw::wait_stores_read<0>(site);
 }
 
-// The map clips rows and channels that do not exist.
-template <class Element, int kColumns, int kPanels>
-TS_DEVICE void send_rows(const hw::Accumulator<kColumns>& values, const RowPair& factors,
-                         SentPanel<Element> (&staging)[kPanels], const hw::TensorMap& map,
-                         hw::Coordinates<4> corner) {
+// The first kChannels of `values`. The map clips rows and channels that do not exist.
+template <int kChannels, class Element, class Sums, int kPanels>
+TS_DEVICE void send_rows(const Sums& values, const RowPair& factors,
+                         SentPanel<Element> (&staging)[kPanels], const RowMap& map,
+                         const RowsAt& rows) {
   const int lane = late_lane();
   TS_UNROLL
-  for (int first = 0; first < kColumns; first += kPanels * kStagedColumns) {
+  for (int first = 0; first < kChannels; first += kPanels * kStagedColumns) {
     await_sent_rows();
     hw::sync_warp();
     TS_UNROLL
@@ -32,10 +33,11 @@ TS_DEVICE void send_rows(const hw::Accumulator<kColumns>& values, const RowPair&
     hw::fence_async_shared();
     hw::sync_warp();
     if (hw::elect_one()) {
+      RowCorner corner = rows.in(map);
       TS_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         corner[0] = first + panel * kStagedColumns;
-        hw::tma_store(map, corner, staging[panel].panel(0), hw::Eviction::kFirst);
+        hw::tma_store(map.map(), corner, staging[panel].panel(0), hw::Eviction::kFirst);
       }
       hw::commit_stores();
     }

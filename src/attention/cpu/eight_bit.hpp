@@ -6,29 +6,38 @@
 
 #include "attention/cpu/tiles.hpp"
 #include "attention/quantize/format.hpp"
+#include "attention/quantize/room.hpp"
 
 namespace tilesieve::attn::eight_bit {
 
-// The means and scales of a whole call, kept in its workspace.
+// The means and scales of all sequences of a call, kept in its workspace.
 class CpuScales {
  public:
-  static std::size_t workspace_bytes(const Extents& size);
+  static std::size_t workspace_bytes(const ForwardProblem& problem);
 
   CpuScales(const ForwardProblem& problem, const mask::Plan& plan, void* workspace);
 
  private:
   friend class CpuRounding;
-  void measure(const cpu::Heads& heads, const mask::Plan& plan, int kv_head) const;
 
-  int tiles_;
-  ChannelScale* channels_;  // [slots, 2, kMaxChannels]: K's, then V's
-  float* key_scales_;       // [slots, tiles]
+  struct Channels {
+    std::array<ChannelScale, kMaxChannels> balances;
+    std::array<ChannelScale, kMaxChannels> values;
+  };
+
+  void measure(const cpu::Heads& heads, const SlotSequences& sequences, int kv_head,
+               int index) const;
+
+  Room room_;
+  Channels* channels_;  // by Room::entry
+  float* key_scales_;   // [slots, tiles], by piece_number
 };
 
 // The steps that the 8-bit modes add to the CPU's forward pass, for one item.
 class CpuRounding {
  public:
-  CpuRounding(const CpuScales& scales, const ForwardProblem& problem, const cpu::Item& item);
+  CpuRounding(const CpuScales& scales, const ForwardProblem& problem, const mask::Plan& plan,
+              const cpu::Item& item);
 
   // `block` counts from the item's first.
   void round_queries(int block, cpu::Panel& queries);
@@ -38,14 +47,15 @@ class CpuRounding {
 
   void restore_key_means(int block, const cpu::TileMask& mask, cpu::Line* products) const;
   void round_weights(const cpu::TileMask& mask, cpu::Line* weights) const;
-  void restore_value_means(const cpu::Line& weight_sums, cpu::Panel& output) const;
+  void restore_value_means(int block, const cpu::Line& weight_sums, cpu::Panel& output) const;
 
  private:
   const Extents& size_;
+  SlotSequences sequences_;
   bool rounds_values_;
-  const ChannelScale* key_channels_;
-  const ChannelScale* value_channels_;
+  const CpuScales::Channels* channels_;  // of the slot's sequences
   const float* key_scales_;
+  std::array<const CpuScales::Channels*, cpu::kBlocksPerItem> of_block_{};
   std::array<cpu::Line, cpu::kBlocksPerItem> offsets_{};  // each row's product with K's mean
 };
 

@@ -1,0 +1,116 @@
+// Where a call's keys were split between blocks, this merges their fp32 results in a fixed order.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/common/results.cuh"
+
+namespace tilesieve::attn {
+
+// A warp merges one row of one head, four channels to a lane.
+template <class Element, bool kStartsEarly>
+struct MergeKernel {
+  struct Params {
+    RowResults results;
+    Operand out;
+  };
+  using SharedMemory = hw::NoSharedMemory;
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * hw::kWarpSize;
+  static constexpr const char* kName = "attention_merge";
+
+  static TS_HOST_DEVICE std::int64_t rows(const Extents& size) {
+    return std::int64_t{size.batch} * size.heads * size.q_len;
+  }
+
+  // Follows the forward kernel.
+  static void launch(const RowResults& results, const Operand& out, Stream stream) {
+    if (results.splits == 1) return;
+    hw::launch<MergeKernel>(ceil_div(checked_item_count(rows(results.size)), kWarps),
+                            {results, out}, stream, {.starts_early = kStartsEarly});
+  }
+
+  static TS_DEVICE void run(const Params& params, SharedMemory& /*shared*/) {
+    if constexpr (kStartsEarly) hw::let_next_kernel_start();
+    const RowResults& results = params.results;
+    const Extents& size = results.size;
+    const int splits = results.splits;
+    const int index = hw::block_index() * kWarps + hw::warp_index();
+    if (index >= rows(size)) return;
+    const int head = index % size.heads;
+    const int row = index / size.heads % size.q_len;
+    const int batch = index / size.heads / size.q_len;
+    const int lane = hw::lane_index();
+    const PartialRow* const parts = results.partial_rows + std::int64_t{index} * splits;
+
+    if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
+    const float sink =
+        results.sinks == nullptr ? -kInfinity : hw::load_global(results.sinks + head);
+    float shift = kNoShift;
+    for (int split = lane; split < splits; split += hw::kWarpSize) {
+      shift = hw::max(shift, hw::load_global(&parts[split].shift));
+    }
+    TS_UNROLL
+    for (int span = 1; span < hw::kWarpSize; span *= 2) {
+      shift = hw::max(shift, hw::shuffle_xor(shift, span));
+    }
+
+    for (int column = lane * 4; column < size.value_dim; column += hw::kWarpSize * 4) {
+      const Merged merged = merge(
+          parts, results.partial_sums + (std::int64_t{index} * splits * size.value_dim + column),
+          splits, size.value_dim, shift);
+      const RowTotal total = total_of(shift, merged.sum, sink);
+      const auto at = [&](int i) { return merged.values[i] * total.normalizer; };
+      using Words = hw::Vector<std::uint32_t, 2>;
+      hw::store_global(
+          reinterpret_cast<Words*>(params.out.template row<Element>(batch, row, head) + column),
+          Words{hw::pack<Element>(at(0), at(1)), hw::pack<Element>(at(2), at(3))});
+      if (results.lse != nullptr && column == 0) {
+        hw::store_global(
+            results.lse + ((std::int64_t{batch} * size.heads + head) * size.q_len + row),
+            total.lse);
+      }
+      if (results.residual == nullptr) continue;
+      const float factor = rounded_normalizer(total.normalizer, merged.sum, merged.rounded_sum);
+      TS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        hw::store_global(
+            results.residual + (std::int64_t{index} * size.value_dim +
+                                residual_position(column + i, size.value_dim)),
+            static_cast<std::uint8_t>(Residual<Element>::encode(merged.values[i] * factor) >> 16));
+      }
+    }
+  }
+
+ private:
+  struct Merged {
+    Quad values;
+    float sum;
+    float rounded_sum;
+  };
+
+  static TS_DEVICE Merged merge(const PartialRow* parts, const float* sums, int splits, int stride,
+                                float shift) {
+    Merged merged{};
+    // In batches, whose loads are in flight together.
+    constexpr int kBatch = 8;
+    for (int first = 0; first < splits; first += kBatch) {
+      TS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int split = min_of(first + i, splits - 1);
+        const PartialRow part = hw::load_global(parts + split);
+        const Quad values = hw::load_global(reinterpret_cast<const Quad*>(sums + split * stride));
+        const float weight = first + i < splits ? hw::exp2(part.shift - shift) : 0;
+        merged.sum = hw::fma(weight, part.sum, merged.sum);
+        merged.rounded_sum = hw::fma(weight, part.rounded_sum, merged.rounded_sum);
+        TS_UNROLL
+        for (int channel = 0; channel < 4; ++channel) {
+          merged.values[channel] = hw::fma(weight, values[channel], merged.values[channel]);
+        }
+      }
+    }
+    return merged;
+  }
+};
+
+}  // namespace tilesieve::attn
