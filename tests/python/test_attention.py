@@ -237,8 +237,10 @@ sides = st.none() | st.integers(0, 300)
 @given(data=st.data())
 def test_random_shapes_and_masks(backend, data):
     torch.manual_seed(data.draw(st.integers(0, 999), label="seed"))
-    batch, kv_heads, group = (data.draw(st.integers(1, 2), n) for n in ("batch", "heads", label="group"))
-    q_len, kv_len = data.draw(lengths, "q_len"), data.draw(lengths, label="kv_len")
+    batch, kv_heads, group = (
+        data.draw(st.integers(1, 2), label=n) for n in ("batch", "heads", "group")
+    )
+    q_len, kv_len = data.draw(lengths, label="q_len"), data.draw(lengths, label="kv_len")
     causal, n = data.draw(st.sampled_from(mask_cases.ROW_INDEX_FORMS), label="form")
     mask, rule = mask_cases.row_indices(
         batch,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -63,13 +62,16 @@ def scalar_like(array: Any, scale: float) -> Any:
     if not 2.0**-126 <= abs(scale) < 2.0**128:
         raise ValueError(f"a scale must be finite and not 0 in float32, got {scale}")
     if is_torch(array):
-        return array.new_full((), scale, dtype=sys.modules["torch"].float32)
+        import torch
+
+        return array.new_full((), scale, dtype=torch.float32)
     return Array.from_numpy(np.array(scale, np.float32), device=array.device)
 
 
 def is_recorded(arrays: Sequence[Any]) -> bool:
     """Whether the compiler or autograd must see a call on PyTorch tensors."""
-    torch = sys.modules["torch"]
+    import torch  # not from sys.modules, which changes while the compiler reads it
+
     if torch.compiler.is_compiling():
         return True
     if torch.is_grad_enabled():

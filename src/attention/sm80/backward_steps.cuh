@@ -41,13 +41,13 @@ class StepList {
   }
 
   [[nodiscard]] TS_DEVICE BackwardStep at(unsigned index, hw::Site site = {}) const {
-    return hw::load_shared<BackwardStep>(hw::address_of(steps_[index % kKept]), site);
+    return hw::load_shared<BackwardStep>(hw::address_of(slots_[index % kKept].step), site);
   }
 
  private:
   friend class StepFinder;
   // Listed at once. Three more are still in use then, and shared memory has no room beyond that.
-  static constexpr int kAtOnce = 20;
+  static constexpr int kAtOnce = 12;
   static constexpr int kKept = kAtOnce + 4;  // whole rows of banks, so that wrapping is no conflict
 
   // Not in registers, since the main loop has none to spare.
@@ -58,7 +58,11 @@ class StepList {
 
   hw::Shared<RowWalk> walk_;
   hw::Shared<Progress> progress_;
-  hw::Shared<BackwardStep> steps_[kKept];
+  struct Slot {
+    hw::Shared<BackwardStep> step;
+    hw::Shared<hw::Vector<int, 4>> padding;  // so that eight lanes store to different banks
+  };
+  Slot slots_[kKept];
 };
 
 // For a whole warp. A lane classifies a pair of a row block and a query head.
@@ -79,7 +83,7 @@ class StepFinder {
   // Lists the steps up to `index`, or to the end.
   static TS_DEVICE void list_up_to(int index, const BackwardParams& params, StepList& list) {
     const auto set = [&](unsigned position, const BackwardStep& step) {
-      hw::store_shared(hw::address_of(list.steps_[position % StepList::kKept]), step);
+      hw::store_shared(hw::address_of(list.slots_[position % StepList::kKept].step), step);
     };
     auto [classified, listed] = hw::load_shared<StepList::Progress>(hw::address_of(list.progress_));
     if (listed > index) return;

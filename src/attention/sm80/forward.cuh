@@ -100,6 +100,7 @@ class ForwardKernel {
   static constexpr int kKeys = kShape.keys;
   static constexpr int kSlabs = kShape.slabs;
   static constexpr int kRows = kShape.rows();
+  using SumPair = hw::Vector<float, 2>;  // over a thread's columns of its two rows
   static_assert(kSlabs <= 2, "a warp makes the mask's bits for 32 rows");
 
  public:
@@ -118,7 +119,7 @@ class ForwardKernel {
     };
     SharedItem item;
     // Only training needs them, and the main loop has no registers to spare.
-    hw::Shared<RowPair> rounded_sums[kSlabs][kThreads];
+    hw::Shared<SumPair> rounded_sums[kSlabs][kThreads];
   };
   static_assert(sizeof(SharedMemory) <= hw::kPortableSharedBytes);
 
@@ -159,7 +160,7 @@ class ForwardKernel {
     const Extents& size = params_.results.size;
     const ForwardItem item = shared_.item.load();
     TS_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) hw::store_shared(rounded_sums(slab), RowPair{});
+    for (int slab = 0; slab < kSlabs; ++slab) hw::store_shared(rounded_sums(slab), SumPair{});
     copy_queries(item.rows);
     copy_tile(shared_.keys, params_.k, item.first_key, size.head_dim);
     LiveTiles<kKeys> steps(params_.plan, shared_.item);
@@ -256,9 +257,9 @@ class ForwardKernel {
       if (softmax_[slab].follow_maximum(scores[slab], exponents[slab], weight_range_of<Element>(),
                                         correction)) {
         scale_rows(output_[slab], correction);
-        const auto sums = hw::load_shared<RowPair>(rounded_sums(slab));
+        const auto sums = hw::load_shared<SumPair>(rounded_sums(slab));
         hw::store_shared(rounded_sums(slab),
-                         RowPair{sums[0] * correction[0], sums[1] * correction[1]});
+                         SumPair{sums[0] * correction[0], sums[1] * correction[1]});
       }
     }
     return exponents;
@@ -288,13 +289,13 @@ class ForwardKernel {
   // The residual needs the sums of the weights as they were rounded.
   static TS_DEVICE void add_rounded(hw::SharedAddress at,
                                     const Fragments<Element, kKeys>& weights) {
-    const std::uint32_t ones = hw::pack<Element>(1, 1);
-    hw::Accumulator<16> more{};
+    auto sums = hw::load_shared<SumPair>(at);
     TS_UNROLL
-    for (int k = 0; k < kKeys / kProductDepth; ++k)
-      hw::mma(more, 0, weights[k], {ones, ones, ones, ones});
-    const auto sums = hw::load_shared<RowPair>(at);
-    hw::store_shared(at, RowPair{sums[0] + more[0], sums[1] + more[2]});
+    for (int word = 0; word < kKeys / 4; ++word) {
+      const auto pair = hw::unpack<Element>(weights[word / 4][word % 4]);
+      sums[word % 2] += pair[0] + pair[1];
+    }
+    hw::store_shared(at, sums);
   }
 
   TS_DEVICE void store_results() {
@@ -305,7 +306,8 @@ class ForwardKernel {
       const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
       const OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
       results.store_totals(slab, rows.split, totals);
-      const auto rounded = hw::load_shared<RowPair>(rounded_sums(index));
+      const auto own = hw::load_shared<SumPair>(rounded_sums(index));
+      const RowPair rounded{quad_sum(own[0]), quad_sum(own[1])};
       if (results.splits > 1) {
         results.store_partial<kShape.value_dim>(slab, rows.split, output_[index], rounded);
         continue;
