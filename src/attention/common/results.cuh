@@ -11,6 +11,12 @@
 
 namespace tilesieve::attn {
 
+// Not a plain product: ptxas 13.0 may move the integer multiplication that follows onto `factor`.
+template <class Element>
+TS_DEVICE std::uint32_t encode_product(float sum, float factor) {
+  return Residual<Element>::encode(hw::fma(sum, factor, 0));
+}
+
 // What a split of the keys leaves of a row, beside its sums of weighted values.
 struct alignas(16) PartialRow {
   float shift;
@@ -82,8 +88,8 @@ struct RowResults {
       std::uint8_t* const first = residual + index * size.value_dim;
       const auto pair_at = [&](int column) {
         const int i = column / 2 + 2 * row;
-        return hw::permute_bytes(Residual<Element>::encode(sums[i] * factors[row]),
-                                 Residual<Element>::encode(sums[i + 1] * factors[row]), 0x62);
+        return hw::permute_bytes(encode_product<Element>(sums[i], factors[row]),
+                                 encode_product<Element>(sums[i + 1], factors[row]), 0x62);
       };
       const auto store_pair = [&](int column, int channels) {
         hw::store_global(reinterpret_cast<std::uint16_t*>(

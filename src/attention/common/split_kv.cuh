@@ -77,7 +77,7 @@ struct MergeKernel {
         hw::store_global(
             results.residual + (std::int64_t{index} * size.value_dim +
                                 residual_position(column + i, size.value_dim)),
-            static_cast<std::uint8_t>(Residual<Element>::encode(merged.values[i] * factor) >> 16));
+            static_cast<std::uint8_t>(encode_product<Element>(merged.values[i], factor) >> 16));
       }
     }
   }
