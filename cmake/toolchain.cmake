@@ -46,9 +46,10 @@ if(TILESIEVE_CUDA)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
     # Machine code for 8.x does not run on Hopper. There it comes ready-made too, because the
     # driver would take many seconds to compile the PTX, as it does on later cards.
-    set(TILESIEVE_GENCODE_80 -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80])
-    set(TILESIEVE_GENCODE_89 -gencode=arch=compute_89,code=[sm_89,sm_90,compute_89])
-    set(TILESIEVE_GENCODE_90a -gencode=arch=compute_90a,code=sm_90a)
+    # ccache takes the short form, -gencode, for a debug option, and ties objects to their folder.
+    set(TILESIEVE_GENCODE_80 --generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80])
+    set(TILESIEVE_GENCODE_89 --generate-code=arch=compute_89,code=[sm_89,sm_90,compute_89])
+    set(TILESIEVE_GENCODE_90a --generate-code=arch=compute_90a,code=sm_90a)
     # Hopper alone, for targets that do not use tilesieve_compile_for.
     set(unchosen $<NOT:$<BOOL:$<TARGET_PROPERTY:TILESIEVE_CHOOSES_ARCHITECTURES>>>)
     add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:CUDA>,${unchosen}>:${TILESIEVE_GENCODE_90a}>")
