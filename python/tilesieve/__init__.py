@@ -1,7 +1,8 @@
 """Masked flash attention and FP8 matrix products for NVIDIA GPUs."""
 
 from tilesieve import fp8
-from tilesieve._attention import attention, attention_varlen, flashmask_attention
+from tilesieve._attention import attention, attention_varlen
+from tilesieve._flashmask import flashmask_attention
 from tilesieve._mask import Mask
 from tilesieve._native import backends
 from tilesieve._prefixes import PackedPrefixes, pack_prefixes
