@@ -32,8 +32,19 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
         read_json(tmp_path / "file")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", ["7", "12", "# Länge\nMüller;1\u2019934\n", "[[],{}]--||"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7",
+        "12",
+        "# Länge\nMüller;1\u2019934\n",
+        "[[],{}]--||",
+        "±;°;§\n1;2;3\n",
+        "€;°\n",
+        "# coding: cp1252 é\n",
+    ],
+)
 def test_a_short_text_is_not_taken_for_another_encoding(tmp_path, encoding, text):
     (tmp_path / "text").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "text") == text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import secrets
@@ -32,14 +33,23 @@ def read_bytes(path: Path) -> bytes:
     raise ValueError(f"{path} is larger than the {MAX_INPUT_BYTES >> 20} MB that an input may be")
 
 
+def _preference(match: charset_normalizer.CharsetMatch) -> tuple[int, int]:
+    """Every format that we read is built of ASCII."""
+    return -len(str(match).encode("ascii", "ignore")), _ENCODINGS.index(match.encoding)
+
+
 def read_text(path: Path) -> str:
     """Text in UTF-8, -16, -32 or Windows-1252, with plain line ends, spaces and digits."""
     data = read_bytes(path)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive, not text: save it as CSV")
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
-    reading = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
-    if reading is None or "\0" in (text := str(reading).rstrip("\0")):
+    # With a threshold, a table of signs and digits would be turned down as unlikely prose.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    readings = (str(match).rstrip("\0") for match in sorted(matches, key=_preference))
+    text = next((reading for reading in readings if "\0" not in reading), None)
+    if text is None:
         raise ValueError(f"{path} is binary, or text in an unknown encoding: save it as UTF-8")
     text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE))
     return _PASTED.sub("", re.sub(r"\r{0,2}\n|\r", "\n", text))
