@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
@@ -22,6 +23,8 @@ struct AttentionTensors {
   /// Contiguous int8, shaped like `out`: more bits of it, in a form of the library's own. The
   /// backward pass needs them for accurate gradients, and repeats the forward pass if it has none.
   std::optional<TensorView> out_residual;
+  /// fp32 [heads]: each head's largest visible score, or -inf. The backward pass ignores it.
+  std::optional<TensorView> max_logit;
 };
 
 /// Each has the shape and dtype of the tensor whose gradient it is. Results are overwritten.
@@ -32,6 +35,7 @@ struct AttentionGradients {
   TensorView d_v;
   std::optional<TensorView> d_lse;    ///< given, if the loss reads `lse`
   std::optional<TensorView> d_sinks;  ///< computed if present
+  std::optional<TensorView> d_bias;   ///< computed if present
 };
 
 /// The 8-bit modes take ordinary tensors and quantize them inside the call. They are forward only,
@@ -57,6 +61,17 @@ struct AttentionOptions {
   bool deterministic = true;        ///< false permits results that vary; today none does
   Backend backend = Backend::kAuto;
   Precision precision = Precision::kNative;
+  /// fp32 or q's dtype, broadcast to [batch, heads, q_len, kv_len] and added after the soft cap.
+  /// -inf hides a pair. The varlen calls take none.
+  std::optional<TensorView> bias;
+  /// [heads], or [batch or sequences, heads]: adds `-slope * abs(p - j)` to the score of key j.
+  std::optional<TensorView> alibi_slopes;
+  /// The share of weights to drop after the softmax. It needs one of the next two, or their sum.
+  double dropout = 0;
+  std::optional<std::uint64_t> seed;
+  std::optional<TensorView> stored_seed;  ///< one int64, which each replay of a graph reads anew
+  /// A row's `out` and `lse` then depend only on its query, and the keys and values that it sees.
+  bool batch_invariant = false;
 };
 
 /// Offsets [sequences + 1] into the token axis, on the tensors' device. `causal` and `window` align

@@ -1,5 +1,5 @@
 tilesieve_add_sources(api/attention.cpp api/backend_ops.cpp api/call.cpp api/execution.cpp
-                      api/staging.cpp transfer_cpu.cpp)
+                      api/modifiers.cpp api/staging.cpp transfer_cpu.cpp)
 tilesieve_add_sources(api/bad_values.cpp)
 tilesieve_add_cuda_sources(ARCHITECTURE 80 api/bad_values_gpu.cu)
 target_sources(tilesieve_sim_objects PRIVATE api/sim_entry.cpp)

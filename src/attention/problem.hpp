@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 
+#include "attention/score/modifiers.hpp"
 #include "core/portable.hpp"
 #include "mask/plan.hpp"
 #include "tilesieve/attention.hpp"
@@ -51,6 +52,11 @@ struct RowSteps {
   }
 };
 
+// Head dims. Heads wider than the usual are for Hopper and the CPU, and latent ones forward only.
+inline constexpr int kMostUsualChannels = 256;
+inline constexpr int kMostWideChannels = 512;
+inline constexpr int kMostLatentChannels = 576;
+
 // Every extent is at least 1: calls with nothing to sum never reach a back end.
 struct Extents {
   int batch = 0;
@@ -62,6 +68,7 @@ struct Extents {
   int value_dim = 0;
 
   [[nodiscard]] TS_HOST_DEVICE int group_size() const { return heads / kv_heads; }
+  [[nodiscard]] bool is_wide() const { return max_of(head_dim, value_dim) > kMostUsualChannels; }
 };
 
 // What the host knows of a call's mask.
@@ -85,6 +92,17 @@ struct ForwardProblem {
   Precision precision = Precision::kNative;
   std::uint8_t* residual = nullptr;  // contiguous, shaped like out: see residual.hpp. Likewise.
   Masking masking;
+  ScoreModifiers modifiers;
+  float* max_logit = nullptr;   // [heads], or null
+  float* row_maxima = nullptr;  // with it: scratch memory shaped like lse
+  bool batch_invariant = false;
+
+  // Whether the forward pass needs the kernels with score modifiers.
+  [[nodiscard]] bool is_modified() const { return modifiers.any() || max_logit != nullptr; }
+  [[nodiscard]] bool may_split_keys() const {
+    return precision == Precision::kNative && !batch_invariant && max_logit == nullptr &&
+           !modifiers.dropout.drops();
+  }
 };
 
 struct BackwardProblem {
@@ -92,6 +110,7 @@ struct BackwardProblem {
   Operand d_out, d_q, d_k, d_v;
   const float* d_lse = nullptr;  // laid out like lse, or null
   float* d_sinks = nullptr;      // [heads], or null
+  Strided d_bias;                // laid out like the bias, but with any strides; or without data
 };
 
 // What a back end asks of its operands. The dispatcher goes through copies where they differ.
@@ -102,6 +121,7 @@ struct Requirements {
   bool positive_forward_scale = false;
   bool reads_residual = true;
   bool native_precision = true;  // it has no 8-bit modes
+  bool wide_heads = true;
 };
 
 // Calls run on the current device. Workspaces are 256-byte aligned and hold anything on entry;

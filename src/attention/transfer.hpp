@@ -4,34 +4,13 @@
 
 #include <cstdint>
 
-#include "core/float16.hpp"
+#include "attention/strided.hpp"
 #include "core/portable.hpp"
-#include "hw/host_or_device.hpp"
-#include "hw/types.hpp"
 #include "tilesieve/tensor.hpp"
 
 namespace tilesieve::attn {
 
-// Four axes of bf16, fp16 or fp32.
-struct Strided {
-  using Index = hw::Array<std::int64_t, 4>;
-
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  Index shape{};
-  Index strides{};
-
-  template <class Element>
-  [[nodiscard]] TS_HOST_DEVICE Element* at(const Index& index) const {
-    return static_cast<Element*>(data) + index[0] * strides[0] + index[1] * strides[1] +
-           index[2] * strides[2] + index[3] * strides[3];
-  }
-  [[nodiscard]] TS_HOST_DEVICE bool holds(const Index& index) const {
-    return index[0] < shape[0] && index[1] < shape[1] && index[2] < shape[2] && index[3] < shape[3];
-  }
-};
-
-// Fills all of `to`, which is not empty. Where `from` has no element, it receives 0.
+// Fills all of `to`, which is not empty. Where `from` has no element, it receives `filler`.
 struct Transfer {
   // Work is shared out in pieces of the last axis, so that few indices need a division.
   static constexpr int kPieceLength = 256;
@@ -39,6 +18,7 @@ struct Transfer {
   Strided to;
   Strided from;
   bool negate = false;
+  float filler = 0;
 
   [[nodiscard]] TS_HOST_DEVICE std::int64_t pieces_per_line() const {
     return ceil_div<std::int64_t>(to.shape[3], kPieceLength);
@@ -56,24 +36,9 @@ struct Transfer {
     const std::int64_t end = min_of(begin + kPieceLength, to.shape[3]);
     Strided::Index index{plane / to.shape[1], plane % to.shape[1], line % to.shape[2], 0};
     for (index[3] = begin + first; index[3] < end; index[3] += step) {
-      const float value = negate ? -source(index) : source(index);
-      if (to.dtype == DType::kBFloat16) {
-        store(to.at<BFloat16>(index), from_float<BFloat16>(value));
-      } else if (to.dtype == DType::kFloat16) {
-        store(to.at<Float16>(index), from_float<Float16>(value));
-      } else {
-        store(to.at<float>(index), value);
-      }
+      const float value = from.holds(index) ? from.read(index) : filler;
+      to.write(index, negate ? -value : value, store);
     }
-  }
-
- private:
-  [[nodiscard]] TS_HOST_DEVICE float source(const Strided::Index& index) const {
-    if (!from.holds(index)) return 0;
-    if (from.dtype == DType::kBFloat16)
-      return to_float(hw::load_constant(from.at<BFloat16>(index)));
-    if (from.dtype == DType::kFloat16) return to_float(hw::load_constant(from.at<Float16>(index)));
-    return hw::load_constant(from.at<float>(index));
   }
 };
 

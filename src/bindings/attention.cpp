@@ -67,6 +67,12 @@ Part& present(std::optional<Part>& part) {
   return part ? *part : part.emplace();
 }
 
+// Python gives either under one name.
+struct Seed {
+  std::optional<std::uint64_t>& number;
+  std::optional<TensorView>& stored;
+};
+
 struct Argument {
   ffi::AnyView value;
   std::string_view name;
@@ -75,6 +81,13 @@ struct Argument {
   void read(std::optional<Mask>& to) const { to = value.cast<MaskRef>()->mask; }
   void read(Backend& to) const { to = backend_from_name(value.cast<std::string>()); }
   void read(Precision& to) const { to = precision_from_name(value.cast<std::string>()); }
+  void read(Seed to) const {
+    if (const auto number = value.as<std::int64_t>()) {
+      to.number = *number;
+    } else {
+      read(to.stored);
+    }
+  }
   template <class T>
   void read(std::optional<T>& to) const {
     read(to.emplace());
@@ -107,6 +120,7 @@ constexpr std::array kParameters{
     TILESIEVE_PARAMETER(out, to.tensors.out),
     TILESIEVE_PARAMETER(lse, to.tensors.lse),
     TILESIEVE_PARAMETER(out_residual, to.tensors.out_residual),
+    TILESIEVE_PARAMETER(max_logit, to.tensors.max_logit),
     TILESIEVE_PARAMETER(saved, to.saved),
     TILESIEVE_PARAMETER(d_out, present(to.gradients).d_out),
     TILESIEVE_PARAMETER(d_lse, present(to.gradients).d_lse),
@@ -114,6 +128,7 @@ constexpr std::array kParameters{
     TILESIEVE_PARAMETER(d_k, present(to.gradients).d_k),
     TILESIEVE_PARAMETER(d_v, present(to.gradients).d_v),
     TILESIEVE_PARAMETER(d_sinks, present(to.gradients).d_sinks),
+    TILESIEVE_PARAMETER(d_bias, present(to.gradients).d_bias),
     TILESIEVE_PARAMETER(cu_seqlens_q, present(to.sequences).cu_seqlens_q),
     TILESIEVE_PARAMETER(cu_seqlens_k, present(to.sequences).cu_seqlens_k),
     TILESIEVE_PARAMETER(mask, to.options.mask),
@@ -123,6 +138,11 @@ constexpr std::array kParameters{
     TILESIEVE_PARAMETER(scale, to.options.scale),
     TILESIEVE_PARAMETER(softcap, to.options.softcap),
     TILESIEVE_PARAMETER(sinks, to.options.sinks),
+    TILESIEVE_PARAMETER(bias, to.options.bias),
+    TILESIEVE_PARAMETER(alibi_slopes, to.options.alibi_slopes),
+    TILESIEVE_PARAMETER(dropout, to.options.dropout),
+    TILESIEVE_PARAMETER(seed, (Seed{to.options.seed, to.options.stored_seed})),
+    TILESIEVE_PARAMETER(batch_invariant, to.options.batch_invariant),
     TILESIEVE_PARAMETER(deterministic, to.options.deterministic),
     TILESIEVE_PARAMETER(backend, to.options.backend),
     TILESIEVE_PARAMETER(precision, to.options.precision),

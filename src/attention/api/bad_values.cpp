@@ -16,9 +16,11 @@ namespace {
     results.add(gradients->d_k);
     results.add(gradients->d_v);
     if (gradients->d_sinks) results.add(*gradients->d_sinks);
+    if (gradients->d_bias) results.add(*gradients->d_bias);
   } else {
     results.add(call.tensors.out);
     if (call.tensors.lse) results.add(*call.tensors.lse);
+    if (call.tensors.max_logit) results.add(*call.tensors.max_logit);
   }
   return results;
 }

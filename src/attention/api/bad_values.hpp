@@ -16,7 +16,7 @@ void spoil_results_if_bad(const Call& call, Stream stream);
 
 // Floating-point tensors of up to four axes.
 struct Results {
-  static constexpr int kMaxCount = 4;
+  static constexpr int kMaxCount = 5;
   static constexpr int kMaxRank = 4;
 
   struct Tensor {

@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <utility>
 
+#include "attention/api/modifiers.hpp"
 #include "attention/quantize/format.hpp"
 #include "attention/residual.hpp"
 #include "core/backend.hpp"
@@ -20,8 +22,6 @@
 namespace tilesieve::attn {
 namespace {
 
-constexpr int kMaxHeadDim = 256;
-
 struct Axes {
   int batch;
   int length;
@@ -29,7 +29,7 @@ struct Axes {
   int channels;
 };
 
-Axes axes_of(const TensorView& view, const char* name, bool packed) {
+Axes axes_of(const TensorView& view, const char* name, bool packed, int most_channels) {
   require_well_formed(view, name);
   if (view.rank != (packed ? 3 : 4)) {
     fail_value(name, " must have shape ",
@@ -40,8 +40,8 @@ Axes axes_of(const TensorView& view, const char* name, bool packed) {
   if (last_three[0] > mask::kMaxLength) {
     mask::checked_length(last_three[0], std::string(name) + "'s length");
   }
-  if (last_three[2] > kMaxHeadDim) {
-    fail_value(name, "'s head dim must be at most ", kMaxHeadDim, ", got ", last_three[2],
+  if (last_three[2] > most_channels) {
+    fail_value(name, "'s head dim must be at most ", most_channels, ", got ", last_three[2],
                " in shape ", shape_text(view));
   }
   const Axes axes{packed ? 1 : mask::checked_count(view.shape[0], name),
@@ -67,7 +67,11 @@ void require_like(const TensorView& view, const char* name, const TensorView& mo
 }
 
 void check_results(const Call& call) {
-  const auto& [q, k, v, out, lse, residual] = call.tensors;
+  const auto& [q, k, v, out, lse, residual, max_logit] = call.tensors;
+  if (max_logit) {
+    require_like(*max_logit, "max_logit",
+                 TensorView::contiguous(nullptr, DType::kFloat32, q.device, {call.size.heads}), "q");
+  }
   TensorView model = q;
   model.shape[q.rank - 1] = call.size.value_dim;
   require_like(out, "out", model, "q");
@@ -84,7 +88,7 @@ void check_results(const Call& call) {
 }
 
 void check_gradients(const Call& call) {
-  const auto& [q, k, v, out, lse, residual] = call.tensors;
+  const auto& [q, k, v, out, lse, residual, max_logit] = call.tensors;
   const AttentionGradients& gradients = *call.gradients;
   if (!lse) fail_value("the backward pass needs the lse of the forward call");
   require_like(gradients.d_out, "d_out", out, "out");
@@ -92,17 +96,18 @@ void check_gradients(const Call& call) {
   require_like(gradients.d_k, "d_k", k, "k");
   require_like(gradients.d_v, "d_v", v, "v");
   if (gradients.d_lse) require_like(*gradients.d_lse, "d_lse", *lse, "lse");
-  if (!gradients.d_sinks) return;
-  if (!call.options.sinks) fail_value("d_sinks was given, but sinks was not");
-  require_like(*gradients.d_sinks, "d_sinks", *call.options.sinks, "sinks");
+  if (gradients.d_sinks) {
+    if (!call.options.sinks) fail_value("d_sinks was given, but sinks was not");
+    require_like(*gradients.d_sinks, "d_sinks", *call.options.sinks, "sinks");
+  }
+  if (gradients.d_bias) {
+    if (!call.options.bias) fail_value("d_bias was given, but bias was not");
+    require_like(*gradients.d_bias, "d_bias", *call.options.bias, "bias");
+  }
 }
 
 void check_sinks(const TensorView& sinks, const TensorView& q, int heads) {
-  require_well_formed(sinks, "sinks");
-  require_device(sinks, "sinks", q.device, "q");
-  if (sinks.dtype != DType::kFloat32 && sinks.dtype != q.dtype) {
-    fail_type("sinks must be float32 or have q's dtype (", q.dtype, "), got ", sinks.dtype);
-  }
+  require_numbers(sinks, "sinks", q);
   require_shape(sinks, "sinks", {heads});
 }
 
@@ -143,16 +148,28 @@ float checked_softcap(std::optional<double> softcap) {
   return static_cast<float>(softcap.value_or(0));
 }
 
+bool is_for_gradients(const Call& call) {
+  return call.gradients != nullptr || call.tensors.out_residual;
+}
+
 void check_precision(const Call& call) {
-  if (call.options.precision == Precision::kNative) return;
-  const std::string_view name = precision_name(call.options.precision);
-  if (call.gradients != nullptr || call.tensors.out_residual) {
+  const AttentionOptions& options = call.options;
+  if (options.precision == Precision::kNative) return;
+  const std::string_view name = precision_name(options.precision);
+  for (const auto& [option, given] : {std::pair{"bias", options.bias.has_value()},
+                                      {"alibi_slopes", options.alibi_slopes.has_value()},
+                                      {"dropout", options.dropout != 0},
+                                      {"max_logit", call.tensors.max_logit.has_value()},
+                                      {"batch_invariant", options.batch_invariant}}) {
+    if (given) fail_value(option, " needs precision 'native', got '", name, "'");
+  }
+  if (is_for_gradients(call)) {
     fail_value("precision '", name, "' is forward only; the backward pass accepts 'native'");
   }
   if (std::max(call.size.head_dim, call.size.value_dim) > eight_bit::kMaxChannels) {
     fail_value("precision '", name, "' accepts head dims up to ", eight_bit::kMaxChannels, ", got ",
                call.size.head_dim, " for q and k and ", call.size.value_dim,
-               " for v; 'native' accepts up to ", kMaxHeadDim);
+               " for v; 'native' accepts up to ", kMostWideChannels);
   }
 }
 
@@ -168,10 +185,18 @@ mask::Offsets key_offsets(const Call& call) {
 
 }  // namespace
 
+void require_numbers(const TensorView& view, const char* name, const TensorView& q) {
+  require_well_formed(view, name);
+  require_device(view, name, q.device, "q");
+  if (view.dtype != DType::kFloat32 && view.dtype != q.dtype) {
+    fail_type(name, " must be float32 or have q's dtype (", q.dtype, "), got ", view.dtype);
+  }
+}
+
 Extents check_inputs(const TensorView& q, const TensorView& k, const TensorView& v, bool packed) {
-  const Axes rows = axes_of(q, "q", packed);
-  const Axes keys = axes_of(k, "k", packed);
-  const Axes values = axes_of(v, "v", packed);
+  const Axes rows = axes_of(q, "q", packed, kMostLatentChannels);
+  const Axes keys = axes_of(k, "k", packed, kMostLatentChannels);
+  const Axes values = axes_of(v, "v", packed, kMostWideChannels);
   if (q.dtype != DType::kBFloat16 && q.dtype != DType::kFloat16 && q.dtype != DType::kFloat32) {
     fail_type("q must be bfloat16 or float16, or float32 on the cpu back end, got ", q.dtype);
   }
@@ -203,6 +228,10 @@ Call check_call(const Arguments& arguments) {
   const bool packed = arguments.sequences != nullptr;
   Call call{arguments, check_inputs(q, arguments.tensors.k, arguments.tensors.v, packed)};
   check_precision(call);
+  if (call.size.head_dim > kMostWideChannels && is_for_gradients(call)) {
+    fail_value("q's head dim must be at most ", kMostWideChannels, " for gradients, got ",
+               call.size.head_dim, "; up to ", kMostLatentChannels, " is forward only");
+  }
   check_results(call);
   if (options.sinks) check_sinks(*options.sinks, q, call.size.heads);
   if (call.gradients != nullptr) check_gradients(call);
@@ -219,6 +248,7 @@ Call check_call(const Arguments& arguments) {
   } else if (options.mask) {
     check_mask(*options.mask, call.size, q.device);
   }
+  check_modifiers(call);
   call.backend = choose_backend(
       options.backend, q.device,
       {q.dtype == DType::kFloat32 ? "it takes bfloat16 or float16, and q is float32" : ""});
@@ -232,7 +262,7 @@ Call check_call(const Arguments& arguments) {
 }
 
 void check_memory(const Call& call) {
-  const auto& [q, k, v, out, lse, residual] = call.tensors;
+  const auto& [q, k, v, out, lse, residual, max_logit] = call.tensors;
   require_readable(q, "q");
   require_readable(k, "k");
   require_readable(v, "v");
@@ -241,6 +271,8 @@ void check_memory(const Call& call) {
   require_result(out, "out");
   if (lse) require_result(*lse, "lse");
   if (residual) require_result(*residual, "out_residual");
+  if (max_logit) require_result(*max_logit, "max_logit");
+  check_modifier_memory(call);
   if (residual && reinterpret_cast<std::uintptr_t>(residual->data) % kResidualAlignment != 0) {
     fail_value("out_residual must start at a multiple of ", kResidualAlignment, " bytes");
   }
@@ -251,6 +283,7 @@ void check_memory(const Call& call) {
     require_writable(gradients->d_v, "d_v");
     if (gradients->d_lse) require_readable(*gradients->d_lse, "d_lse");
     if (gradients->d_sinks) require_writable(*gradients->d_sinks, "d_sinks");
+    if (gradients->d_bias) require_writable(*gradients->d_bias, "d_bias");
   }
   if (call.packing) mask::require_good_offsets(row_offsets(call), key_offsets(call));
   if (is_gpu(q.device)) raise_late_errors();

@@ -39,6 +39,9 @@ Call check_call(const Arguments& arguments);
 // has found in an earlier call.
 void check_memory(const Call& call);
 
+// A tensor of fp32 or q's dtype, on q's device.
+void require_numbers(const TensorView& view, const char* name, const TensorView& q);
+
 // Of a varlen call.
 mask::OffsetsCheck offsets_check(const Call& call);
 

@@ -1,9 +1,11 @@
 #include "attention/api/execution.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "attention/api/bad_values.hpp"
+#include "attention/api/modifiers.hpp"
 #include "attention/quantize/room.hpp"
 #include "attention/residual.hpp"
 #include "core/device.hpp"
@@ -25,8 +27,13 @@ Execution::Execution(const Call& call, void* workspace)
                precision_name(call.options.precision),
                "'; the 8-bit modes need a Hopper GPU or the CPU");
   }
+  if (call.size.is_wide() && !engine.requirements().wide_heads) {
+    fail_value("backend '", backend_name(call.backend), "' accepts head dims up to ",
+               kMostUsualChannels, ", got ", call.size.head_dim, " for q and k and ",
+               call.size.value_dim, " for v; wider heads need a Hopper GPU or the CPU");
+  }
   if (!has_rows()) {
-    if (call.gradients != nullptr) clear_gradients();
+    fill_results_without_rows();
     return;
   }
   lay_out_forward_tensors();
@@ -69,22 +76,29 @@ bool Execution::has_rows() const {
   return call_.size.batch > 0 && call_.size.q_len > 0 && call_.size.heads > 0;
 }
 
-void Execution::clear_gradients() {
-  staging_.clear(call_.gradients->d_k);
-  staging_.clear(call_.gradients->d_v);
-  if (call_.gradients->d_sinks) staging_.clear(*call_.gradients->d_sinks);
+void Execution::fill_results_without_rows() {
+  if (const AttentionGradients* gradients = call_.gradients) {
+    staging_.fill(gradients->d_k, 0);
+    staging_.fill(gradients->d_v, 0);
+    if (gradients->d_sinks) staging_.fill(*gradients->d_sinks, 0);
+    if (gradients->d_bias) staging_.fill(*gradients->d_bias, 0);
+  } else if (call_.tensors.max_logit) {
+    staging_.fill(*call_.tensors.max_logit, -INFINITY);
+  }
 }
 
 // Zeros pad the channels to the engine's alignment, and to at least one. A call without keys gets
 // one key, which its band hides: the engine then treats sinks and their gradient as it always does.
 void Execution::lay_out_forward_tensors() {
-  const auto& [q, k, v, out, lse, residual] = call_.tensors;
+  const auto& [q, k, v, out, lse, residual, max_logit] = call_.tensors;
   const Requirements needs = ops_.engine.requirements();
   const int multiple = std::max(needs.alignment / size_of(q.dtype), 1);
   ForwardProblem& problem = problem_.forward;
   problem = {q.dtype, call_.size, call_.scale, call_.softcap};
   problem.precision = call_.options.precision;
   problem.masking = masking();
+  problem.modifiers = lay_out_modifiers(call_, staging_);
+  problem.batch_invariant = call_.options.batch_invariant;
   Extents& size = problem.size;
   size.kv_len = std::max(size.kv_len, 1);
   size.head_dim = round_up(std::max(size.head_dim, 1), multiple);
@@ -99,6 +113,11 @@ void Execution::lay_out_forward_tensors() {
   problem.out = staging_.operand(out, result, size.q_len, size.value_dim);
   problem.sinks = staging_.floats(call_.options.sinks, Role::kInput);
   problem.lse = staging_.floats(lse, result);
+  if (forward && max_logit) {
+    problem.max_logit = staging_.floats(max_logit, Role::kOutput);
+    problem.row_maxima =
+        static_cast<float*>(staging_.reserve(sizeof(float) * size.batch * size.heads * size.q_len));
+  }
   const int channels = call_.size.value_dim;
   if (residual && channels > 0 && channels % kResidualAlignment == 0 &&
       q.dtype != DType::kFloat32) {
@@ -139,6 +158,12 @@ void Execution::lay_out_gradients() {
   problem_.d_v = staging_.operand(gradients.d_v, Role::kOutput, size.kv_len, size.value_dim);
   problem_.d_lse = staging_.floats(gradients.d_lse, Role::kInput);
   problem_.d_sinks = staging_.floats(gradients.d_sinks, Role::kOutput);
+  if (!gradients.d_bias) return;
+  if (call_.size.kv_len > 0) {
+    problem_.d_bias = strided(*gradients.d_bias);
+  } else {
+    staging_.fill(*gradients.d_bias, 0);
+  }
 }
 
 Execution::Pass Execution::lay_out_pass(const mask::Tiling& tiling, std::size_t workspace_bytes) {

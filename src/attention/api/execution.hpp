@@ -36,7 +36,7 @@ class Execution {
   void lay_out_repeat();
   Pass lay_out_pass(const mask::Tiling& tiling, std::size_t workspace_bytes);
   Operand queries_for_forward(ForwardProblem& problem);
-  void clear_gradients();
+  void fill_results_without_rows();
   template <class Run>
   void with_plan(const Pass& pass, Stream stream, Run run) const;
 

@@ -1,5 +1,8 @@
 #include "attention/api/staging.hpp"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "core/dtype.hpp"
 #include "core/views.hpp"
 
@@ -8,7 +11,8 @@ namespace {
 
 constexpr std::size_t kWorkspaceAlignment = 256;
 
-// Missing axes are added in front.
+}  // namespace
+
 Strided strided(const TensorView& view) {
   Strided tensor{view.data, view.dtype, {1, 1, 1, 1}};
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -18,10 +22,10 @@ Strided strided(const TensorView& view) {
   return tensor;
 }
 
-}  // namespace
-
 Staging::Staging(void* workspace, int alignment)
-    : base_(round_up(reinterpret_cast<std::uintptr_t>(workspace), kWorkspaceAlignment)),
+    // Null means that a tensor is absent, so not even a count hands it out.
+    : base_(round_up(std::max<std::uintptr_t>(reinterpret_cast<std::uintptr_t>(workspace), 1),
+                     kWorkspaceAlignment)),
       alignment_(alignment) {}
 
 void* Staging::reserve(std::size_t bytes) {
@@ -50,8 +54,24 @@ float* Staging::floats(const std::optional<TensorView>& view, Role role) {
   return static_cast<float*>(stand_in(tensor, role, DType::kFloat32, tensor.shape).data);
 }
 
-void Staging::clear(const TensorView& view) {
-  if (element_count(view) > 0) copies_out_.push_back({strided(view), {}});
+Strided Staging::bias(const TensorView& view) {
+  Strided tensor = strided(view);
+  Strided::Index stored = tensor.shape;
+  for (int axis = 0; axis < 4; ++axis) {
+    if (tensor.strides[axis] == 0) stored[axis] = 1;
+  }
+  if ((stored[3] > 1 && tensor.strides[3] != 1) ||
+      (stored[2] > 1 && std::abs(tensor.strides[2]) >= ScoreModifiers::kMostBiasStride)) {
+    tensor = stand_in(tensor, Role::kInput, tensor.dtype, stored);
+  }
+  for (int axis = 0; axis < 4; ++axis) {
+    if (stored[axis] == 1) tensor.strides[axis] = 0;
+  }
+  return tensor;
+}
+
+void Staging::fill(const TensorView& view, float value) {
+  if (element_count(view) > 0) copies_out_.push_back({.to = strided(view), .filler = value});
 }
 
 bool Staging::engine_can_read(const Strided& tensor) const {

@@ -14,6 +14,9 @@ namespace tilesieve::attn {
 
 enum class Role : std::uint8_t { kInput, kNegatedInput, kZeroedInput, kOutput };
 
+// Missing axes are added in front.
+Strided strided(const TensorView& view);
+
 class Staging {
  public:
   // With a null workspace, this only counts bytes. `alignment` is the engine's requirement.
@@ -28,8 +31,11 @@ class Staging {
   // `view` as contiguous fp32; null for none.
   float* floats(const std::optional<TensorView>& view, Role role);
 
-  // Has the output `view` filled with zeros.
-  void clear(const TensorView& view);
+  // `view` as ScoreModifiers::bias must be. A copy holds each element once.
+  Strided bias(const TensorView& view);
+
+  // Has the output `view` filled.
+  void fill(const TensorView& view, float value);
 
   // Enough for a workspace at any address.
   [[nodiscard]] std::size_t bytes() const;

@@ -29,7 +29,7 @@ inline int splits_of(const ForwardProblem& problem, const mask::Tiling& tiling) 
   constexpr int kItemCost = 1;  // in tiles, like the next
   constexpr int kMergeCost = 2;
   const Extents& size = problem.size;
-  if (size.q_len > kFewQueries || problem.precision != Precision::kNative) return 1;
+  if (size.q_len > kFewQueries || !problem.may_split_keys()) return 1;
   const mask::Plan shape{.tiling = tiling};
   const int sequences = std::clamp(problem.masking.sequences.value_or(1), 1, size.q_len);
   const std::int64_t items = std::int64_t{size.batch} * size.heads / tiling.packing.heads() *

@@ -164,20 +164,30 @@ struct Sequences {
   int count;
   Reach reach;  // aligned bottom-right within each sequence
 
-  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden(Key key) const {
-    int low = 0;  // becomes the number of offsets at or before the key
+  // How many lie at or before `key`.
+  [[nodiscard]] TS_HOST_DEVICE int offsets_up_to(int key) const {
+    int low = 0;
     for (int high = count + 1; low < high;) {
       const int middle = low + (high - low) / 2;
-      if (k_offsets.at(0, 0, middle) <= key.index) {
+      if (k_offsets.at(0, 0, middle) <= key) {
         low = middle + 1;
       } else {
         high = middle;
       }
     }
-    if (low == 0 || low > count) return visible_only_to({0, 0});
-    const Range rows{to_row(q_offsets.at(0, 0, low - 1)), to_row(q_offsets.at(0, 0, low))};
-    const int offset = to_row(k_offsets.at(0, 0, low)) - rows.end;
-    return visible_only_to(intersection(rows, rows_reaching(key.index, offset, reach)));
+    return low;
+  }
+
+  // From a row to its position, in the sequence that offset number `end` ends.
+  [[nodiscard]] TS_HOST_DEVICE int offset_before(int end) const {
+    return to_row(k_offsets.at(0, 0, end)) - to_row(q_offsets.at(0, 0, end));
+  }
+
+  [[nodiscard]] TS_HOST_DEVICE HiddenRows hidden(Key key) const {
+    const int end = offsets_up_to(key.index);
+    if (end == 0 || end > count) return visible_only_to({0, 0});
+    const Range rows{to_row(q_offsets.at(0, 0, end - 1)), to_row(q_offsets.at(0, 0, end))};
+    return visible_only_to(intersection(rows, rows_reaching(key.index, offset_before(end), reach)));
   }
 };
 
