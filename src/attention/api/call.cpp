@@ -70,7 +70,8 @@ void check_results(const Call& call) {
   const auto& [q, k, v, out, lse, residual, max_logit] = call.tensors;
   if (max_logit) {
     require_like(*max_logit, "max_logit",
-                 TensorView::contiguous(nullptr, DType::kFloat32, q.device, {call.size.heads}), "q");
+                 TensorView::contiguous(nullptr, DType::kFloat32, q.device, {call.size.heads}),
+                 "q");
   }
   TensorView model = q;
   model.shape[q.rank - 1] = call.size.value_dim;

@@ -178,9 +178,7 @@ Execution::Pass Execution::lay_out_pass(const mask::Tiling& tiling, std::size_t 
                                     ? problem_.forward.masking.sequences.value_or(mask::kFar)
                                     : eight_bit::Room::of(problem_.forward).sequences;
   if (call_.packing && call_.size.kv_len > 0) {
-    // Any address that is not null will do for measuring.
-    static constexpr mask::HiddenRows kUnread{};
-    pass.outline.hidden = packed_rows_ == nullptr ? &kUnread : packed_rows_;
+    pass.outline.hidden = packed_rows_;
     pass.plan_storage = staging_.reserve(mask::plan_bytes(pass.outline));
   }
   return pass;

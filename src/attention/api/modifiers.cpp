@@ -27,8 +27,8 @@ void check_bias(const Call& call, const TensorView& bias) {
 void check_slopes(const Call& call, const TensorView& slopes) {
   require_numbers(slopes, "alibi_slopes", call.tensors.q);
   const int entries = call.packing ? call.packing->count : call.size.batch;
-  const bool leads =
-      slopes.rank == 1 || (slopes.rank == 2 && (slopes.shape[0] == 1 || slopes.shape[0] == entries));
+  const bool leads = slopes.rank == 1 ||
+                     (slopes.rank == 2 && (slopes.shape[0] == 1 || slopes.shape[0] == entries));
   if (!leads || slopes.shape[slopes.rank - 1] != call.size.heads) {
     fail_value("alibi_slopes must have shape [", call.size.heads, "] or [", entries, ", ",
                call.size.heads, "], got ", shape_text(slopes));
