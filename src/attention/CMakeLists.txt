@@ -3,7 +3,7 @@ tilesieve_add_sources(api/attention.cpp api/backend_ops.cpp api/call.cpp api/exe
 tilesieve_add_sources(api/bad_values.cpp)
 tilesieve_add_cuda_sources(ARCHITECTURE 80 api/bad_values_gpu.cu)
 target_sources(tilesieve_sim_objects PRIVATE api/sim_entry.cpp)
-tilesieve_add_kernels(ARCHITECTURE 80 transfer_gpu.cu)
+tilesieve_add_kernels(ARCHITECTURE 80 common/max_logit.cu common/row_numbers.cu transfer_gpu.cu)
 
 add_subdirectory(cpu)
 add_subdirectory(quantize)

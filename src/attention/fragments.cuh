@@ -22,6 +22,8 @@ using Quad = hw::Vector<float, 4>;
 
 // Which of a thread's two rows holds element i of an accumulator.
 TS_DEVICE constexpr int row_of_element(int i) { return i / 2 % 2; }
+// And which column, from the thread's first.
+TS_DEVICE constexpr int column_of_element(int i) { return i / 4 * 8 + i % 2; }
 
 // An accumulator as the left operand of the next product.
 template <class Element, int kColumns>

@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "attention/common/backward_workspace.cuh"
+#include "attention/common/block_reduce.cuh"
 #include "attention/problem.hpp"
 #include "attention/residual.hpp"
 #include "attention/score/scale.cuh"
@@ -29,6 +30,14 @@ struct RowParams {
   BackwardSchedule schedule;
   BackwardWorkspace workspace;
   float lse_to_score;
+
+  static RowParams of(const BackwardProblem& problem, const mask::Plan& plan,
+                      const BackwardWorkspace& workspace, const ScoreScale& scale,
+                      int ticket_steps) {
+    return {problem, plan,
+            BackwardSchedule(problem.forward.size, plan, workspace.slots(), ticket_steps),
+            workspace, static_cast<float>(std::numbers::log2e / scale.to_exponent)};
+  }
 };
 
 // Writes each row's statistics and the order of the work, clears the counters, and zeroes dQ where
@@ -100,8 +109,7 @@ struct PrepareRowsKernel {
   // A huge lse is too coarse to give its row's largest weight back. Taken a few units too low, it
   // makes that weight too large, and the kernels cut weights off at one.
   static TS_DEVICE float lowered(float lse) {
-    constexpr float kHuge = 512;
-    return fabsf(lse) > kHuge ? lse - fabsf(lse) * 0x1p-21F : lse;
+    return fabsf(lse) > kHugeLse ? lse - fabsf(lse) * 0x1p-21F : lse;
   }
 
   static TS_DEVICE Chunk* chunk_at(const Operand& operand, int batch, int row, int head,
@@ -170,13 +178,9 @@ struct PrepareRowsKernel {
 template <RowStatistics Statistics>
 struct SinkGradientKernel {
   using Params = RowParams;
-  static constexpr int kWarps = 16;
-  static constexpr int kThreads = kWarps * hw::kWarpSize;
+  using SharedMemory = BlockReduction<16>;
+  static constexpr int kThreads = SharedMemory::kThreads;
   static constexpr const char* kName = "attention_sink_gradient";
-
-  struct SharedMemory {
-    hw::Shared<float> warp_sums[kWarps];
-  };
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     const ForwardProblem& forward = params.problem.forward;
@@ -196,33 +200,25 @@ struct SinkGradientKernel {
         sum = hw::fma(-hw::exp2((sink - lse) * kLog2E), delta, sum);
       }
     }
-    TS_UNROLL
-    for (int span = 1; span < hw::kWarpSize; span *= 2) sum += hw::shuffle_xor(sum, span);
-    const int warp = hw::warp_index();
-    if (hw::lane_index() == 0) hw::store_shared(hw::address_of(shared.warp_sums[warp]), sum);
-    hw::sync_block();
-    if (hw::thread_index() != 0) return;
-    for (int other = 1; other < kWarps; ++other) {
-      sum += hw::load_shared<float>(hw::address_of(shared.warp_sums[other]));
-    }
-    hw::store_global(params.problem.d_sinks + head, sum);
+    shared.store(params.problem.d_sinks + head, sum, [](float a, float b) { return a + b; });
   }
 };
 
-// Runs launch_kernel(schedule) between the two.
-template <class Element, RowStatistics Statistics, bool kStartsEarly, class Launch>
-void launch_with_rows(const BackwardProblem& problem, const mask::Plan& plan,
-                      const BackwardWorkspace& workspace, const ScoreScale& scale, int ticket_steps,
-                      Stream stream, Launch launch_kernel) {
-  using Prepare = PrepareRowsKernel<Element, Statistics, kStartsEarly>;
-  const Extents& size = problem.forward.size;
-  const RowParams rows{problem, plan, BackwardSchedule(size, plan, workspace.slots(), ticket_steps),
-                       workspace, static_cast<float>(std::numbers::log2e / scale.to_exponent)};
-  hw::launch<Prepare>(ceil_div(checked_item_count(Prepare::slabs(rows)), Prepare::kWarps), rows,
-                      stream);
-  launch_kernel(rows.schedule);
-  if (problem.d_sinks != nullptr)
-    hw::launch<SinkGradientKernel<Statistics>>(size.heads, rows, stream);
+template <class Element, RowStatistics Statistics, bool kNextStartsEarly>
+void prepare_rows(const RowParams& rows, Stream stream) {
+  using Kernel = PrepareRowsKernel<Element, Statistics, kNextStartsEarly>;
+  hw::launch<Kernel>(ceil_div(checked_item_count(Kernel::slabs(rows)), Kernel::kWarps), rows,
+                     stream);
 }
+
+template <RowStatistics Statistics>
+void sum_sink_gradients(const RowParams& rows, Stream stream) {
+  if (rows.problem.d_sinks == nullptr) return;
+  hw::launch<SinkGradientKernel<Statistics>>(rows.problem.forward.size.heads, rows, stream);
+}
+
+// The same two for RowNumbers, with the kernels of a bias.
+void prepare_row_numbers(const RowParams& rows, Stream stream);
+void finish_with_row_numbers(const RowParams& rows, Stream stream);
 
 }  // namespace tilesieve::attn

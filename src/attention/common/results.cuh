@@ -76,16 +76,26 @@ struct RowResults {
       hw::store_global(&row->shift, own(totals.shift));
       hw::store_global(&row->sum, own(totals.sum));
     } else if (lse != nullptr) {
-      hw::store_global(lse + ((std::int64_t{slab.batch} * size.heads + head) * size.q_len + query),
-                       own(totals.lse));
+      hw::store_global(lse + like_lse(slab.batch, query, head), own(totals.lse));
     }
   }
 
-  // These two read the first kColumns of `sums`.
+  // To an array that is laid out like lse.
+  TS_DEVICE void store_numbers(const Slab& slab, float* to, const RowPair& numbers) const {
+    const int lane = late_lane();
+    const auto [query, head] = row_of(slab, lane / 4 + lane % 2 * 8);
+    if (lane % 4 >= 2 || query >= slab.queries.end) return;
+    hw::store_global(to + like_lse(slab.batch, query, head),
+                     lane % 2 == 0 ? numbers[0] : numbers[1]);
+  }
+
+  // These two read the first kColumns of `sums`, which are the channels from `first_channel`.
   template <class Element, int kColumns, class Sums>
-  TS_DEVICE void store_residual(const Slab& slab, const Sums& sums, const RowPair& factors) const {
+  TS_DEVICE void store_residual(const Slab& slab, const Sums& sums, const RowPair& factors,
+                                int first_channel = 0) const {
+    const int left = size.value_dim - first_channel;
     for_each_row(slab, [&](int row, std::int64_t index, int quad_lane) {
-      std::uint8_t* const first = residual + index * size.value_dim;
+      std::uint8_t* const first = residual + (index * size.value_dim + first_channel);
       const auto pair_at = [&](int column) {
         const int i = column / 2 + 2 * row;
         return hw::permute_bytes(encode_product<Element>(sums[i], factors[row]),
@@ -97,10 +107,10 @@ struct RowResults {
                          static_cast<std::uint16_t>(pair_at(column)));
       };
       constexpr int kInRuns = kColumns / kResidualRun * kResidualRun;
-      if (size.value_dim < kInRuns) [[unlikely]] {
+      if (left < kInRuns) [[unlikely]] {
         TS_UNROLL
         for (int column = 0; column < kInRuns; column += 8) {
-          if (column < size.value_dim) store_pair(column, size.value_dim);
+          if (column < left) store_pair(column, left);
         }
         return;
       }
@@ -113,27 +123,28 @@ struct RowResults {
       }
       TS_UNROLL
       for (int column = kInRuns; column < kColumns; column += 8) {
-        if (column < size.value_dim) store_pair(column, kColumns);
+        if (column < left) store_pair(column, kColumns);
       }
     });
   }
 
   template <int kColumns, class Sums>
   TS_DEVICE void store_partial(const Slab& slab, int split, const Sums& sums,
-                               const RowPair& rounded_sums) const {
+                               const RowPair& rounded_sums, int first_channel = 0) const {
     for_each_row(slab, [&](int row, std::int64_t index, int quad_lane) {
       using Pair = hw::Vector<float, 2>;
       index = index * splits + split;
-      if (quad_lane == 0) {
+      if (quad_lane == 0 && first_channel == 0) {
         hw::store_global(reinterpret_cast<Pair*>(&partial_rows[index].rounded_sum),
                          Pair{rounded_sums[row], 0});
       }
       Pair* const first =
-          reinterpret_cast<Pair*>(partial_sums + index * size.value_dim) + quad_lane;
+          reinterpret_cast<Pair*>(partial_sums + (index * size.value_dim + first_channel)) +
+          quad_lane;
       TS_UNROLL
       for (int column = 0; column < kColumns; column += 8) {
         const int i = column / 2 + 2 * row;
-        if (column < size.value_dim)
+        if (column < size.value_dim - first_channel)
           hw::store_global(first + column / 2, Pair{sums[i], sums[i + 1]});
       }
     });
@@ -151,6 +162,10 @@ struct RowResults {
 
   [[nodiscard]] TS_DEVICE std::int64_t index_of(int batch, int query, int head) const {
     return (std::int64_t{batch} * size.q_len + query) * size.heads + head;
+  }
+
+  [[nodiscard]] TS_DEVICE std::int64_t like_lse(int batch, int query, int head) const {
+    return (std::int64_t{batch} * size.heads + head) * size.q_len + query;
   }
 
   // Calls visit(row, its index in [batch, q_len, heads], the lane in its quad) for those of the

@@ -130,7 +130,13 @@ class OnlineSoftmax {
   template <int kColumns>
   TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, Exponent& exponent,
                                 WeightRange range, RowPair& correction) {
-    const RowPair largest = row_maxima(scores);
+    return follow_maximum(scores, row_maxima(scores), exponent, range, correction);
+  }
+
+  // The same, given the scores' row_maxima.
+  template <int kColumns>
+  TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, const RowPair& largest,
+                                Exponent& exponent, WeightRange range, RowPair& correction) {
     if (keeps_shifts(largest, exponent, range)) return false;
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {

@@ -1,6 +1,8 @@
 // From the product QK to the exponent of a weight, for both passes.
 #pragma once
 
+#include <cmath>
+
 #include "attention/fragments.cuh"
 #include "attention/problem.hpp"
 #include "hw/hw.cuh"
@@ -17,6 +19,18 @@ struct ScoreScale {
   static ScoreScale of(const ForwardProblem& problem) {
     if (problem.softcap == 0) return {problem.scale * kLog2E, 0, false};
     return {problem.softcap * kLog2E, problem.scale / problem.softcap, true};
+  }
+
+  // For a kernel that adds to scores before it scales them, which a vanishing scale does not allow.
+  // A soft cap of 1 applies the scale first, and changes no such score.
+  static ScoreScale invertible(ForwardProblem problem) {
+    constexpr float kVanishing = 0x1p-100F;
+    if (problem.softcap == 0 && std::abs(problem.scale) < kVanishing) problem.softcap = 1;
+    return of(problem);
+  }
+
+  static ScoreScale forward(const ForwardProblem& problem) {
+    return problem.modifiers.has_alibi() ? invertible(problem) : of(problem);
   }
 
   template <int kColumns>

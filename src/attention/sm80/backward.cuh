@@ -8,10 +8,13 @@
 #include <type_traits>
 
 #include "attention/common/backward_rows.cuh"
+#include "attention/common/modified_keys.cuh"
+#include "attention/common/row_numbers.cuh"
 #include "attention/common/store_rows.cuh"
 #include "attention/common/tile_bits.cuh"
 #include "attention/sm80/backward_steps.cuh"
 #include "attention/sm80/query_gradients.cuh"
+#include "attention/sm80/split_sums.cuh"
 #include "attention/sm80/tiles.cuh"
 
 namespace tilesieve::attn::sm80 {
@@ -20,7 +23,7 @@ struct BackwardShape {
   int head_dim;
   int value_dim;
   int rows = 64;   // of a tile
-  int keys = 128;  // with fewer than 16 a warp, two warps share their keys and halve the channels
+  int keys = 128;  // with fewer than 16 a warp, warps share their keys and divide the channels
   int rows_at_once = 32;  // whose scores are in registers
   int piece_rows = 32;    // a warp's piece of dQ
   int piece_columns = 32;
@@ -28,7 +31,11 @@ struct BackwardShape {
       value_dim;  // channels of V that are in registers; the rest are in shared memory
   int query_stages = 2;
   int warps = 8;
-  int blocks = 1;  // that an SM's registers hold
+  int blocks = 1;         // that an SM's registers hold
+  bool modifies = false;  // it serves score modifiers
+  // Warps that share keys each make a part of the scores' sums, instead of all. Only Hopper has the
+  // shared memory for that.
+  bool splits_depth = false;
 
   // With a null `memory`, good only for bytes().
   [[nodiscard]] BackwardWorkspace workspace(const ForwardProblem& problem, void* memory) const {
@@ -50,6 +57,8 @@ class BackwardKernel {
   static constexpr int kQueryStages = kShape.query_stages;
   static_assert(kPiecesAcross * kRows / kShape.piece_rows == kShape.warps);
   static_assert(kRows % kRowsAtOnce == 0 && kQueryStages <= 2);
+  static_assert(!kShape.splits_depth ||
+                (kShape.modifies && kRows == kRowsAtOnce && kHeldValues == 0));
 
  public:
   using Params = BackwardParams;
@@ -69,10 +78,13 @@ class BackwardKernel {
     std::conditional_t<kHeldValues == kShape.value_dim, hw::NoSharedMemory,
                        hw::Tile<Element, kKeys, kShape.value_dim - kHeldValues>>
         other_values;
+    std::conditional_t<kShape.splits_depth, SplitSums<kRows, kKeyWarps, kChannelParts>,
+                       hw::NoSharedMemory>
+        split_sums;
     hw::Shared<RowNumbers> statistics[kQueryStages][kRows];
     StepList steps;
   };
-  static_assert(sizeof(SharedMemory) <= hw::kPortableSharedBytes);
+  static_assert(kShape.splits_depth || sizeof(SharedMemory) <= hw::kPortableSharedBytes);
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::name_role("math");
@@ -135,7 +147,7 @@ class BackwardKernel {
         // An early look, so that the other warps seldom wait for the one below.
         if (top + kRowsAtOnce == kRows && awaits_turn)
           awaits_turn = !has_turn(shared_.steps.at(index));
-        add_key_gradients(step.flags.partial(), hidden, index & (kQueryStages - 1), top);
+        add_key_gradients(step.flags.partial(), hidden, index, top);
       }
       if (awaits_turn) await_turn(shared_.steps.at(index));
 
@@ -243,56 +255,96 @@ class BackwardKernel {
                                     : make(mask::Cuts::kFirstRun | mask::Cuts::kSecondRun);
   }
 
-  // Minus each row's lse or delta, for each element of the scores from row `top`.
-  [[nodiscard]] TS_DEVICE Scores negated_statistic(int stage, int which, int top,
-                                                   hw::Site site = {}) const {
-    constexpr int kRowBytes = sizeof(RowNumbers);
-    const hw::SharedAddress first =
-        hw::address_of(shared_.statistics[stage][top]) +
-        (hw::lane_index() % 4 * 2 * kRowBytes + which * int{sizeof(float)});
-    Scores spread;
+  [[nodiscard]] TS_DEVICE SharedRowNumbers numbers(int stage, int top) const {
+    return {hw::address_of(shared_.statistics[stage][top]), hw::lane_index()};
+  }
+
+  // number(i) for each element of the scores.
+  template <class Number>
+  static TS_DEVICE Scores spread(Number number) {
+    Scores all;
     TS_UNROLL
-    for (int i = 0; i < kRowsAtOnce / 2; ++i) {
-      spread[0][i] = row_of_element(i) == 1
-                         ? spread[0][i - 2]
-                         : hw::load_shared<float>(first + (i / 4 * 8 + i % 2) * kRowBytes, site);
-    }
-    return spread;
+    for (int i = 0; i < kRowsAtOnce / 2; ++i)
+      all[0][i] = row_of_element(i) == 1 ? all[0][i - 2] : number(i);
+    return all;
+  }
+
+  // Where the depth is split, the next two sum over the warp's own channels.
+  static constexpr int kDepthParts = kShape.splits_depth ? kChannelParts : 1;
+  static TS_DEVICE int depth_part() { return kShape.splits_depth ? channel_part() : 0; }
+
+  // K Q^T
+  [[nodiscard]] TS_DEVICE Scores score(const SquareLoader& load, int stage, int top) const {
+    constexpr int kDepth = kShape.head_dim / kDepthParts;
+    const int first = depth_part() * kDepth;
+    Scores scores{};
+    multiply_add<kDepth>(
+        scores, [&](int /*slab*/, int k) { return load.left(shared_.keys, warp_key(), first + k); },
+        [&](int k, int row) {
+          return load.right_transposed(shared_.queries[stage], top + row, first + k);
+        });
+    return scores;
+  }
+
+  // sums += V dO^T
+  TS_DEVICE void add_weight_gradients(const SquareLoader& load, int top, Scores& sums) const {
+    constexpr int kDepth = kShape.value_dim / kDepthParts;
+    const int first = depth_part() * kDepth;
+    multiply_add<kDepth>(
+        sums,
+        [&](int /*slab*/, int k) {
+          if constexpr (kHeldValues < kShape.value_dim) {
+            if (k >= kHeldValues)
+              return load.left(shared_.other_values, warp_key(), first + k - kHeldValues);
+          }
+          return values_[k / kProductDepth];
+        },
+        [&](int k, int row) {
+          return load.right_transposed(shared_.d_outs, top + row, first + k);
+        });
+  }
+
+  // The cap's slope goes into the gradient.
+  TS_DEVICE void cap(hw::Accumulator<kRowsAtOnce>& p, hw::Accumulator<kRowsAtOnce>& d_s) const {
+    if (!params_.scale.capped) return;
+    params_.scale.cap(p);
+    TS_UNROLL
+    for (int i = 0; i < p.kSize; ++i) d_s[i] *= hw::fma(-p[i], p[i], 1);
   }
 
   // For kRowsAtOnce rows: makes the weights P and the scores' gradient dS = P (V dO^T - delta),
   // adds P dO to dV and dS Q to dK, and leaves dS in shared memory.
-  TS_DEVICE void add_key_gradients(bool partial, const Bits& hidden, int stage, int top) {
+  TS_DEVICE void add_key_gradients(bool partial, const Bits& hidden, int index, int top) {
     const SquareLoader load(hw::lane_index());
+    const int stage = index & (kQueryStages - 1);
     const auto& queries = shared_.queries[stage];
-    Scores scores{};
-    multiply_add<kShape.head_dim>(
-        scores, [&](int /*slab*/, int k) { return load.left(shared_.keys, warp_key(), k); },
-        [&](int k, int row) { return load.right_transposed(queries, top + row, k); });
-    Scores d_weights = negated_statistic(stage, 1, top);
-    multiply_add<kShape.value_dim>(
-        d_weights,
-        [&](int /*slab*/, int k) {
-          if constexpr (kHeldValues < kShape.value_dim) {
-            if (k >= kHeldValues)
-              return load.left(shared_.other_values, warp_key(), k - kHeldValues);
-          }
-          return values_[k / kProductDepth];
-        },
-        [&](int k, int row) { return load.right_transposed(shared_.d_outs, top + row, k); });
-    const Scores lses = negated_statistic(stage, 0, top);
-
+    const SharedRowNumbers rows = numbers(stage, top);
+    Scores scores = score(load, stage, top);
+    Scores d_weights = spread([&](int i) { return kShape.modifies ? 0 : rows.minus_delta(i); });
+    add_weight_gradients(load, top, d_weights);
     auto& p = scores[0];
     auto& d_s = d_weights[0];
-    if (params_.scale.capped) {
-      params_.scale.cap(p);
+    if constexpr (kShape.splits_depth) shared_.split_sums.complete(warp(), p, d_s);
+
+    if constexpr (kShape.modifies) {
+      KeyPairs pairs = TileCorner::of(shared_.steps.at(index)).pairs(warp_key(), late_lane());
+      pairs.first_column += top;
+      ModifiedKeys<Element, kRowsAtOnce> keys;
+      keys.draw(params_.modifier, pairs);
+      keys.center(params_.modifier, rows, d_s);
+      cap(p, d_s);
+      keys.weigh(params_.modifier, pairs, rows, p);
       TS_UNROLL
-      for (int i = 0; i < p.kSize; ++i) d_s[i] *= hw::fma(-p[i], p[i], 1);
-    }
-    TS_UNROLL
-    for (int i = 0; i < p.kSize; ++i) {
-      p[i] = hw::saturate(hw::exp2(hw::fma(p[i], params_.scale.to_exponent, lses[0][i])));
-      d_s[i] *= p[i];
+      for (int i = 0; i < p.kSize; ++i) d_s[i] *= p[i];
+      keys.thin(params_.modifier, p);
+    } else {
+      const Scores lses = spread([&](int i) { return rows.minus_lse(i); });
+      cap(p, d_s);
+      TS_UNROLL
+      for (int i = 0; i < p.kSize; ++i) {
+        p[i] = hw::saturate(hw::exp2(hw::fma(p[i], params_.scale.to_exponent, lses[0][i])));
+        d_s[i] *= p[i];
+      }
     }
     // Last of all, since a hidden key may hold values so large that either is infinite.
     if (partial) {
@@ -365,27 +417,29 @@ template <class Element, BackwardShape kShape>
 void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, void* memory,
                      Stream stream) {
   const ForwardProblem& forward = problem.forward;
-  const Extents& size = forward.size;
-  BackwardParams params{.q = forward.q,
-                        .k = forward.k,
-                        .v = forward.v,
-                        .d_out = problem.d_out,
-                        .d_q = problem.d_q,
-                        .d_k = problem.d_k,
-                        .d_v = problem.d_v,
-                        .plan = plan,
-                        .size = size,
-                        .scale = ScoreScale::of(forward),
-                        .gradient_scale = forward.scale,
-                        .workspace = kShape.workspace(forward, memory)};
-  launch_with_rows<Element, RowNumbers, /*kStartsEarly=*/false>(
-      problem, plan, params.workspace, params.scale, /*ticket_steps=*/0, stream,
-      [&](const BackwardSchedule& schedule) {
-        params.schedule = schedule;
-        const int blocks =
-            std::min(schedule.most_tickets(), kShape.blocks * hw::multiprocessor_count());
-        hw::launch<BackwardKernel<Element, kShape>>(blocks, params, stream);
-      });
+  const ScoreScale scale =
+      kShape.modifies ? ScoreScale::invertible(forward) : ScoreScale::of(forward);
+  const RowParams rows =
+      RowParams::of(problem, plan, kShape.workspace(forward, memory), scale, /*ticket_steps=*/0);
+  const BackwardParams params{.q = forward.q,
+                              .k = forward.k,
+                              .v = forward.v,
+                              .d_out = problem.d_out,
+                              .d_q = problem.d_q,
+                              .d_k = problem.d_k,
+                              .d_v = problem.d_v,
+                              .plan = plan,
+                              .size = forward.size,
+                              .scale = scale,
+                              .gradient_scale = forward.scale,
+                              .workspace = rows.workspace,
+                              .schedule = rows.schedule,
+                              .modifier = {forward, scale}};
+  prepare_row_numbers(rows, stream);
+  hw::launch<BackwardKernel<Element, kShape>>(
+      std::min(rows.schedule.most_tickets(), kShape.blocks * hw::multiprocessor_count()), params,
+      stream);
+  finish_with_row_numbers(rows, stream);
 }
 
 }  // namespace tilesieve::attn::sm80

@@ -6,6 +6,7 @@
 #include "attention/common/backward_workspace.cuh"
 #include "attention/common/work.cuh"
 #include "attention/schedule/row_walk.cuh"
+#include "attention/score/pairs.cuh"
 #include "attention/score/scale.cuh"
 
 namespace tilesieve::attn::sm80 {
@@ -18,18 +19,7 @@ struct BackwardParams {
   float gradient_scale;
   BackwardWorkspace workspace;
   BackwardSchedule schedule;
-};
-
-struct alignas(16) RowNumbers {
-  float minus_lse;  // in base 2
-  float minus_delta;
-  float unused[2];
-
-  // -inf makes every weight of a missing or blind row zero.
-  static TS_DEVICE RowNumbers of(float lse, float delta, float /*to_score*/) {
-    return {lse == -kInfinity ? lse : -lse * kLog2E, -delta, {}};
-  }
-  [[nodiscard]] TS_DEVICE float delta() const { return -minus_delta; }
+  PairModifier modifier;
 };
 
 // An item and its live steps, which one warp lists a little ahead. They are kept here, and read

@@ -10,17 +10,17 @@ namespace {
 class AmpereEngine final : public Engine {
  public:
   [[nodiscard]] Requirements requirements() const override {
-    return {.alignment = 16, .positive_forward_scale = true};
+    return {.alignment = 16, .positive_forward_scale = true, .wide_heads = false};
   }
 
   [[nodiscard]] mask::Tiling forward_tiling(const ForwardProblem& problem) const override {
-    return with_shape<kForwardShapes>(problem.size, [&]<ForwardShape kShape> {
+    return with_forward_shape(problem, [&]<ForwardShape kShape> {
       return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
     });
   }
 
   [[nodiscard]] mask::Tiling backward_tiling(const BackwardProblem& problem) const override {
-    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
+    return with_backward_shape(problem.forward, [&]<BackwardShape kShape> {
       return backward_tiling_of({kShape.rows, kShape.keys});
     });
   }
@@ -30,8 +30,7 @@ class AmpereEngine final : public Engine {
   }
 
   [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
-    const Extents& size = problem.forward.size;
-    return with_shape<kBackwardShapes>(size, [&]<BackwardShape kShape> {
+    return with_backward_shape(problem.forward, [&]<BackwardShape kShape> {
       return kShape.workspace(problem.forward, nullptr).bytes();
     });
   }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/common/modified_rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/common/split_kv.cuh"
 #include "attention/common/store_rows.cuh"
@@ -22,7 +23,8 @@ struct ForwardShape {
   int slabs = 2;        // of 16 rows, that a warp holds
   int early_keys = 32;  // whose exponentials come before the wait for the values
   int warps = 4;
-  int blocks = 2;  // that an SM's registers hold
+  int blocks = 2;         // that an SM's registers hold
+  bool modifies = false;  // it serves score modifiers
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return warps * slabs * kWarpRows; }
 };
@@ -33,6 +35,8 @@ struct ForwardParams {
   ForwardSchedule schedule;
   RowResults results;
   ScoreScale scale;
+  PairModifier modifier;
+  float* row_maxima;
 };
 
 // The block's item. It is read again at each use, because the main loop has no registers to spare.
@@ -102,6 +106,7 @@ class ForwardKernel {
   static constexpr int kRows = kShape.rows();
   using SumPair = hw::Vector<float, 2>;  // over a thread's columns of its two rows
   static_assert(kSlabs <= 2, "a warp makes the mask's bits for 32 rows");
+  static_assert(!kShape.modifies || (kSlabs == 1 && kShape.early_keys == kKeys));
 
  public:
   using Params = ForwardParams;
@@ -156,6 +161,12 @@ class ForwardKernel {
     return hw::address_of(shared_.rounded_sums[slab][own_index()]);
   }
 
+  [[nodiscard]] TS_DEVICE RowPairs pairs(KeyStep step) const {
+    const mask::HeadPacking& packing = params_.results.packing;
+    return pairs_of(Slab::of(shared_.item.load().rows, packing, first_slab()), packing,
+                    step.first_key, late_lane());
+  }
+
   TS_DEVICE void attend() {
     const Extents& size = params_.results.size;
     const ForwardItem item = shared_.item.load();
@@ -176,10 +187,16 @@ class ForwardKernel {
       hw::sync_block();
       copy_tile(shared_.values, params_.v, step.first_key, size.value_dim);
       Scores scores = score();
+      if constexpr (kShape.modifies) params_.modifier.add<Element>(scores[0], pairs(step));
       if (step.partial) hide(scores, bits, step.first_key);
       const Exponents exponents = follow_maxima(scores);
       Weights weights;
       exponentiate<0, kShape.early_keys>(scores, exponents, weights);
+      if constexpr (kShape.modifies) {
+        if (params_.modifier.dropout.drops())
+          drop_weights(params_.modifier, pairs(step), scores[0]);
+        round_to_fragments(scores[0], weights[0]);
+      }
 
       // The values are here, and all warps are done with the keys.
       hw::wait_copies<0>();
@@ -253,9 +270,13 @@ class ForwardKernel {
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       RowPair correction{};
-      exponents[slab] = {{params_.scale.to_exponent, params_.scale.to_exponent}};
-      if (softmax_[slab].follow_maximum(scores[slab], exponents[slab], weight_range_of<Element>(),
-                                        correction)) {
+      const float factor =
+          kShape.modifies ? params_.modifier.to_exponent() : params_.scale.to_exponent;
+      exponents[slab] = {{factor, factor}};
+      const RowPair maxima = kShape.modifies ? largest_.follow(params_.modifier, scores[slab])
+                                             : row_maxima(scores[slab]);
+      if (softmax_[slab].follow_maximum(scores[slab], maxima, exponents[slab],
+                                        weight_range_of<Element>(), correction)) {
         scale_rows(output_[slab], correction);
         const auto sums = hw::load_shared<SumPair>(rounded_sums(slab));
         hw::store_shared(rounded_sums(slab),
@@ -271,6 +292,7 @@ class ForwardKernel {
     for (int slab = 0; slab < kSlabs; ++slab) {
       softmax_[slab].template exponentiate<kBegin, kEnd>(
           scores[slab], [&](int i) { return scores[slab][i]; }, exponents[slab]);
+      if constexpr (kShape.modifies) continue;  // dropout comes before the rounding
       TS_UNROLL
       for (int i = kBegin / 2; i < kEnd / 2; i += 2) {
         weights[slab][i / 8][i / 2 % 4] =
@@ -306,6 +328,10 @@ class ForwardKernel {
       const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
       const OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
       results.store_totals(slab, rows.split, totals);
+      if (kShape.modifies && params_.row_maxima != nullptr)
+        results.store_numbers(slab, params_.row_maxima,
+                              largest_.of_quad(params_.modifier.to_logit()));
+      const Dropout dropout = kShape.modifies ? params_.modifier.dropout : Dropout{};
       const auto own = hw::load_shared<SumPair>(rounded_sums(index));
       const RowPair rounded{quad_sum(own[0]), quad_sum(own[1])};
       if (results.splits > 1) {
@@ -313,11 +339,11 @@ class ForwardKernel {
         continue;
       }
       if (results.residual != nullptr) {
-        results.store_residual<Element, kShape.value_dim>(slab, output_[index],
-                                                          totals.normalizer_by(rounded));
+        results.store_residual<Element, kShape.value_dim>(
+            slab, output_[index], residual_factors(totals, rounded, dropout));
       }
       store_rows<Element, Staged::kByWords>(
-          output_[index], totals.normalizer, shared_.staging[warp()],
+          output_[index], output_factors(totals, dropout), shared_.staging[warp()],
           {params_.out.row<Element>(slab.batch, slab.queries.begin, slab.head),
            params_.out.row_stride, slab.queries.size(), results.size.value_dim, results.packing,
            params_.out.head_stride});
@@ -328,6 +354,7 @@ class ForwardKernel {
   SharedMemory& shared_;
   SquareLoader load_{hw::lane_index()};
   hw::Array<OnlineSoftmax, kSlabs> softmax_;
+  LargestScores largest_;
   Sums<kSlabs, kShape.value_dim> output_{};
 };
 
@@ -335,6 +362,7 @@ template <class Element, ForwardShape kShape>
 void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                     Stream stream) {
   const ForwardSchedule schedule(problem, plan);
+  const ScoreScale scale = ScoreScale::forward(problem);
   const ForwardParams params{
       .q = problem.q,
       .k = problem.k,
@@ -343,10 +371,13 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .plan = plan,
       .schedule = schedule,
       .results = RowResults::of(problem, plan.tiling, schedule.splits(), workspace),
-      .scale = ScoreScale::of(problem)};
+      .scale = scale,
+      .modifier = {problem, scale},
+      .row_maxima = problem.row_maxima};
   const int blocks = std::min(schedule.most_tickets(), 2 * schedule.usual_tickets());
   hw::launch<ForwardKernel<Element, kShape>>(blocks, params, stream);
   MergeKernel<Element, /*kStartsEarly=*/false>::launch(params.results, problem.out, stream);
+  launch_max_logit(problem, stream);
 }
 
 }  // namespace tilesieve::attn::sm80

@@ -17,6 +17,7 @@ class HopperEngine final : public Engine {
     const auto tiling_of = [&]<ForwardShape kShape> {
       return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
     };
+    if (needs_modified_shape(problem)) return with_shape<kModifiedShapes>(problem.size, tiling_of);
     return problem.precision == Precision::kNative
                ? with_forward_shape(problem, tiling_of)
                : with_shape<kEightBitShapes>(problem.size, tiling_of);
@@ -31,26 +32,30 @@ class HopperEngine final : public Engine {
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                Stream stream) const override {
+    if (needs_modified_shape(problem))
+      return run_modified_forward(problem, plan, workspace, stream);
     const auto native = problem.residual == nullptr ? run_forward<false> : run_forward<true>;
     const auto run = problem.precision == Precision::kNative ? native : run_eight_bit;
     run(problem, plan, workspace, stream);
   }
 
   [[nodiscard]] mask::Tiling backward_tiling(const BackwardProblem& problem) const override {
-    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
+    return with_backward_shape(problem.forward, [&]<auto kShape> {
       return backward_tiling_of({kShape.rows, kShape.keys});
     });
   }
 
   [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
-    return with_shape<kBackwardShapes>(problem.forward.size, [&]<BackwardShape kShape> {
+    return with_backward_shape(problem.forward, [&]<auto kShape> {
       return kShape.workspace(problem.forward, nullptr).bytes();
     });
   }
 
   void backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                 Stream stream) const override {
-    run_backward(problem, plan, workspace, stream);
+    const auto usual = problem.forward.modifiers.any() ? run_modified_backward : run_backward;
+    const auto run = problem.forward.size.is_wide() ? run_wide_backward : usual;
+    run(problem, plan, workspace, stream);
   }
 };
 

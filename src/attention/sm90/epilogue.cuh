@@ -16,11 +16,12 @@ TS_DEVICE void await_sent_rows(hw::Site site = {}) {
   if (hw::elect_one()) hw::wait_stores_read<0>(site);
 }
 
-// The first kChannels of `values`. The map clips rows and channels that do not exist.
+// The first kChannels of `values`, to the channels from `first_channel`. The map clips rows and
+// channels that do not exist.
 template <int kChannels, class Element, class Sums, int kPanels>
 TS_DEVICE void send_rows(const Sums& values, const RowPair& factors,
                          SentPanel<Element> (&staging)[kPanels], const RowMap& map,
-                         const RowsAt& rows) {
+                         const RowsAt& rows, int first_channel = 0) {
   const int lane = late_lane();
   TS_UNROLL
   for (int first = 0; first < kChannels; first += kPanels * kStagedColumns) {
@@ -36,7 +37,7 @@ TS_DEVICE void send_rows(const Sums& values, const RowPair& factors,
       RowCorner corner = rows.in(map);
       TS_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        corner[0] = first + panel * kStagedColumns;
+        corner[0] = first_channel + first + panel * kStagedColumns;
         hw::tma_store(map.map(), corner, staging[panel].panel(0), hw::Eviction::kFirst);
       }
       hw::commit_stores();

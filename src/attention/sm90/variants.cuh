@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "attention/problem.hpp"
+#include "attention/sm80/backward.cuh"
 #include "attention/sm90/backward/layout.cuh"
 #include "attention/sm90/forward/layout.cuh"
 #include "core/errors.hpp"
@@ -63,6 +64,39 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .queries_in_registers = true,
                                          .early_keys = 96};
 
+constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
+  shape.keeps_residual = keeps;
+  // With more, the math warps spill.
+  if (keeps && shape.head_dim == 128) shape.support_registers = 40;
+  return shape;
+}
+
+constexpr ForwardShape modifying(ForwardShape shape) {
+  shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
+  shape.modifies = true;
+  return shape;
+}
+
+constexpr ForwardShape wide_shape(int head_dim) {
+  return modifying({.head_dim = head_dim,
+                    .value_dim = kMostWideChannels,
+                    .keys = 32,
+                    .query_stages = 1,
+                    .bit_stages = 2,
+                    .sent_panels = 1,
+                    .early_keys = 32,
+                    .value_parts = 2});
+}
+
+// For calls with score modifiers, and for all with wide heads.
+inline constexpr std::array kModifiedShapes{
+    modifying(kForwardShapes[0]), modifying(kForwardShapes[3]),  modifying(kForwardShapes[4]),
+    modifying(kForwardShapes[5]), wide_shape(kMostWideChannels), wide_shape(kMostLatentChannels)};
+
+inline bool needs_modified_shape(const ForwardProblem& problem) {
+  return problem.is_modified() || problem.size.is_wide();
+}
+
 // Tall tiles must not span many queries that see other keys. A masked call's choice does not follow
 // its length, which would tie a document's bits to its neighbours.
 inline bool suits_tall_tiles(const ForwardProblem& problem) {
@@ -70,7 +104,8 @@ inline bool suits_tall_tiles(const ForwardProblem& problem) {
   constexpr double kGain = 1.12;
   const Extents& size = problem.size;
   const Masking& masking = problem.masking;
-  if (size.q_len <= kFewQueries || masking.form == Masking::kCells) return false;
+  if (size.q_len <= kFewQueries || masking.form == Masking::kCells || problem.batch_invariant)
+    return false;
   if (masking.form == Masking::kIntervals)
     return size.group_size() >= kManyHeads && !masking.per_query_head;
 
@@ -90,7 +125,8 @@ inline bool suits_tall_tiles(const ForwardProblem& problem) {
   return cost(kTallShape) < kGain * cost(kForwardShapes[0]);
 }
 
-// Calls visit.template operator()<shape>() for the shape that serves a call in its own precision.
+// Calls visit.template operator()<shape>() for the shape that serves any other call in its own
+// precision.
 template <class Visit>
 auto with_forward_shape(const ForwardProblem& problem, Visit visit) {
   if (problem.size.head_dim <= kTallShape.head_dim &&
@@ -134,6 +170,32 @@ inline constexpr std::array kBackwardShapes{
                   .support_registers = 24},
 };
 
+constexpr BackwardShape modifying(BackwardShape shape) {
+  shape.modifies = true;
+  return shape;
+}
+
+inline constexpr std::array kModifiedBackwardShapes{
+    modifying(kBackwardShapes[0]), modifying(kBackwardShapes[3]), modifying(kBackwardShapes[5])};
+
+// dK and dV of a wgmma's 64 keys would fill all of an SM's registers. The kernel of the older cards
+// can take 32.
+inline constexpr sm80::BackwardShape kWideBackwardShape{.head_dim = kMostWideChannels,
+                                                        .value_dim = kMostWideChannels,
+                                                        .rows = 32,
+                                                        .keys = 32,
+                                                        .piece_columns = 64,
+                                                        .held_values = 0,
+                                                        .modifies = true,
+                                                        .splits_depth = true};
+
+template <class Visit>
+auto with_backward_shape(const ForwardProblem& problem, Visit visit) {
+  if (problem.size.is_wide()) return visit.template operator()<kWideBackwardShape>();
+  return problem.modifiers.any() ? with_shape<kModifiedBackwardShapes>(problem.size, visit)
+                                 : with_shape<kBackwardShapes>(problem.size, visit);
+}
+
 // Calls visit(Element{}) for the element type of `dtype`.
 template <class Visit>
 void with_element(DType dtype, Visit visit) {
@@ -150,9 +212,15 @@ void with_element(DType dtype, Visit visit) {
 template <bool kKeepsResidual>
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream);
+void run_modified_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
+                          Stream stream);
 void run_eight_bit(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                    Stream stream);
 void run_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                   Stream stream);
+void run_modified_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
+                           Stream stream);
+void run_wide_backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
+                       Stream stream);
 
 }  // namespace tilesieve::attn::sm90

@@ -2,7 +2,7 @@
 if(TILESIEVE_HAS_CUDA)
   target_sources(tilesieve_lab_objects PRIVATE recording.cpp)
   get_property(kernels GLOBAL PROPERTY TILESIEVE_TRACED_SOURCES)
-  add_library(tilesieve_trace MODULE entry.cu ../../core/dtype.cpp ../../hw/ptx/runtime.cu
+  add_library(tilesieve_trace MODULE entry.cu untraced.cu ../../core/dtype.cpp ../../hw/ptx/runtime.cu
                                      ../../mask/planner/layout.cpp ${kernels})
   target_include_directories(tilesieve_trace PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                      ${PROJECT_SOURCE_DIR}/src)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "attention/common/backward_rows.cuh"
@@ -79,14 +78,6 @@ struct BackwardKernel {
   }
 };
 
-// lse is subtracted before the scale applies, which a vanishing scale does not allow. Under a soft
-// cap it is subtracted later, and a cap of 1 changes no such score.
-inline ScoreScale gradient_score_scale(ForwardProblem problem) {
-  constexpr float kVanishing = 0x1p-100F;
-  if (problem.softcap == 0 && std::abs(problem.scale) < kVanishing) problem.softcap = 1;
-  return ScoreScale::of(problem);
-}
-
 template <class Element, BackwardShape kShape>
 void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, void* memory,
                      Stream stream) {
@@ -94,8 +85,9 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
   const Extents& size = forward.size;
   using B = Backward<Element, kShape>;
   const BackwardWorkspace workspace = kShape.workspace(forward, memory);
-  const ScoreScale scale = gradient_score_scale(forward);
-  BackwardParams params{
+  const ScoreScale scale = ScoreScale::invertible(forward);
+  const RowParams rows = RowParams::of(problem, plan, workspace, scale, /*ticket_steps=*/24);
+  const BackwardParams params{
       .maps = {map_q<typename B::QueryTile>(forward), map_k<typename B::KeyTile>(forward),
                map_v<typename B::ValueTile>(forward)},
       .d_out_map = RowMap::of<typename B::DOutTile>(problem.d_out, size.batch, size.q_len,
@@ -112,21 +104,29 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
       .scale = scale,
       .gradient_scale = forward.scale,
       .workspace = workspace,
+      .schedule = rows.schedule,
+      .modifier = {forward, scale},
   };
-  const auto launch_kernels = [&](const BackwardSchedule& schedule) {
+  const auto launch_kernels = [&] {
     using SumParts = SumPartsKernel<B>;
     const int multiprocessors = hw::multiprocessor_count();
-    params.schedule = schedule;
-    hw::launch<BackwardKernel<B>>(std::min(schedule.most_tickets(), multiprocessors), params,
+    hw::launch<BackwardKernel<B>>(std::min(rows.schedule.most_tickets(), multiprocessors), params,
                                   stream, {.starts_early = true});
     if (workspace.slots() == 0) return;
-    hw::launch<SumParts>(std::min(workspace.slots() * B::kSlotPanels / 2,
-                                  SumParts::kBlocksPerMultiprocessor * multiprocessors),
-                         {problem.d_k, problem.d_v, size, plan, schedule, workspace, forward.scale},
-                         stream);
+    hw::launch<SumParts>(
+        std::min(workspace.slots() * B::kSlotPanels / 2,
+                 SumParts::kBlocksPerMultiprocessor * multiprocessors),
+        {problem.d_k, problem.d_v, size, plan, rows.schedule, workspace, forward.scale}, stream);
   };
-  launch_with_rows<Element, RowTerms, /*kStartsEarly=*/true>(
-      problem, plan, workspace, scale, /*ticket_steps=*/24, stream, launch_kernels);
+  if constexpr (kShape.modifies) {
+    prepare_row_numbers(rows, stream);
+    launch_kernels();
+    finish_with_row_numbers(rows, stream);
+  } else {
+    prepare_rows<Element, RowTerms, /*kNextStartsEarly=*/true>(rows, stream);
+    launch_kernels();
+    sum_sink_gradients<RowTerms>(rows, stream);
+  }
 }
 
 }  // namespace tilesieve::attn::sm90

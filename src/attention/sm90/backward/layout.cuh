@@ -9,6 +9,7 @@
 #include "attention/fragments.cuh"
 #include "attention/problem.hpp"
 #include "attention/schedule/row_walk.cuh"
+#include "attention/score/pairs.cuh"
 #include "attention/score/scale.cuh"
 #include "attention/sm90/backward/pipelines.cuh"
 #include "attention/sm90/operands.cuh"
@@ -31,6 +32,7 @@ struct BackwardParams {
   float gradient_scale;
   BackwardWorkspace workspace;
   BackwardSchedule schedule;
+  PairModifier modifier;
 };
 
 template <class ElementType, BackwardShape kShape>
@@ -43,6 +45,7 @@ struct Backward {
   static constexpr int kKeyStages = kShape.key_stages;
   static constexpr int kQueryStages = kShape.query_stages;
   static constexpr int kDOutStages = kShape.d_out_stages;
+  static constexpr bool kModifies = kShape.modifies;
   static constexpr int kMathWarps = kBackwardGroups * hw::kWarpsPerWarpgroup;
   static constexpr int kSupportRegisters = kShape.support_registers;
   static constexpr int kMathRegisters = (504 - kSupportRegisters) / kBackwardGroups;
@@ -98,7 +101,7 @@ struct Backward {
     DOutTile d_outs[kDOutStages];
     hw::Tile<Element, kKeys, round_up(kRows, kPieceSide)> d_scores[kDScoreStages];  // transposed
     Staging staging[kBackwardGroups];
-    TermTile<kRows> terms[kQueryStages];  // travel with the queries
+    TermTile<kRows> terms[kQueryStages];  // or RowNumbers; they travel with the queries
     TermPickers pickers;
     Weights weights;
 

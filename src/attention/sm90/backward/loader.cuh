@@ -34,6 +34,7 @@ TS_DEVICE void load_key_tile_operands(const BackwardParams& params,
     hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = queries.acquire();
     hw::stamp(hw::Stage::kLoad);
+    if constexpr (B::kModifies) hw::fence_async_shared();
     hw::Barrier& filled = queries.expect(B::QueryTile::kBytes + kTermBytes);
     hw::load_tile(shared.queries[stage], params.maps.q.map(), rows_at.in(params.maps.q), filled,
                   rows_again);

@@ -23,6 +23,7 @@ struct BackwardShape {
   int query_stages = 2;
   int d_out_stages = 2;
   int support_registers = 40;
+  bool modifies = false;  // it serves score modifiers, and its threads subtract lse and delta
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int pieces_across() const {
     return ceil_div(head_dim, kPieceSide);

@@ -3,6 +3,8 @@
 // registers.
 #pragma once
 
+#include "attention/common/modified_keys.cuh"
+#include "attention/common/row_numbers.cuh"
 #include "attention/common/tile_bits.cuh"
 #include "attention/sm90/backward/layout.cuh"
 #include "attention/sm90/backward/staging.cuh"
@@ -40,6 +42,7 @@ class BackwardStages {
   TS_DEVICE BackwardStep next_step() { return pop<Readers::kWarp>(shared_.queue, steps_); }
 
   TS_DEVICE void fetch_hidden(const BackwardStep& step) {
+    if constexpr (B::kModifies) corner_ = TileCorner::of(step);
     // An item's intervals are the same at every step, unless its query heads have their own.
     const bool changes =
         params_.plan.has_cells() || params_.plan.mask_heads > params_.size.kv_heads;
@@ -63,7 +66,7 @@ class BackwardStages {
     queries_.wait_filled();
   }
 
-  // scores = K Q^T - lse / scale. Under a soft cap, lse has to wait.
+  // scores = K Q^T - lse / scale. Under a soft cap or modifiers, lse has to wait.
   TS_DEVICE void start_scores(StepFlags flags) {
     hw::stamp(hw::Stage::kQk);
     start_with_terms<B::kHeadDim>(
@@ -73,7 +76,7 @@ class BackwardStages {
     if (flags.last()) keys_to_score_.skip();
   }
 
-  // d_p = V dO^T - delta
+  // d_p = V dO^T - delta. Under modifiers, delta has to wait.
   TS_DEVICE void start_d_p(StepFlags flags) {
     stamp_detail(hw::Stage::kWeightGradients);
     if (flags.first()) values_.wait_filled();
@@ -84,6 +87,7 @@ class BackwardStages {
 
   // With both products under way, makes P and dS. Returns the next step.
   TS_DEVICE BackwardStep differentiate(StepFlags flags) {
+    draw();
     await_scores<1>();
     const BackwardStep next = next_step();
     await_d_p(flags);
@@ -95,11 +99,12 @@ class BackwardStages {
   // Sends P, times the soft cap's derivative, to the dK warpgroup. That has read the step before's,
   // since it has shared that step's dS.
   TS_DEVICE void pass_weights(StepFlags flags) {
+    draw();
     await_scores<0>();
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_p_[i] = 1;
     if (params_.scale.capped) exponentiate_capped();
-    queries_.release_after_wgmma();
+    release_query_stage();
     apply_weights(flags);
     store_quads(d_p_, own_weights(), hw::kWarpgroupSize);
     hw::arrive(shared_.weights.written);
@@ -107,6 +112,7 @@ class BackwardStages {
   }
 
   TS_DEVICE void take_weights(StepFlags flags) {
+    draw();
     await_d_p(flags);
     d_outs_.release_after_wgmma();
     if (flags.last()) keys_to_score_.skip();
@@ -179,7 +185,7 @@ class BackwardStages {
   TS_DEVICE void release_queries() {
     hw::pin(d_keys_);
     if constexpr (B::Pipeline::kDScoresInRegisters) hw::pin(d_scores_);
-    queries_.release_after_wgmma();
+    release_query_stage();
   }
 
   // A piece of dQ = dS K.
@@ -226,6 +232,26 @@ class BackwardStages {
     hw::stamp(hw::kTracesDetail ? detail : hw::Stage::kGradients);
   }
 
+  [[nodiscard]] TS_DEVICE KeyPairs pairs() const {
+    return corner_.pairs(warp_.first_key(), warp_.lane());
+  }
+
+  [[nodiscard]] TS_DEVICE SharedRowNumbers numbers() const {
+    return {hw::address_of(shared_.terms[queries_.stage()]), warp_.lane()};
+  }
+
+  TS_DEVICE void draw() {
+    if constexpr (B::kModifies) modified_.draw(params_.modifier, pairs());
+  }
+
+  TS_DEVICE void release_query_stage(hw::Site site = {}) {
+    if constexpr (B::kModifies) {
+      queries_.release_as_warp(site);
+    } else {
+      queries_.release_after_wgmma(site);
+    }
+  }
+
   template <int kDepth, class KeySide, class RowSide>
   TS_DEVICE void start_with_terms(Scores& product, const KeySide& keys, const RowSide& rows,
                                   TermPickers::Pick pick, hw::Site site = {}) {
@@ -235,7 +261,11 @@ class BackwardStages {
     for (int step = 0; step < kDepth / kProductDepth; ++step) {
       hw::wgmma(product, keys[step], right[step], step > 0, site);
     }
-    add_terms(product, pick, site);
+    if constexpr (B::kModifies) {
+      hw::wgmma_commit(site);
+    } else {
+      add_terms(product, pick, site);
+    }
   }
 
   TS_DEVICE void add_terms(Scores& product, TermPickers::Pick pick, hw::Site site = {}) {
@@ -245,9 +275,13 @@ class BackwardStages {
   }
 
   TS_DEVICE void exponentiate() {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) {
-      scores_[i] = hw::saturate(hw::exp2(scores_[i] * params_.scale.to_exponent));
+    if constexpr (B::kModifies) {
+      modified_.weigh(params_.modifier, pairs(), numbers(), scores_);
+    } else {
+      TS_UNROLL
+      for (int i = 0; i < Scores::kSize; ++i) {
+        scores_[i] = hw::saturate(hw::exp2(scores_[i] * params_.scale.to_exponent));
+      }
     }
   }
 
@@ -255,11 +289,13 @@ class BackwardStages {
   TS_DEVICE void exponentiate_capped() {
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
-    hw::pin(scores_);
-    hw::wgmma_fence();
-    add_terms(scores_, TermPickers::kLse);
-    hw::wgmma_wait<0>();
-    hw::pin(scores_);
+    if constexpr (!B::kModifies) {
+      hw::pin(scores_);
+      hw::wgmma_fence();
+      add_terms(scores_, TermPickers::kLse);
+      hw::wgmma_wait<0>();
+      hw::pin(scores_);
+    }
     exponentiate();
   }
 
@@ -282,12 +318,14 @@ class BackwardStages {
     hw::pin(d_p_);
     stamp_detail(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
+    if constexpr (B::kModifies) modified_.center(params_.modifier, numbers(), d_p_);
   }
 
   // dS = P (dP - delta)
   TS_DEVICE void apply_weights(StepFlags flags) {
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= scores_[i];
+    if constexpr (B::kModifies) modified_.thin(params_.modifier, scores_);
     // Last of all, since a hidden key may hold values so large that either is infinite.
     if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_p_[i] = 0; });
     round_to_fragments(scores_, weights_);
@@ -315,6 +353,8 @@ class BackwardStages {
 
   typename Bits::Source hidden_source_{};
   Bits hidden_;
+  TileCorner corner_{};  // of the step whose mask was fetched last
+  ModifiedKeys<Element, B::kRows> modified_;
   Scores scores_;                                 // [keys, rows]
   Scores d_p_;                                    // [keys, rows]
   Fragments<Element, B::kRows> weights_;          // [keys, rows]

@@ -61,6 +61,9 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   const bool reads_once = plan.blocks_for(size.q_len) == 1 && packing.heads() == size.group_size();
   const bool takes_tickets =
       blocks < schedule.usual_tickets() * (plan.has_intervals() ? 2 : 1) && !decodes;
+  // Modifiers are read as constants, which the kernel before might still be writing.
+  const bool starts_early = decodes && !problem.is_modified();
+  const ScoreScale scale = ScoreScale::forward(problem);
   const ForwardParams params{
       .maps = {map_q<typename F::QueryTile>(problem, packing.shift,
                                             packing.spread == 1 ? F::kRows : kWarpRows),
@@ -71,15 +74,18 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .plan = plan,
       .schedule = schedule,
       .results = RowResults::of(problem, plan.tiling, schedule.splits(), workspace),
-      .scale = ScoreScale::of(problem),
-      .starts_early = decodes,
+      .scale = scale,
+      .starts_early = starts_early,
       .eviction = reads_once ? hw::Eviction::kFirst : hw::Eviction::kNormal,
       .tickets = takes_tickets ? static_cast<int*>(workspace) : nullptr,
       .quantized = quantized,
+      .modifier = {problem, scale},
+      .row_maxima = problem.row_maxima,
   };
   if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
-  hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = decodes});
+  hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = starts_early});
   MergeKernel<Element, /*kStartsEarly=*/true>::launch(params.results, problem.out, stream);
+  if constexpr (F::kModifies) launch_max_logit(problem, stream);
 }
 
 }  // namespace tilesieve::attn::sm90

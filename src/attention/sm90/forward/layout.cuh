@@ -21,7 +21,10 @@ struct Forward {
   using OutputProduct = OutputOf<Element, kShape>;
   static constexpr int kHeadDim = kShape.head_dim;
   static constexpr int kValueDim = kShape.value_dim;
+  static constexpr int kValueParts = kShape.value_parts;
+  static constexpr int kPartChannels = kShape.part_channels();
   static constexpr int kRows = kShape.rows();
+  static constexpr int kSlabs = kRows / kWarpRows;
   static constexpr int kKeys = kShape.keys;
   static constexpr int kMathGroups = kShape.math_groups;
   static constexpr int kMathWarps = kMathGroups * hw::kWarpsPerWarpgroup;
@@ -32,8 +35,9 @@ struct Forward {
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr int kSentPanels =
-      min_of(ceil_div(kValueDim, kStagedColumns), kShape.sent_panels);
+      min_of(ceil_div(kPartChannels, kStagedColumns), kShape.sent_panels);
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
+  static constexpr bool kModifies = kShape.modifies;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
   static constexpr bool kMaySplit = !kQuantized;
 

@@ -1,8 +1,10 @@
-// The forward kernel's math warpgroups. Each owns 64 rows of every tile.
+// The forward kernel's math warpgroups. Each owns 64 rows of every tile, or a part of their
+// channels.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/common/modified_rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/layout.cuh"
 #include "attention/sm90/ping_pong.cuh"
@@ -46,15 +48,20 @@ class ForwardMath {
         if (step.last()) finish_softmax();
         find_hidden(next);
       }
-      const bool is_inner = next.flags.bits == 0 && !params_.scale.capped;
+      const bool is_inner = next.flags.bits == 0 && !params_.scale.capped && is_plain_;
       await_scores(next.flags);
-      if (is_inner && softmax_.keeps_shifts(score_product_.bounds(scores_), exponent_,
-                                            output_.weight_range())) [[likely]] {
+      if (is_inner && keeps_shifts()) [[likely]] {
         exponentiate([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
+        output_.take_weights(scores_);
         output_.carry_on(false, correction_);
       } else {
-        const bool shifted = follow_maximum(next.flags);
+        const bool shifted = follow_maximum(next);
         exponentiate([&](int i) { return scores_[i]; }, opening);
+        if constexpr (F::kModifies) {
+          if (params_.modifier.dropout.drops())
+            drop_weights(params_.modifier, pairs(next), scores_);
+        }
+        output_.take_weights(scores_);
         if (step.last()) {
           store_output();
         } else if (!opening) {
@@ -91,7 +98,20 @@ class ForwardMath {
   using Element = typename F::Element;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
-  [[nodiscard]] TS_DEVICE int first_row() const { return warp_ * kWarpRows; }
+  [[nodiscard]] TS_DEVICE int slab_index() const {
+    return F::kValueParts == 1 ? warp_ : warp_ % F::kSlabs;
+  }
+  [[nodiscard]] TS_DEVICE int first_row() const { return slab_index() * kWarpRows; }
+  [[nodiscard]] TS_DEVICE int first_channel() const {
+    return F::kValueParts == 1 ? 0 : warp_ / F::kSlabs * F::kPartChannels;
+  }
+
+  // With the items before the step's all finished.
+  [[nodiscard]] TS_DEVICE RowPairs pairs(const ForwardStep& step) const {
+    const mask::HeadPacking& packing = params_.results.packing;
+    return pairs_of(Slab::of(shared_.queue.rows.load(finished_), packing, slab_index()), packing,
+                    step.first_key, late_lane());
+  }
 
   TS_DEVICE void await_queries(const ForwardStep& step) {
     if (step.flags.first()) {
@@ -111,7 +131,8 @@ class ForwardMath {
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys, step.first_key);
     } else {
-      score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
+      score_product_.start(scores_, shared_.queries[queries_.stage()],
+                           slab_index() / hw::kWarpsPerWarpgroup, keys);
     }
   }
 
@@ -120,15 +141,17 @@ class ForwardMath {
     if (!step.flags.partial()) return;
     if (step.flags.has(ForwardStep::kMasked)) {
       hw::stamp(hw::Stage::kWaitForMask);
-      hidden_ = Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(warp_), warp_);
+      hidden_ =
+          Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(slab_index()), slab_index());
       bits_.release_as_warp();
     } else {
       hw::stamp(hw::Stage::kMask);
       const ItemRows rows = shared_.queue.rows.load(finished_);
       const mask::HeadPacking& packing = params_.results.packing;
-      hidden_ = Hidden::by_band(
-          params_.plan.band, packing, Slab::of(rows, packing, warp_).queries.begin - step.first_key,
-          shared_.queue.keys.load(finished_).key_end - step.first_key, late_lane());
+      hidden_ =
+          Hidden::by_band(params_.plan.band, packing,
+                          Slab::of(rows, packing, slab_index()).queries.begin - step.first_key,
+                          shared_.queue.keys.load(finished_).key_end - step.first_key, late_lane());
     }
     hw::stamp(hw::Stage::kQk);
   }
@@ -142,16 +165,34 @@ class ForwardMath {
     if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
   }
 
+  TS_DEVICE bool keeps_shifts() {
+    const RowPair bounds = score_product_.bounds(scores_);
+    if constexpr (F::kModifies) largest_.raise(bounds);
+    return softmax_.keeps_shifts(bounds, exponent_, output_.weight_range());
+  }
+
   // Returns whether the output needs `correction_`.
-  TS_DEVICE bool follow_maximum(StepFlags flags) {
+  TS_DEVICE bool follow_maximum(const ForwardStep& step) {
+    const PairModifier& modifier = params_.modifier;
     exponent_ = score_product_.finish(params_, scores_);
-    if (flags.partial()) {
+    if constexpr (F::kModifies) {
+      if (modifier.adds()) modifier.add<Element>(scores_, pairs(step));
+      exponent_.factor = {modifier.to_exponent(), modifier.to_exponent()};
+    }
+    if (step.flags.partial()) {
       // Sums that ptxas could fold or share would become selects, which are slow beside wgmma.
       hidden_.for_each([&](int i, std::uint32_t is_hidden) {
         hw::set_to_sum_if(is_hidden, scores_[i], params_.scale.hidden, static_cast<float>(i + 1));
       });
     }
-    return softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
+    if constexpr (F::kModifies) {
+      const RowPair maxima = largest_.follow(modifier, scores_);
+      is_plain_ = !modifier.any() && (params_.row_maxima == nullptr || largest_.reached_zero());
+      return softmax_.follow_maximum(scores_, maxima, exponent_, output_.weight_range(),
+                                     correction_);
+    } else {
+      return softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
+    }
   }
 
   // The early keys fit beside the last step's PV. With that done, weights are rounded into its
@@ -173,21 +214,31 @@ class ForwardMath {
     output_.pin();
     if (!opening) values_.release_after_wgmma();
     softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
-    output_.take_weights(scores_);
   }
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
-    output_.start(shared_.values[values_.stage()], flags.first());
+    const auto& values = shared_.values[values_.stage()];
+    if constexpr (F::kValueParts == 1) {
+      output_.start(values, flags.first());
+    } else {
+      output_.start(values, flags.first(), first_channel());
+    }
   }
 
   TS_DEVICE void finish_softmax() {
     const RowResults& results = params_.results;
     const ItemRows rows = shared_.queue.rows.load(finished_++);
-    const Slab slab = Slab::of(rows, results.packing, warp_);
+    const Slab slab = Slab::of(rows, results.packing, slab_index());
     totals_ = softmax_.finish(results.sinks_of(slab));
     softmax_.reset();
+    if (first_channel() != 0) return;
     results.store_totals(slab, rows.split, totals_);
+    if (F::kModifies && params_.row_maxima != nullptr) {
+      results.store_numbers(slab, params_.row_maxima,
+                            largest_.of_quad(params_.modifier.to_logit()));
+      largest_ = {};
+    }
   }
 
   // The epilogue of the last finished item.
@@ -196,19 +247,25 @@ class ForwardMath {
     const RowResults& results = params_.results;
     const auto& sums = output_.finish(params_, shared_.queue, totals_.sum);
     const ItemRows rows = shared_.queue.rows.load(finished_ - 1);
-    const Slab slab = Slab::of(rows, results.packing, warp_);
+    const Slab slab = Slab::of(rows, results.packing, slab_index());
     if (slab.queries.empty()) return;
     if constexpr (F::kMaySplit) {
       if (results.splits > 1) [[unlikely]] {
-        return results.store_partial<F::kValueDim>(slab, rows.split, sums, output_.rounded_sums());
+        return results.store_partial<F::kPartChannels>(slab, rows.split, sums,
+                                                       output_.rounded_sums(), first_channel());
       }
     }
+    const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
     if constexpr (F::kKeepsResidual) {
-      results.store_residual<Element, F::kValueDim>(slab, sums,
-                                                    totals_.normalizer_by(output_.rounded_sums()));
+      if (!F::kModifies || results.residual != nullptr) {
+        results.store_residual<Element, F::kPartChannels>(
+            slab, sums, residual_factors(totals_, output_.rounded_sums(), dropout),
+            first_channel());
+      }
     }
-    send_rows<F::kValueDim>(sums, totals_.normalizer, shared_.staging[warp_], params_.out_map,
-                            {slab.batch, slab.queries, slab.head});
+    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout), shared_.staging[warp_],
+                                params_.out_map, {slab.batch, slab.queries, slab.head},
+                                first_channel());
   }
 
   const ForwardParams& params_;
@@ -229,6 +286,8 @@ class ForwardMath {
   typename F::OutputProduct::Softmax softmax_;
   RowPair correction_{};
   OnlineSoftmax::Totals totals_{};
+  LargestScores largest_;
+  bool is_plain_ = true;  // the modifiers leave the item's inner steps alone
 };
 
 }  // namespace tilesieve::attn::sm90

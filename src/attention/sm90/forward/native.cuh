@@ -6,13 +6,6 @@
 
 namespace tilesieve::attn::sm90 {
 
-constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
-  shape.keeps_residual = keeps;
-  // With fewer, the store warp spills.
-  if (keeps && shape.head_dim == 128) shape.support_registers = 40;
-  return shape;
-}
-
 template <bool kKeepsResidual>
 void run_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                  Stream stream) {

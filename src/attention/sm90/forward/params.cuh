@@ -4,6 +4,7 @@
 #include "attention/common/results.cuh"
 #include "attention/problem.hpp"
 #include "attention/quantize/quantized.hpp"
+#include "attention/score/pairs.cuh"
 #include "attention/score/scale.cuh"
 #include "attention/sm90/forward/steps.cuh"
 #include "attention/sm90/operands.cuh"
@@ -24,8 +25,16 @@ struct ForwardShape {
   bool queries_in_registers = false;
   int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
   bool keeps_residual = false;
+  bool modifies = false;  // it serves score modifiers, and calls with or without a residual
+  // Warpgroups that share their rows, because one cannot hold their output. Each makes all scores.
+  int value_parts = 1;
 
-  [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const { return math_groups * kWarpgroupRows; }
+  [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
+    return math_groups / value_parts * kWarpgroupRows;
+  }
+  [[nodiscard]] TS_HOST_DEVICE constexpr int part_channels() const {
+    return value_dim / value_parts;
+  }
 };
 
 struct ForwardParams {
@@ -39,6 +48,8 @@ struct ForwardParams {
   hw::Eviction eviction;  // of keys and values
   int* tickets;           // zero at launch; null if the blocks take the items in rotation
   eight_bit::Quantized quantized;
+  PairModifier modifier;
+  float* row_maxima;
 };
 
 }  // namespace tilesieve::attn::sm90

@@ -82,9 +82,10 @@ template <class Element, ForwardShape kShape>
 class NativeOutput {
  public:
   using ValueTile = hw::Tile<Element, kShape.keys, in_panels(kShape.value_dim)>;
+  static constexpr int kChannels = kShape.part_channels();
   // Eight more columns of V, all ones, give the sums of the rounded weights that the residual
   // needs.
-  static constexpr int kColumns = kShape.value_dim + (kShape.keeps_residual ? 8 : 0);
+  static constexpr int kColumns = kChannels + (kShape.keeps_residual ? 8 : 0);
   using Output = hw::Accumulator<kColumns>;
   using Softmax = OnlineSoftmax;
   using Scratch = std::conditional_t<kShape.keeps_residual, hw::Tile<Element, kProductDepth, 64>,
@@ -118,8 +119,8 @@ class NativeOutput {
   }
 
   // `first`: of its work item.
-  TS_DEVICE void start(const ValueTile& values, bool first) {
-    const auto columns = values.columns_from(0);
+  TS_DEVICE void start(const ValueTile& values, bool first, int first_channel = 0) {
+    const auto columns = values.columns_from(first_channel);
     pin();
     if constexpr (kShape.keeps_residual) {
       start_with_sums(columns, first);
@@ -157,8 +158,7 @@ class NativeOutput {
   template <class Columns>
   TS_DEVICE void start_with_sums(const Columns& columns, bool first) {
     constexpr int kPanel = ValueTile::kPanelColumns;
-    constexpr int kAlone =
-        kShape.value_dim % kPanel == 0 ? kShape.value_dim - kPanel : kShape.value_dim;
+    constexpr int kAlone = kChannels % kPanel == 0 ? kChannels - kPanel : kChannels;
     // A descriptor's lower word holds its start, and above that the distance to its next panel.
     auto rest = ones_.columns_from(0)[0];
     const std::uint32_t start = columns.start + kAlone / kPanel * ValueTile::kPanelBytes / 16;
@@ -169,7 +169,7 @@ class NativeOutput {
     for (int k = 0; k < kSteps; ++k) {
       if constexpr (kAlone > 0)
         hw::wgmma_on<0, kAlone>(output_, weights_[k], columns[k], !first || k > 0);
-      if constexpr (kAlone < kShape.value_dim) {
+      if constexpr (kAlone < kChannels) {
         const std::uint32_t down = k * Scratch::kBytes / 16;
         rest.descriptor = rest.descriptor >> 32 << 32 | (joined + (down - (down << 16)));
       }

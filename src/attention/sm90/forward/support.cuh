@@ -100,7 +100,7 @@ TS_DEVICE void load_queries(const ForwardParams& params, const ItemRows& rows,
                             typename F::QueryTile& tile, hw::Barrier& filled) {
   const mask::HeadPacking& packing = params.plan.tiling.packing;
   TS_NO_UNROLL
-  for (int index = 0; index < (packing.spread == 1 ? 1 : F::kMathWarps); ++index) {
+  for (int index = 0; index < (packing.spread == 1 ? 1 : F::kSlabs); ++index) {
     const Slab slab = Slab::of(rows, packing, index);
     RowCorner at = params.maps.q.corner(slab.batch, slab.queries, slab.head);
     TS_UNROLL

@@ -1,0 +1,89 @@
+// What the forward kernels with score modifiers do for a thread's two rows.
+#pragma once
+
+#include "attention/common/softmax.cuh"
+#include "attention/schedule/forward.cuh"
+#include "attention/score/pairs.cuh"
+
+namespace tilesieve::attn {
+
+TS_DEVICE RowPairs pairs_of(const Slab& slab, const mask::HeadPacking& packing, int first_key,
+                            int lane) {
+  const auto upper = packing.within_slab(lane / 4);
+  const auto lower = packing.within_slab(lane / 4 + 8);
+  return {slab.batch,
+          {slab.head + upper.head, slab.head + lower.head},
+          {slab.queries.begin + upper.query, slab.queries.begin + lower.query},
+          first_key + lane % 4 * 2,
+          first_key};
+}
+
+// After the weights have been summed.
+template <int kKeys>
+TS_DEVICE void drop_weights(const PairModifier& modifier, const RowPairs& pairs,
+                            hw::Accumulator<kKeys>& weights) {
+  modifier.for_each_draw<kKeys>(pairs, [&](int i, bool dropped) {
+    if (dropped) weights[i] = 0;
+  });
+}
+
+TS_DEVICE RowPair output_factors(const OnlineSoftmax::Totals& totals, const Dropout& dropout) {
+  if (!dropout.drops()) return totals.normalizer;
+  return {totals.normalizer[0] * dropout.gain, totals.normalizer[1] * dropout.gain};
+}
+
+// What dropout leaves of the rounded weights says nothing of their whole sum.
+TS_DEVICE RowPair residual_factors(const OnlineSoftmax::Totals& totals, const RowPair& rounded_sums,
+                                   const Dropout& dropout) {
+  return dropout.drops() ? output_factors(totals, dropout) : totals.normalizer_by(rounded_sums);
+}
+
+// Each row's largest score so far.
+class LargestScores {
+ public:
+  // Of scores that have been modified and hidden. Returns their row_maxima.
+  template <int kKeys>
+  TS_DEVICE RowPair follow(const PairModifier& modifier, hw::Accumulator<kKeys>& scores) {
+    RowPair maxima = row_maxima(scores);
+    raise(maxima);
+    if (modifier.has_bias() && hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1])))
+        [[unlikely]] {
+      TS_UNROLL
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = squeezed(scores[i]);
+      maxima = {squeezed(maxima[0]), squeezed(maxima[1])};
+    }
+    return maxima;
+  }
+
+  TS_DEVICE void raise(const RowPair& maxima) {
+    largest_ = {hw::max(largest_[0], maxima[0]), hw::max(largest_[1], maxima[1])};
+  }
+
+  // Whether `raise` may be given bounds that are never below zero, in all rows of the warp.
+  [[nodiscard]] TS_DEVICE bool reached_zero() const {
+    const RowPair whole = of_quad(1);
+    return !hw::warp_any(whole[0] < 0 || whole[1] < 0);
+  }
+
+  [[nodiscard]] TS_DEVICE RowPair of_quad(float factor) const {
+    return {quad_max(largest_[0]) * factor, quad_max(largest_[1]) * factor};
+  }
+
+ private:
+  static TS_DEVICE bool is_too_low(float score) {
+    return score <= kLowestBias && score != -kInfinity;
+  }
+
+  // Additive masks use the lowest float, which would overflow in base 2. This keeps the order of
+  // such logits, and nothing else about them can matter to a weight.
+  static TS_DEVICE float squeezed(float logit) {
+    return hw::max(logit, hw::fma(logit, 0.25F, 0.75F * kLowestBias));
+  }
+
+  RowPair largest_{-kInfinity, -kInfinity};
+};
+
+// Follows a forward kernel that has written problem.row_maxima.
+void launch_max_logit(const ForwardProblem& problem, Stream stream);
+
+}  // namespace tilesieve::attn
