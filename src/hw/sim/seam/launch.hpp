@@ -54,7 +54,7 @@ void launch(int blocks, const typename Kernel::Params& params, Stream /*stream*/
                    Kernel::run(*static_cast<const typename Kernel::Params*>(erased),
                                *static_cast<SharedMemory*>(shared));
                  },
-                 options, sizeof(params), TS_SIM_INSTRUMENTED});
+                 options, sizeof(params), TS_SIM_INSTRUMENTED});  // NOLINT(*-sizeof-expression)
 }
 
 template <class Kernel>
