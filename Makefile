@@ -94,8 +94,7 @@ lint: $(venv)/.for-tests
 # clang-tidy reads the kernels through their simulator build, and the seam's other side as CUDA.
 tidy: toolkit = $(shell sed -n 's/^TILESIEVE_TOOLKIT:INTERNAL=//p' $(BUILD)/CMakeCache.txt)
 tidy: $(venv)/.for-tests configure
-	run-clang-tidy.py -p $(BUILD) -j $(JOBS) -quiet -hide-progress -config-file .clang-tidy \
-	  -extra-arg=-idirafter$(shell g++ -print-file-name=include) '\.cpp$$'
+	$(venv)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 	clang-tidy --quiet src/hw/ptx/*.cu examples/cpp/*.cpp -- -std=c++20 -Iinclude -Isrc \
 	  -DTILESIEVE_HAS_CUDA -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a --cuda-path=$(toolkit) \
 	  -isystem $(toolkit)/include/cccl -include hw/hw.cuh -Wno-unknown-cuda-version
