@@ -77,7 +77,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("build", type=Path)
     parser.add_argument("files", type=Path, nargs="*", help="by default, all")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    given = parser.parse_args(arguments)
+    given = parser.parse_intermixed_args(arguments)
 
     groups = files_by_options(given.build, given.files)
     batches = [batch for group in groups.items() for batch in batches_of(*group)]
