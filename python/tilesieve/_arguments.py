@@ -39,10 +39,14 @@ def integer(value: Any, name: str) -> int:
 
 
 def optional_number(value: Any, name: str) -> float | None:
-    if value is None or type(value) is float:
+    return None if value is None else number(value, name, "a number or None")
+
+
+def number(value: Any, name: str, accepted: str = "a number") -> float:
+    if type(value) is float:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number or None, got {value!r}")
+        raise TypeError(f"{name} must be {accepted}, got {value!r}")
     try:
         return float(value)
     except OverflowError:

@@ -30,15 +30,17 @@ def bound(*plain: Any) -> Any:
 
 
 def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
-    """The caller's arguments, as the functions below take them."""
-    mask, rows, keys = options.mask, options.cu_seqlens_q, options.cu_seqlens_k
+    """The caller's arguments, as the functions below take them. The seed is left to `_seeds`."""
+    mask, rows, keys, slopes, seed = options[:FIRST_PLAIN]
     plain = checked_plain(options[FIRST_PLAIN:])
-    q, k, v, sinks = given
+    q, k, v, sinks, bias = given
     sinks = None if sinks is None else adopt(sinks, "sinks")
-    inputs = Inputs(adopt(q, "q"), adopt(k, "k"), adopt(v, "v"), sinks)
+    bias = None if bias is None else adopt(bias, "bias")
+    inputs = Inputs(adopt(q, "q"), adopt(k, "k"), adopt(v, "v"), sinks, bias)
     rows = None if rows is None else adopt_integers(rows, "cu_seqlens_q")
     keys = None if keys is None else adopt_integers(keys, "cu_seqlens_k")
-    return inputs, Options(mask, rows, keys, *plain)
+    slopes = None if slopes is None else adopt(slopes, "alibi_slopes")
+    return inputs, Options(mask, rows, keys, slopes, seed, *plain)
 
 
 def check_inputs(inputs: Inputs, options: Options) -> None:
@@ -46,29 +48,36 @@ def check_inputs(inputs: Inputs, options: Options) -> None:
     library().attention_check_inputs(*inputs[:3], options.cu_seqlens_q is not None)
 
 
-def allocate_results(q: Any, v: Any, *, with_lse: bool = True, for_backward: bool) -> Results:
+def allocate_results(
+    q: Any,
+    v: Any,
+    *,
+    with_lse: bool = True,
+    for_backward: bool = False,
+    with_max_logit: bool = False,
+) -> Results:
     *batch, rows, heads, _ = q.shape
     shape = (*batch, rows, heads, v.shape[-1])
     return Results(
         empty_like(q, shape),
         empty_like(q, (*batch, heads, rows), "float32") if with_lse or for_backward else None,
         empty_like(q, shape, "int8") if for_backward and dtype_of(q) != "float32" else None,
+        empty_like(q, (heads,), "float32") if with_max_logit else None,
     )
 
 
-def empty_results(
-    inputs: Inputs, options: Options, *, with_lse: bool = True, for_backward: bool = False
-) -> Results:
-    """Not initialised."""
+def empty_results(inputs: Inputs, options: Options, **which: bool) -> Results:
+    """Not initialised. `which` is for `allocate_results`."""
     try:
-        return allocate_results(inputs.q, inputs.v, with_lse=with_lse, for_backward=for_backward)
+        return allocate_results(inputs.q, inputs.v, **which)
     except Exception:
         check_inputs(inputs, options)
         raise
 
 
-def empty_gradients(inputs: Inputs) -> Inputs:
-    return Inputs(*(None if x is None else empty_like(x, x.shape) for x in inputs))
+def empty_gradients(inputs: Inputs, with_d_bias: bool = True) -> Inputs:
+    wanted = inputs if with_d_bias else inputs[:-1]
+    return Inputs(*(None if x is None else empty_like(x, x.shape) for x in wanted))
 
 
 def forward_into(inputs: Inputs, results: Results, options: Options) -> None:
@@ -82,10 +91,8 @@ def backward_into(
     call(*inputs, *options[:FIRST_PLAIN], *results, None, d_out, d_lse, *gradients)
 
 
-def forward(
-    inputs: Inputs, options: Options, *, with_lse: bool = True, for_backward: bool = False
-) -> Results:
-    results = empty_results(inputs, options, with_lse=with_lse, for_backward=for_backward)
+def forward(inputs: Inputs, options: Options, **which: bool) -> Results:
+    results = empty_results(inputs, options, **which)
     forward_into(inputs, results, options)
     return results
 

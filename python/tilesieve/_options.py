@@ -7,7 +7,7 @@ PyTorch's operators all follow from its name and annotation.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilesieve._arguments import flag, optional_number, text
+from tilesieve._arguments import flag, number, optional_number, text
 from tilesieve._mask_handle import MaskHandle
 
 
@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     k: Any
     v: Any
     sinks: Any = None
+    bias: Any = None
 
 
 class Results(NamedTuple):
@@ -26,6 +27,19 @@ class Results(NamedTuple):
     out: Any
     lse: Any = None
     out_residual: Any = None  # more bits of a 16-bit `out`
+    max_logit: Any = None
+
+
+class Wanted(NamedTuple):
+    """Which results the caller gets after `out`."""
+
+    lse: bool = False
+    max_logit: bool = False
+
+    def of(self, out: Any, lse: Any, max_logit: Any) -> Any:
+        if self.max_logit:
+            return (out, lse, max_logit) if self.lse else (out, max_logit)
+        return (out, lse) if self.lse else out
 
 
 class Options(NamedTuple):
@@ -34,6 +48,8 @@ class Options(NamedTuple):
     mask: MaskHandle | None = None
     cu_seqlens_q: Any = None  # with it, arrays have no batch axis
     cu_seqlens_k: Any = None
+    alibi_slopes: Any = None
+    seed: Any = None
     causal: bool = False
     left: int | None = None
     right: int | None = None
@@ -42,6 +58,8 @@ class Options(NamedTuple):
     deterministic: bool = True
     backend: str = "auto"
     precision: str = "native"
+    dropout: float = 0.0
+    batch_invariant: bool = False
 
 
 class _Kind(NamedTuple):
@@ -52,6 +70,7 @@ class _Kind(NamedTuple):
 _KINDS: dict[object, _Kind] = {
     bool: _Kind(flag, "bool"),
     int | None: _Kind(lambda side, _: side, "SymInt?"),  # `window_sides` has checked it
+    float: _Kind(number, "float"),
     float | None: _Kind(optional_number, "float?"),
     str: _Kind(text, "str"),
 }

@@ -14,6 +14,7 @@ import tilesieve as ts
 from tilesieve import _mask_handle, _ops
 from tilesieve.integrations import torch as operators
 from tilesieve.torch import _eager
+from tilesieve.torch._operators import by_name
 
 LENGTH = 96
 
@@ -69,18 +70,29 @@ def compiled(function, **options):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_operators_pass_opcheck(device, packed):
+@pytest.mark.parametrize("modified", [False, True])
+def test_the_operators_pass_opcheck(device, packed, modified):
     q, k, v, sinks = leaves(device, 24)
     mask = ts.Mask.documents(ids(10, device, 24))
     options = _ops.Options(mask._token, left=7, softcap=5.0)
     if packed:
         q, k, v, sinks = (*(x[0].detach().requires_grad_() for x in (q, k, v)), None)
         options = _ops.Options(cu_seqlens_q=torch.tensor([0, 5, 24], device=device), causal=True)
-    torch.library.opcheck(operators.attention, (q, k, v, sinks, *options, True))
-    inputs = [x if x is None else x.detach() for x in (q, k, v, sinks)]
-    saved = operators.attention(*inputs, *options, True)
-    seeds = map(torch.randn_like, saved[:2])
-    torch.library.opcheck(operators.attention_backward, (*inputs, *saved, *seeds, *options))
+    if modified:
+        slopes, seed = torch.rand(4, device=device), torch.tensor(5, device=device)
+        options = options._replace(alibi_slopes=slopes, seed=seed, dropout=0.2)
+    bias = torch.randn(4, 1, 24, device=device).requires_grad_() if modified > packed else None
+    given = by_name(_ops.Inputs(q, k, v, sinks, bias), options)
+    which = {"for_backward": True, "with_max_logit": modified}
+    torch.library.opcheck(operators.attention, (), given | which)
+    given = {
+        name: x.detach() if name in _ops.Inputs._fields and x is not None else x
+        for name, x in given.items()
+    }
+    out, lse, residual, _ = operators.attention(**given, **which)
+    given |= {"out": out, "lse": lse, "out_residual": residual, "with_d_bias": modified}
+    given |= {"d_out": torch.randn_like(out), "d_lse": torch.randn_like(lse)}
+    torch.library.opcheck(operators.attention_backward, (), given)
 
 
 def test_the_mask_operator_passes_opcheck(device):
@@ -179,6 +191,14 @@ def test_export():
 
     program = torch.export.export(Model(), (*leaves("cpu"), ids(20, "cpu"))).module()
     assert_same(program, Model(), leaves("cpu"), ids(33, "cpu"))
+
+
+def test_the_operator_takes_the_arguments_that_saved_programs_hold():
+    def saved(q, k, v, sinks):
+        options = None, None, None, False, 50, None, None, 20.0, True, "auto", "native"
+        return torch.ops.tilesieve.attention(q, k, v, sinks, *options)[0]
+
+    assert_same(saved, lambda *tensors: layer(*tensors, None), leaves("cpu"))
 
 
 def test_fake_tensors():

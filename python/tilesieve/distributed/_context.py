@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from tilesieve._arguments import Window, flag, window_sides
+from tilesieve import _seeds
+from tilesieve._arguments import Window, flag, number, window_sides
 from tilesieve._attention import attention
 from tilesieve._mask import Mask, is_block_mask
+from tilesieve._options import Wanted
 from tilesieve._tracing import untraced
 from tilesieve.distributed._collectives import Shares, gather, heads_for_tokens, tokens_for_heads
 from tilesieve.distributed._deal import BLOCK, Deal, deal, require_mask
@@ -111,10 +113,18 @@ class ContextParallel:
         return_lse: bool = False,
         precision: str = "native",
         backend: str = "auto",
+        bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        dropout: float = 0.0,
+        seed: int | Tensor | None = None,
+        return_max_logit: bool = False,
+        batch_invariant: bool = False,
     ) -> Any:
         """`tilesieve.attention` on this rank's tokens of q, k and v. All ranks must call it.
 
-        `sinks` is whole on each rank, and its gradient is that rank's part of the sum.
+        `sinks`, `bias` and `alibi_slopes` are whole on each rank, and a gradient is that rank's
+        part of the sum. The last two and `dropout` need the scheme "all_to_all". `max_logit` is
+        that of the whole sequence.
         """
         for name, x in (("q", q), ("k", k), ("v", v)):
             _require_tokens(x, name, 1, len(self.positions), "this rank's")
@@ -123,23 +133,41 @@ class ContextParallel:
         if self._mask is not None:  # under gloo, nothing else says where the tensors will be
             self._mask = self._mask.to(q.device)
         options = {"scale": scale, "softcap": softcap, "precision": precision, "backend": backend}
-        settings: dict[str, Any] = {**options, **self._band, "return_lse": return_lse}
+        wanted = Wanted(flag(return_lse, "return_lse"), flag(return_max_logit, "return_max_logit"))
+        settings: dict[str, Any] = {**options, **self._band, "batch_invariant": batch_invariant}
+        settings |= {"return_lse": True, "return_max_logit": wanted.max_logit}
+        dropout = number(dropout, "dropout")
         if self.deal is not None:
+            _refuse_under_gather(bias=bias, alibi_slopes=alibi_slopes, dropout=dropout or None)
             k, v = (gather(x.transpose(0, 1), self._shares).transpose(0, 1) for x in (k, v))
-            return attention(q, k, v, self._mask, sinks=sinks, **settings)
+            out, lse, *more = attention(q, k, v, self._mask, sinks=sinks, **settings)
+            return wanted.of(out, lse, self._of_all_ranks(more[0]).amax(0) if more else None)
 
         shares, ranks = self._shares, len(self._shares.counts)
         self._require_heads(q.shape[2], k.shape[2], sinks)
+        first = shares.rank * q.shape[2] // ranks
+        own = slice(first, first + q.shape[2] // ranks)
+        settings |= {
+            "sinks": None if sinks is None else sinks[own],
+            "bias": _own_heads(bias, "bias", -3, own, q.shape[2]),
+            "alibi_slopes": _own_heads(alibi_slopes, "alibi_slopes", -1, own, q.shape[2]),
+            "dropout": dropout,
+            "seed": _seeds.of_shard(_seeds.for_tensors(seed, dropout, q.device), 0, first),
+        }
         if (copies := ranks // math.gcd(k.shape[2], ranks)) > 1:
             k, v = (x.repeat_interleave(copies, dim=2) for x in (k, v))
         q, k, v = (tokens_for_heads(x, shares) for x in (q, k, v))
-        own_sinks = None if sinks is None else sinks.chunk(ranks)[shares.rank]
-        result = attention(q, k, v, self._mask, sinks=own_sinks, **settings)
-        if not return_lse:
-            return heads_for_tokens(result, shares)
-        out, lse = result
-        lse = heads_for_tokens(lse.transpose(1, 2)[..., None], shares)[..., 0].transpose(1, 2)
-        return heads_for_tokens(out, shares), lse.contiguous()
+        out, lse, *more = attention(q, k, v, self._mask, **settings)
+        if wanted.lse:
+            lse = heads_for_tokens(lse.transpose(1, 2)[..., None], shares)[..., 0].transpose(1, 2)
+        max_logit = self._of_all_ranks(more[0]).flatten() if more else None
+        return wanted.of(heads_for_tokens(out, shares), lse.contiguous(), max_logit)
+
+    def _of_all_ranks(self, own: Tensor) -> Tensor:
+        """[ranks, len(own)]."""
+        every = own.new_empty(len(self._shares.counts), len(own))
+        dist.all_gather_into_tensor(every.view(-1), own, group=self._shares.group)
+        return every
 
     def _require_heads(self, heads: int, kv_heads: int, sinks: Tensor | None) -> None:
         ranks = len(self._shares.counts)
@@ -156,6 +184,23 @@ class ContextParallel:
             )
         if sinks is not None and sinks.shape != (heads,):
             raise ValueError(f"sinks must have shape [{heads}], got {list(sinks.shape)}")
+
+
+def _refuse_under_gather(**given: Any) -> None:
+    """These depend on a row's index, and "gather" renumbers the rows."""
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"{name} needs the scheme 'all_to_all', got 'gather'")
+
+
+def _own_heads(x: Any, name: str, axis: int, own: slice, heads: int) -> Any:
+    if x is not None and not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a PyTorch tensor, got {type(x).__name__}")
+    if x is None or x.ndim < -axis or x.shape[axis] == 1:
+        return x
+    if x.shape[axis] != heads:
+        raise ValueError(f"{name} must have all {heads} heads, got shape {list(x.shape)}")
+    return x.narrow(axis, own.start, own.stop - own.start)
 
 
 def _usual_device(group: Any) -> str:

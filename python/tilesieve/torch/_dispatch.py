@@ -8,28 +8,36 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from tilesieve import _ops
-from tilesieve._options import FIRST_PLAIN, Inputs, Options, checked_plain
+from tilesieve import _ops, _seeds
+from tilesieve._options import FIRST_PLAIN, Inputs, Options, Wanted, checked_plain
 from tilesieve.torch import _eager
 
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def attend(inputs: Inputs, options: Options, with_lse: bool) -> Any:
-    """`out`, or `(out, lse)`."""
+def attend(inputs: Inputs, options: Options, wanted: Wanted) -> Any:
     if functional.scaled_dot_product_attention is not _eager.PYTORCHS_ATTENTION:
         _refuse_context_parallel(functional.scaled_dot_product_attention)
+    slopes = options.alibi_slopes
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "alibi_slopes has no gradient, but this one requires it; detach it, or learn the "
+            "slopes through bias"
+        )
     compiling = torch.compiler.is_compiling()
     if compiling or torch._C._is_any_autocast_enabled():
-        inputs = _autocast(*inputs)
+        inputs, options = _autocast(inputs, options)
     # The dispatcher costs more than all the rest of a call, so it is used only if someone watches:
     # the compiler, a tensor subclass, or a mode such as selective checkpointing's.
     if (
         compiling
         or torch._C._len_torch_dispatch_stack()
-        or any(x is not None and type(x) not in _eager.PLAIN_TYPES for x in inputs)
+        or any(
+            isinstance(x, torch.Tensor) and type(x) not in _eager.PLAIN_TYPES
+            for x in (*inputs, slopes, options.seed)
+        )
     ):
-        return _attend_watched(inputs, options, with_lse)
+        return _attend_watched(inputs, options, wanted)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(
             "tilesieve's attention does not support torch.func transforms such as vmap and grad; "
@@ -37,7 +45,14 @@ def attend(inputs: Inputs, options: Options, with_lse: bool) -> Any:
         )
     inputs, options = _ops.adopt_all(inputs, options)
     rows, keys = _as_tensor(options.cu_seqlens_q), _as_tensor(options.cu_seqlens_k)
-    return _eager.attend(*inputs, options.mask, rows, keys, options[FIRST_PLAIN:], with_lse)
+    q = inputs.q
+    seed = _seeds.for_tensors(options.seed, options.dropout, q.device)
+    arrays = *inputs, options.mask, rows, keys, options.alibi_slopes, seed
+    if not wanted.max_logit:
+        return _eager.attend(arrays, options[FIRST_PLAIN:], wanted.lse)
+    max_logit = q.new_empty(q.shape[-2:-1], dtype=torch.float32)
+    results = _eager.attend(arrays, options[FIRST_PLAIN:], wanted.lse, max_logit)
+    return (*results, max_logit) if wanted.lse else (results, max_logit)
 
 
 def _as_tensor(offsets: Any) -> Any:
@@ -56,28 +71,40 @@ def _refuse_context_parallel(replacement: Any) -> None:
         )
 
 
-def _autocast(q: Any, k: Any, v: Any, sinks: Any) -> Inputs:
-    """As for PyTorch's own attention. Sinks keep their precision."""
-    if (q.is_cuda or q.is_cpu) and torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
-        if sinks is not None and sinks.dtype != dtype and sinks.dtype in _CAST:
-            sinks = sinks.float()
-    return Inputs(q, k, v, sinks)
+def _autocast(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+    """As for PyTorch's own attention. Sinks, the bias and slopes keep their precision."""
+    q, k, v, sinks, bias = inputs
+    if not ((q.is_cuda or q.is_cpu) and torch.is_autocast_enabled(q.device.type)):
+        return inputs, options
+    dtype = torch.get_autocast_dtype(q.device.type)
+    q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
+    mask, rows, keys, slopes, *rest = options
+    sinks, bias, slopes = (
+        x.float() if x is not None and x.dtype != dtype and x.dtype in _CAST else x
+        for x in (sinks, bias, slopes)
+    )
+    return Inputs(q, k, v, sinks, bias), Options(mask, rows, keys, slopes, *rest)
 
 
-def _attend_watched(inputs: Inputs, options: Options, with_lse: bool) -> Any:
+def _attend_watched(inputs: Inputs, options: Options, wanted: Wanted) -> Any:
+    mask, rows, keys, slopes, seed = options[:FIRST_PLAIN]
+    plain = checked_plain(options[FIRST_PLAIN:])
+    options = Options(mask, rows, keys, slopes, seed, *plain)
     sharding = sys.modules.get("torch.distributed.tensor")
-    if sharding is not None and any(isinstance(x, sharding.DTensor) for x in inputs):
+    if sharding is not None and any(
+        isinstance(x, sharding.DTensor) for x in (*inputs, slopes, seed)
+    ):
         from tilesieve.torch import _dtensor
 
-        return _dtensor.attend(attend, inputs, options, with_lse)
+        return _dtensor.attend(attend, inputs, options, wanted)
     from tilesieve.torch import _operators
 
-    token = None if options.mask is None else options.mask._token
-    offsets = options.cu_seqlens_q, options.cu_seqlens_k
-    rows, keys = (x if x is None else torch.as_tensor(x) for x in offsets)
-    plain = checked_plain(options[FIRST_PLAIN:])
-    differentiable = _eager.needs_gradients(*inputs, tuple(plain))
-    out, lse, _ = _operators.attention(*inputs, token, rows, keys, *plain, differentiable)
-    return (out, lse) if with_lse else out
+    token = None if mask is None else mask._token
+    rows, keys = (x if x is None else torch.as_tensor(x) for x in (rows, keys))
+    seed = _seeds.for_tensors(seed, options.dropout, inputs.q.device)
+    out, lse, _, max_logit = _operators.attention(
+        **_operators.by_name(inputs, Options(token, rows, keys, slopes, seed, *plain)),
+        for_backward=_eager.needs_gradients(*inputs, tuple(plain)),
+        with_max_logit=wanted.max_logit,
+    )
+    return wanted.of(out, lse, max_logit)

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from tilesieve._options import Inputs, Options
+from tilesieve import _seeds
+from tilesieve._options import FIRST_PLAIN, Inputs, Options, Wanted
 
 
 def attend(
-    attend_locally: Callable[..., Any], inputs: Inputs, options: Options, with_lse: bool
+    attend_locally: Callable[..., Any], inputs: Inputs, options: Options, wanted: Wanted
 ) -> Any:
     """The results are sharded as q is, and k and v are brought into line with it."""
-    q, k, v, sinks = inputs
+    q, k, v, sinks, bias = inputs
     packed = options.cu_seqlens_q is not None
     for name, x in (("q", q), ("k", k), ("v", v)):
         _require_independent_shards(x, name, q, packed)
@@ -27,6 +28,7 @@ def attend(
         )
     layout = [p if p.is_shard() else Replicate() for p in q.placements]
     first, count, parts = _own_range(mesh, layout, head_axis, heads)
+    first_entry, entries, _ = _own_range(mesh, layout, 0, q.shape[0])
 
     if kv_heads % parts == 0:
         k, v = (_local(x, layout, layout) for x in (k, v))
@@ -38,27 +40,71 @@ def attend(
     if sinks is not None:
         if sinks.shape != (heads,):
             raise ValueError(f"sinks must have shape [{heads}], got {list(sinks.shape)}")
-        everywhere = [Replicate()] * mesh.ndim
-        if not isinstance(sinks, DTensor):
-            sinks = DTensor.from_local(sinks, mesh, everywhere)
-        sinks = _local(sinks, everywhere, layout)[first : first + count]
+        sinks = _own_part(sinks[None], "sinks", q, layout)[0]
+    if bias is not None:
+        bias = _own_part(bias[(None,) * (4 - bias.ndim)], "bias", q, layout)
+    if (slopes := options.alibi_slopes) is not None:
+        if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads:
+            raise ValueError(
+                f"alibi_slopes must have shape [{heads}] or [batch, {heads}], got "
+                f"{list(slopes.shape)}"
+            )
+        slopes = _own_part(slopes[(None,) * (2 - slopes.ndim)], "alibi_slopes", q, layout)
+    seed = _seeds.of_shard(_common_seed(options, q, layout), first_entry, first)
 
     mask: Any = options.mask
     if mask is not None:
-        first_entry, entries, _ = _own_range(mesh, layout, 0, q.shape[0])
         mask = mask._shard((first_entry, entries, q.shape[0]), (first, count, heads))
     rows, keys = (
         x.full_tensor() if isinstance(x, DTensor) else x
         for x in (options.cu_seqlens_q, options.cu_seqlens_k)
     )
-    own = Inputs(_local(q, layout, layout), k, v, sinks)
-    out, lse = attend_locally(own, Options(mask, rows, keys, *options[3:]), True)
+    own = Inputs(_local(q, layout, layout), k, v, sinks, bias)
+    options = Options(mask, rows, keys, slopes, seed, *options[FIRST_PLAIN:])
+    out, lse, *more = attend_locally(own, options, Wanted(True, wanted.max_logit))
 
     out = _joined(out, mesh, layout, (*q.shape[:-1], out.shape[-1]))
-    if not with_lse:
-        return out
-    by_head = [Shard(head_axis - 1) if p.is_shard(head_axis) else p for p in layout]
-    return out, _joined(lse, mesh, by_head, (*q.shape[:-3], heads, q.shape[-3]))
+    max_logit = None
+    if wanted.lse:
+        by_head = [Shard(head_axis - 1) if p.is_shard(head_axis) else p for p in layout]
+        lse = _joined(lse, mesh, by_head, (*q.shape[:-3], heads, q.shape[-3]))
+    if wanted.max_logit:
+        by_head = [Shard(0) if p.is_shard(head_axis) else Replicate() for p in layout]
+        of_ranks = [
+            Partial("max") if p.is_shard(0) else each
+            for p, each in zip(layout, by_head, strict=True)
+        ]
+        max_logit = _joined(more[0], mesh, of_ranks, (heads,)).redistribute(placements=by_head)
+    return wanted.of(out, lse, max_logit)
+
+
+def _own_part(x: Any, name: str, q: Any, layout: Sequence[Any]) -> Any:
+    """This rank's share of `x`: [batch or 1, heads or 1, ...], a DTensor or whole on each rank."""
+    wanted: list[Any] = []
+    for p in layout:
+        axis = 0 if p.is_shard(0) else 1
+        if not p.is_shard() or x.shape[axis] == 1:
+            wanted.append(Replicate())
+        elif x.shape[axis] == q.shape[p.dim]:
+            wanted.append(Shard(axis))
+        else:
+            raise ValueError(
+                f"{name} must have 1 or all {q.shape[p.dim]} of q's "
+                f"{('batch entries', 'heads')[axis]}, got {x.shape[axis]}"
+            )
+    if not isinstance(x, DTensor):
+        x = DTensor.from_local(x, q.device_mesh, [Replicate()] * len(layout))
+    return _local(x, wanted, layout)
+
+
+def _common_seed(options: Options, q: Any, layout: Sequence[Any]) -> Any:
+    """Ranks that do the same work must drop the same pairs, even if their generators differ."""
+    given = options.seed.full_tensor() if isinstance(options.seed, DTensor) else options.seed
+    seed = _seeds.for_tensors(given, options.dropout, q.device)
+    if seed is None or given is not None:
+        return seed
+    drawn = [Replicate() if p.is_shard() else Partial("max") for p in layout]
+    return DTensor.from_local(seed, q.device_mesh, drawn).full_tensor()
 
 
 def _require_independent_shards(x: Any, name: str, q: Any, packed: bool) -> None:

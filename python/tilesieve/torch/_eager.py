@@ -26,6 +26,7 @@ from tilesieve._options import PLAIN, Inputs, Options
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 PYTORCHS_ATTENTION = torch._C._nn.scaled_dot_product_attention
 _PRECISION = list(PLAIN).index("precision")
+_DROPOUT = list(PLAIN).index("dropout")
 # `saved` holds `out_residual` and `lse` in one allocation: 4 more bytes a row, and alignment.
 _SAVED_FOR_LSE = 7
 NO_SECOND_ORDER = (
@@ -47,20 +48,13 @@ def result_gradients(out: Any, d_out: Any, d_lse: Any) -> tuple[Any, Any]:
     return d_out, None if d_lse is None else d_lse.resolve_neg()
 
 
-def attend_if_usual(
-    q: Any,
-    k: Any,
-    v: Any,
-    sinks: Any,
-    mask: Any,
-    rows: Any,
-    keys: Any,
-    plain: tuple[Any, ...],
-    with_lse: bool,
-) -> Any:
+def attend_if_usual(arrays: tuple[Any, ...], plain: tuple[Any, ...], with_lse: bool) -> Any:
     """`attend`, or None if the call needs `_dispatch` to prepare it."""
+    q, k, v, sinks, bias, _, rows, keys, slopes, seed = arrays
     if (
-        _is_any_autocast_enabled()
+        not (bias is slopes is seed is None)
+        or plain[_DROPOUT]
+        or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or functional.scaled_dot_product_attention is not PYTORCHS_ATTENTION
@@ -72,7 +66,7 @@ def attend_if_usual(
         or (keys is not None and type(keys) is not Tensor)
     ):
         return None
-    return attend(q, k, v, sinks, mask, rows, keys, plain, with_lse)
+    return attend(arrays, plain, with_lse)
 
 
 def _explain(inputs: Inputs, options: Options) -> None:
@@ -83,9 +77,15 @@ def _explain(inputs: Inputs, options: Options) -> None:
         raise cause from None
 
 
-def needs_gradients(q: Any, k: Any, v: Any, sinks: Any, plain: tuple[Any, ...]) -> bool:
-    wanted = q.requires_grad or k.requires_grad or v.requires_grad
-    if not ((wanted or (sinks is not None and sinks.requires_grad)) and is_grad_enabled()):
+def needs_gradients(q: Any, k: Any, v: Any, sinks: Any, bias: Any, plain: tuple[Any, ...]) -> bool:
+    wanted = (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (sinks is not None and sinks.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    )
+    if not (wanted and is_grad_enabled()):
         return False
     if plain[_PRECISION] != "native":
         raise ValueError(
@@ -97,18 +97,11 @@ def needs_gradients(q: Any, k: Any, v: Any, sinks: Any, plain: tuple[Any, ...]) 
 
 
 def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    sinks: Any,
-    mask: Any,
-    rows: Any,
-    keys: Any,
-    plain: tuple[Any, ...],
-    with_lse: bool,
+    arrays: tuple[Any, ...], plain: tuple[Any, ...], with_lse: bool, max_logit: Any = None
 ) -> Any:
-    """`out`, or `(out, lse)`."""
-    differentiable = needs_gradients(q, k, v, sinks, plain)
+    """`out`, or `(out, lse)`. `arrays` holds the fields of `Inputs`, then `Options`' first ones."""
+    q, k, v, sinks, bias, mask, rows, keys, slopes, seed = arrays
+    differentiable = needs_gradients(q, k, v, sinks, bias, plain)
     lse = residual = saved = None
     try:
         *leading, head_dim = q.shape
@@ -123,14 +116,14 @@ def attend(
         elif with_lse or differentiable:
             lse = q.new_empty(*leading[:-2], leading[-1], leading[-2], dtype=torch.float32)
             residual = torch.empty_like(out, dtype=torch.int8) if with_residual else None
-        mask_version = bound(*plain)(q, k, v, sinks, mask, rows, keys, out, lse, residual, saved)
+        mask_version = bound(*plain)(*arrays, out, lse, residual, max_logit, saved)
     except Exception:
-        _explain(Inputs(q, k, v, sinks), Options(mask, rows, keys, *plain))
+        _explain(Inputs(q, k, v, sinks, bias), Options(mask, rows, keys, slopes, seed, *plain))
         raise
     if differentiable:
         # In a tuple, so that autograd takes the results for new tensors and not for inputs.
-        made = rows, keys, out, lse, residual, saved
-        return _record(made, (mask, mask_version, plain, with_lse), q, k, v, sinks)
+        made = rows, keys, slopes, seed, out, lse, residual, saved
+        return _record(made, (mask, mask_version, plain, with_lse), q, k, v, sinks, bias)
     return (out, lse) if with_lse else out
 
 
@@ -138,11 +131,11 @@ class Attention(torch.autograd.Function):
     """Ties a call that has been made to its gradients."""
 
     @staticmethod
-    def forward(ctx: Any, made: Any, call: Any, q: Any, k: Any, v: Any, sinks: Any) -> Any:
+    def forward(ctx: Any, made: Any, call: Any, *inputs: Any) -> Any:
         _, _, _, with_lse = ctx.call = call
-        # Offsets are saved with the tensors, so that autograd notices if they change in place.
-        ctx.save_for_backward(q, k, v, sinks, *made)
-        _, _, out, lse, _, _ = made
+        # Offsets, slopes and the seed are saved too, so that autograd notices if they change.
+        ctx.save_for_backward(*inputs, *made)
+        _, _, _, _, out, lse, _, _ = made
         if not with_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -150,12 +143,15 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Any, ...]:
-        q, k, v, sinks, rows, keys, out, *kept = ctx.saved_tensors
+        q, k, v, sinks, bias, rows, keys, slopes, seed, out, lse, residual, saved = (
+            ctx.saved_tensors
+        )
         mask, mask_version, plain, _ = ctx.call
         if mask is not None:
             require_unchanged(mask, mask_version)
-        seeds = result_gradients(out, d_out, d_lse)
-        arguments = plain, q, k, v, sinks, mask, rows, keys, out, *kept, *seeds
+        arrays = q, k, v, sinks, bias, mask, rows, keys, slopes, seed
+        results = out, lse, residual, None, saved, *result_gradients(out, d_out, d_lse)
+        arguments = plain, ctx.needs_input_grad[-1], *arrays, *results
         if is_grad_enabled():
             return None, None, *_Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
         return None, None, *_Gradients.forward(None, *arguments)
@@ -169,8 +165,8 @@ class _Gradients(torch.autograd.Function):
     """The backward pass under `create_graph=True`, which fails only if it is differentiated."""
 
     @staticmethod
-    def forward(ctx: Any, plain: tuple[Any, ...], *arguments: Any) -> tuple[Any, ...]:
-        gradients = _ops.empty_gradients(Inputs(*arguments[: len(Inputs._fields)]))
+    def forward(ctx: Any, plain: Any, with_d_bias: bool, *arguments: Any) -> tuple[Any, ...]:
+        gradients = _ops.empty_gradients(Inputs(*arguments[: len(Inputs._fields)]), with_d_bias)
         bound(*plain)(*arguments, *gradients)
         return tuple(gradients)
 
