@@ -88,7 +88,8 @@ void CpuScales::measure(const cpu::Heads& heads, const SlotSequences& sequences,
   const ForwardProblem& problem = heads.problem;
   const Extents& size = problem.size;
   const mask::Sequence sequence = sequences[index];
-  cpu::Rows buffer;
+  Row one_row;
+  cpu::Rows buffer = one_row;
   const auto for_each_seen = [&](const cpu::HeadView& tensor, auto visit) {
     for (int key = sequence.keys.begin; key < sequence.keys.end; ++key) {
       if (sequences.is_seen(sequence, key)) visit(key, tensor.read({key, key + 1}, buffer));

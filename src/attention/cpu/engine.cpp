@@ -26,12 +26,11 @@ class CpuEngine final : public Engine {
     return {.tile = cpu::kTile};
   }
   [[nodiscard]] std::size_t backward_workspace(const BackwardProblem& problem) const override {
-    const Extents& size = problem.forward.size;
-    return sizeof(float) * size.batch * size.heads * size.q_len;
+    return cpu::backward_workspace_bytes(problem.forward);
   }
   void backward(const BackwardProblem& problem, const mask::Plan& plan, void* workspace,
                 Stream) const override {
-    cpu::run_backward(problem, plan, static_cast<float*>(workspace));
+    cpu::run_backward(problem, plan, workspace);
   }
 };
 

@@ -141,6 +141,38 @@ void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict sc
   }
 }
 
+void logit_step(const TileMask& __restrict mask, const Scoring& __restrict scoring, Line* tile,
+                Line* addends) {
+  for (int line = 0; line < mask.lines; ++line) {
+    for (int lane = 0; lane < mask.lanes; lane += kWidth) {
+      float* const at = tile[line].lane + lane;
+      float* const addend = addends[line].lane + lane;
+      const Floats score = score_of(load(at), scoring);
+      store(at, multiply_add(score, splat(scoring.unit), load(addend)));
+      if (!scoring.capped) continue;
+      store(addend, hide(multiply_add(-score, score, splat(1)), mask, line, lane, 0));
+    }
+  }
+}
+
+[[gnu::flatten]] void dropout_step(const TileMask& mask, const Dropout& dropout,
+                                   DropoutStream stream, bool rows_in_lanes, Line* tile) {
+  const std::uint32_t per_lane = rows_in_lanes ? DropoutStream::kPerRow : DropoutStream::kPerKey;
+  const std::uint32_t per_line = rows_in_lanes ? DropoutStream::kPerKey : DropoutStream::kPerRow;
+  Words steps{};
+  for (int lane = 0; lane < kWidth; ++lane) steps[lane] = lane * per_lane;
+  const Words first = stream.counter(mask.first_row, mask.first_key) + steps;
+  for (int line = 0; line < mask.lines; ++line) {
+    for (int lane = 0; lane < mask.lanes; lane += kWidth) {
+      const Words counters = first + (line * per_line + lane * per_lane);
+      Words words{};
+      for (int i = 0; i < kWidth; ++i) words[i] = stream.word(counters[i]);
+      float* const at = tile[line].lane + lane;
+      store(at, words < dropout.threshold ? Floats{} : load(at) * dropout.gain);
+    }
+  }
+}
+
 [[gnu::flatten]] void widen(DType dtype, const void* from, std::int64_t stride, int count,
                             int channels, float* to) {
   with_float_element(dtype, [&]<class Element>(Element) {
@@ -163,7 +195,8 @@ void gradient_step(const TileMask& __restrict mask, const Scoring& __restrict sc
 
 }  // namespace
 
-const TileMath TILESIEVE_TILE_MATH{kInstructionSet, multiply, softmax_step, mean_step,
-                                   gradient_step,   widen,    narrow};
+const TileMath TILESIEVE_TILE_MATH{kInstructionSet, multiply,      softmax_step,
+                                   mean_step,       gradient_step, logit_step,
+                                   dropout_step,    widen,         narrow};
 
 }  // namespace tilesieve::attn::cpu

@@ -31,6 +31,8 @@ struct Matrix {
 
 // Which pairs of a tile count.
 struct TileMask {
+  int first_row;
+  int first_key;
   int lines;
   int lanes;  // the others hold anything, before and after each step
   bool partial;
@@ -77,6 +79,13 @@ struct TileMath {
   // products divided by the call's scale.
   void (*gradient_step)(const TileMask& mask, const Scoring& scoring, const RowStatistics& rows,
                         Line* tile, Line* gradients);
+
+  // Turns products into logits, with `addends` added. With a soft cap, those become its slopes.
+  void (*logit_step)(const TileMask& mask, const Scoring& scoring, Line* tile, Line* addends);
+
+  // Makes the pairs that drop 0, and multiplies the others by the gain.
+  void (*dropout_step)(const TileMask& mask, const Dropout& dropout, DropoutStream stream,
+                       bool rows_in_lanes, Line* tile);
 
   // Convert `count` rows of `channels`, `stride` elements apart in the tensor and dense in fp32.
   void (*widen)(DType dtype, const void* from, std::int64_t stride, int count, int channels,

@@ -93,6 +93,8 @@ bool mask_live_tile(const Plan& plan, int slice, int row_block, int key_tile, In
   if (tile_class == mask::TileClass::kEmpty) return false;
 
   const Range keys = plan.key_tile(slice, key_tile).keys;
+  mask.first_row = rows.begin;
+  mask.first_key = keys.begin;
   mask.lines = (in_lanes == InLanes::kRows ? keys : rows).size();
   mask.lanes = (in_lanes == InLanes::kRows ? rows : keys).size();
   mask.partial = tile_class == mask::TileClass::kPartial;

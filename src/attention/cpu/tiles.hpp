@@ -6,8 +6,8 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
 
+#include "attention/cpu/scratch.hpp"
 #include "attention/cpu/tile_math.hpp"
 #include "attention/problem.hpp"
 #include "mask/plan.hpp"
@@ -18,18 +18,9 @@ using mask::Plan;
 using mask::Range;
 
 inline constexpr mask::TileShape kTile{kLanes, kLanes};
-inline constexpr int kMaxChannels = 256;
 
 // Blocks that share each streamed tile, and so the cost of fetching and converting it.
 inline constexpr int kBlocksPerItem = 4;
-
-// Up to 64 rows of a tensor: a line for each channel, a lane for each row.
-using Panel = std::array<Line, kMaxChannels>;
-
-// Up to 64 rows of a tensor, one after another.
-using Rows = std::array<float, kLanes * kMaxChannels>;
-
-using Tile = std::array<Line, kLanes>;
 
 Line filled_line(float value);
 
@@ -103,11 +94,11 @@ void for_each_live_tile(const Plan& plan, int slice, Range blocks, InLanes in_la
   }
 }
 
-// Calls `run(item, scratch)` on all threads, until every block of every head is done. No block's
-// result depends on its item or thread.
+// Calls `run(item, scratch)` on all threads, until every block of every head is done: query heads
+// if rows lie in the lanes, and else KV heads. No block's result depends on its item or thread.
 template <class Scratch, class Run>
-void for_each_item(const Plan& plan, int batch, int heads, int query_heads, InLanes in_lanes,
-                   Run run) {
+void for_each_item(const Plan& plan, const Extents& size, InLanes in_lanes, Run run) {
+  const int heads = in_lanes == InLanes::kRows ? size.heads : size.kv_heads;
   const auto blocks_in = [&](int slice) {
     const mask::Counts counts = plan.counts(slice);
     return in_lanes == InLanes::kRows ? counts.row_blocks : counts.key_tiles;
@@ -115,25 +106,24 @@ void for_each_item(const Plan& plan, int batch, int heads, int query_heads, InLa
   int block_count = 0;
   for (int slice = 0; slice < plan.slice_count(); ++slice)
     block_count = max_of(block_count, blocks_in(slice));
-  const std::int64_t all_heads = std::int64_t{batch} * heads;
+  const std::int64_t all_heads = std::int64_t{size.batch} * heads;
   const std::int64_t max_threads = omp_get_max_threads();
   const int item_size = static_cast<int>(
       clamp_to<std::int64_t>(all_heads * block_count / (2 * max_threads), 1, kBlocksPerItem));
   const int per_head = ceil_div(block_count, item_size);
   const std::int64_t item_count = all_heads * per_head;
-  // Allocated here, since an exception cannot leave a parallel region.
-  const auto scratch = std::make_unique_for_overwrite<Scratch[]>(max_threads);
+  const PerThread<Scratch> scratch(size);
 
 #pragma omp parallel for schedule(dynamic) if (item_count > 1)
   for (std::int64_t index = 0; index < item_count; ++index) {
     const auto entry = static_cast<int>(index / per_head / heads);
     const auto head = static_cast<int>(index / per_head % heads);
-    const int slice = plan.slice_of(entry, head * (query_heads / heads), query_heads);
+    const int slice = plan.slice_of(entry, head * (size.heads / heads), size.heads);
     const int rank = static_cast<int>(index % per_head);
     // Longest first, if the mask is causal.
     const int first = (in_lanes == InLanes::kRows ? per_head - 1 - rank : rank) * item_size;
     const Range blocks{first, min_of(first + item_size, blocks_in(slice))};
-    if (!blocks.empty()) run(Item{entry, head, slice, blocks}, scratch[omp_get_thread_num()]);
+    if (!blocks.empty()) run(Item{entry, head, slice, blocks}, scratch.own());
   }
 }
 
