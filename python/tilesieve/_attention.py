@@ -31,7 +31,7 @@ def attention(
     backend: str = "auto",
     bias: Any = None,
     alibi_slopes: Any = None,
-    dropout: float = 0.0,
+    dropout: float = 0,  # a float would have torch.compile(dynamic=True) trace each graph twice
     seed: Any = None,
     return_max_logit: bool = False,
     batch_invariant: bool = False,
@@ -97,7 +97,7 @@ def attention_varlen(
     precision: str = "native",
     backend: str = "auto",
     alibi_slopes: Any = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     seed: Any = None,
     return_max_logit: bool = False,
     batch_invariant: bool = False,

@@ -31,7 +31,7 @@ def bound(*plain: Any) -> Any:
 
 def adopt_all(given: Inputs, options: Options) -> tuple[Inputs, Options]:
     """The caller's arguments, as the functions below take them. The seed is left to `_seeds`."""
-    mask, rows, keys, slopes, seed = options[:FIRST_PLAIN]
+    mask, rows, keys, slopes, seed = options[:5]
     plain = checked_plain(options[FIRST_PLAIN:])
     q, k, v, sinks, bias = given
     sinks = None if sinks is None else adopt(sinks, "sinks")

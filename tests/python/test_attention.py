@@ -181,7 +181,7 @@ def test_nothing_is_written_outside_the_results(backend, dims):
     """C++ callers bring their own outputs, with any strides."""
     given = _ops.Inputs(*inputs(backend, 2, 131, 70, dims=dims))
     options = _ops.Options(causal=True, backend=backend)
-    out, lse, residual = _ops.empty_results(given, options, for_backward=True)
+    out, lse, residual, _ = _ops.empty_results(given, options, for_backward=True)
     d_out = torch.randn_like(out)
     out, *gradients = (oracle.among_nans(torch.full_like(x, math.nan)) for x in (out, *given[:3]))
     lse = oracle.among_nans(torch.full_like(lse, math.nan))

@@ -39,7 +39,7 @@ def row_indices(*shape):
         ({"k": zeros(2, 12, 2, 8)}, ValueError, r"head dim.*16\].*8\]"),
         ({"v": zeros(2, 11, 2, 16)}, ValueError, r"k and v.*12.*11"),
         ({"q": zeros(2, 10, 3, 16)}, ValueError, "3 heads must be a multiple of k's 2"),
-        ({"v": zeros(2, 12, 2, 257)}, ValueError, "v's head dim.*256.*257"),
+        ({"v": zeros(2, 12, 2, 513)}, ValueError, "v's head dim.*512.*513"),
         (all_three(64, 2**24 + 1, 64, 256), ValueError, r"q's length.*2\^24.*16777217"),
         ({"k": zeros(2, 12, 2, 16, dtype=FP16)}, TypeError, "bfloat16, float16 and bfloat16"),
         (all_three(1, 4, 1, 8, dtype=torch.float64), TypeError, "q must be.*float64"),

@@ -78,16 +78,15 @@ def _autocast(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
         return inputs, options
     dtype = torch.get_autocast_dtype(q.device.type)
     q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
-    mask, rows, keys, slopes, *rest = options
     sinks, bias, slopes = (
         x.float() if x is not None and x.dtype != dtype and x.dtype in _CAST else x
-        for x in (sinks, bias, slopes)
+        for x in (sinks, bias, options.alibi_slopes)
     )
-    return Inputs(q, k, v, sinks, bias), Options(mask, rows, keys, slopes, *rest)
+    return Inputs(q, k, v, sinks, bias), options._replace(alibi_slopes=slopes)
 
 
 def _attend_watched(inputs: Inputs, options: Options, wanted: Wanted) -> Any:
-    mask, rows, keys, slopes, seed = options[:FIRST_PLAIN]
+    mask, rows, keys, slopes, seed = options[:5]
     plain = checked_plain(options[FIRST_PLAIN:])
     options = Options(mask, rows, keys, slopes, seed, *plain)
     sharding = sys.modules.get("torch.distributed.tensor")

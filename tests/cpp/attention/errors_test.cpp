@@ -64,9 +64,9 @@ TEST_F(Refusal, HeadsThatDoNotDivide) {
   expect_refused({"heads", "4", "3"});
 }
 
-TEST_F(Refusal, AHeadDimPast256) {
-  tensors_.q.shape[3] = tensors_.k.shape[3] = 264;
-  expect_refused({"264", "256"});
+TEST_F(Refusal, AHeadDimPast576) {
+  tensors_.q.shape[3] = tensors_.k.shape[3] = 584;
+  expect_refused({"584", "576"});
 }
 
 TEST_F(Refusal, AnOutputOfAnotherShape) {
