@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilesieve import _seeds
-from tilesieve._options import FIRST_PLAIN, Inputs, Options, Wanted
+from tilesieve._options import Inputs, Options, Wanted
 
 
 def attend(
@@ -60,7 +60,7 @@ def attend(
         for x in (options.cu_seqlens_q, options.cu_seqlens_k)
     )
     own = Inputs(_local(q, layout, layout), k, v, sinks, bias)
-    options = Options(mask, rows, keys, slopes, seed, *options[FIRST_PLAIN:])
+    options = Options(mask, rows, keys, slopes, seed, *options[5:])
     out, lse, *more = attend_locally(own, options, Wanted(True, wanted.max_logit))
 
     out = _joined(out, mesh, layout, (*q.shape[:-1], out.shape[-1]))
