@@ -233,7 +233,6 @@ struct BiasGradientKernel {
   using SharedMemory = hw::NoSharedMemory;
   using Tile = Square<Element>;
   static constexpr int kThreads = 4 * hw::kWarpSize;
-  static constexpr int kBlocksPerMultiprocessor = 3;
   static constexpr int kBlockSide = 2 * Tile::kSide;
   static constexpr const char* kName = "attention_bias_gradient";
 

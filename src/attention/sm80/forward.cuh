@@ -292,9 +292,9 @@ class ForwardKernel {
     for (int slab = 0; slab < kSlabs; ++slab) {
       softmax_[slab].template exponentiate<kBegin, kEnd>(
           scores[slab], [&](int i) { return scores[slab][i]; }, exponents[slab]);
-      if constexpr (kShape.modifies) continue;  // dropout comes before the rounding
+      // Under modifiers, dropout comes before the rounding.
       TS_UNROLL
-      for (int i = kBegin / 2; i < kEnd / 2; i += 2) {
+      for (int i = kBegin / 2; i < kEnd / 2 && !kShape.modifies; i += 2) {
         weights[slab][i / 8][i / 2 % 4] =
             hw::opaque(hw::pack<Element>(scores[slab][i], scores[slab][i + 1]));
       }

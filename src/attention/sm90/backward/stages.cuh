@@ -91,7 +91,7 @@ class BackwardStages {
     await_scores<1>();
     const BackwardStep next = next_step();
     await_d_p(flags);
-    if (params_.scale.capped) exponentiate_capped();
+    exponentiate_late();
     apply_weights(flags);
     return next;
   }
@@ -103,7 +103,7 @@ class BackwardStages {
     await_scores<0>();
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_p_[i] = 1;
-    if (params_.scale.capped) exponentiate_capped();
+    exponentiate_late();
     release_query_stage();
     apply_weights(flags);
     store_quads(d_p_, own_weights(), hw::kWarpgroupSize);
@@ -275,31 +275,31 @@ class BackwardStages {
   }
 
   TS_DEVICE void exponentiate() {
-    if constexpr (B::kModifies) {
-      modified_.weigh(params_.modifier, pairs(), numbers(), scores_);
-    } else {
+    TS_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) {
+      scores_[i] = hw::saturate(hw::exp2(scores_[i] * params_.scale.to_exponent));
+    }
+  }
+
+  // With both products done, makes the weights that had to wait. The cap's slope goes into the
+  // gradient.
+  TS_DEVICE void exponentiate_late() {
+    if (params_.scale.capped) {
       TS_UNROLL
-      for (int i = 0; i < Scores::kSize; ++i) {
-        scores_[i] = hw::saturate(hw::exp2(scores_[i] * params_.scale.to_exponent));
+      for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
+      if constexpr (!B::kModifies) {
+        hw::pin(scores_);
+        hw::wgmma_fence();
+        add_terms(scores_, TermPickers::kLse);
+        hw::wgmma_wait<0>();
+        hw::pin(scores_);
+        exponentiate();
       }
     }
+    if constexpr (B::kModifies) modified_.weigh(params_.modifier, pairs(), numbers(), scores_);
   }
 
-  // With both products done. The cap's slope goes into the gradient.
-  TS_DEVICE void exponentiate_capped() {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
-    if constexpr (!B::kModifies) {
-      hw::pin(scores_);
-      hw::wgmma_fence();
-      add_terms(scores_, TermPickers::kLse);
-      hw::wgmma_wait<0>();
-      hw::pin(scores_);
-    }
-    exponentiate();
-  }
-
-  // Makes the weights P, unless a soft cap has to wait for dP.
+  // Makes the weights P, unless a soft cap or modifiers have to wait for dP.
   template <int kLaterProducts>
   TS_DEVICE void await_scores(hw::Site site = {}) {
     hw::wgmma_wait<kLaterProducts>(site);
@@ -307,7 +307,7 @@ class BackwardStages {
     hw::stamp(hw::Stage::kSoftmax);
     if (params_.scale.capped) {
       params_.scale.cap(scores_);
-    } else {
+    } else if constexpr (!B::kModifies) {
       exponentiate();
     }
   }
