@@ -10,7 +10,13 @@ import math
 import torch
 
 import tilesieve as ts
-from tilesieve._lab.torch_reference import weighted_sum, weights_and_lse
+from tilesieve._lab.torch_reference import (
+    alibi_bias,
+    dropout_factors,
+    visible_scores,
+    weighted_sum,
+    weights_and_lse,
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -45,27 +51,35 @@ def poisoned_allocations():
         torch._C._set_deterministic_algorithms(False)
 
 
-def differentiate(function, q, k, v, sinks=None, d_out=None, d_lse=None):
-    """The results of `function(q, k, v, sinks) -> (out, lse)` and their gradients, by name."""
+def differentiate(function, q, k, v, sinks=None, d_out=None, d_lse=None, bias=None):
+    """The results of `function(q, k, v, sinks) -> (out, lse)` and their gradients, by name.
+
+    The function also gets the bias if there is one, and may also return `max_logit`.
+    """
     given = {"d_q": q, "d_k": k, "d_v": v, "d_sinks": sinks}
+    given |= {} if bias is None else {"d_bias": bias}
     leaves = {name: x.detach().requires_grad_() for name, x in given.items() if x is not None}
-    out, lse = function(*map(leaves.get, given))
+    out, lse, *more = function(*map(leaves.get, given))
     seeds = [(y, d.to(y.dtype)) for y, d in ((out, d_out), (lse, d_lse)) if d is not None]
     results, result_gradients = zip(*seeds, strict=True)
     gradients = torch.autograd.grad(
         results, list(leaves.values()), result_gradients, materialize_grads=True
     )
-    return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients, strict=True))}
+    results = dict(
+        zip(("out", "lse", "max_logit"), (out.detach(), lse.detach(), *more), strict=False)
+    )
+    return results | dict(zip(leaves, gradients, strict=True))
 
 
-def run(backend, q, k, v, mask=None, *, sinks=None, d_out=None, d_lse=None, **options):
+def run(backend, q, k, v, mask=None, *, sinks=None, bias=None, d_out=None, d_lse=None, **options):
     """tilesieve's results and gradients."""
 
-    def function(q, k, v, sinks):
-        return ts.attention(q, k, v, mask, sinks=sinks, return_lse=True, backend=backend, **options)
+    def function(q, k, v, sinks, bias=None):
+        given = {"sinks": sinks, "bias": bias, "return_lse": True, "backend": backend}
+        return ts.attention(q, k, v, mask, **given, **options)
 
     with poisoned_allocations():
-        return differentiate(function, q, k, v, sinks, d_out, d_lse)
+        return differentiate(function, q, k, v, sinks, d_out, d_lse, bias)
 
 
 class _Round(torch.autograd.Function):
@@ -85,26 +99,28 @@ def _by_query_head(x, heads, axis):
     return x.repeat_interleave(heads // x.shape[axis], axis)
 
 
-def _weights(q, k, sinks, visible, scale, softcap, dtype):
+def _weights(q, k, sinks, visible, scale, softcap, dtype, bias=None):
     """The weights [batch, heads, rows, keys], and lse."""
-    options = {"sinks": sinks, "scale": scale, "softcap": softcap}
+    options = {"sinks": sinks, "scale": scale, "softcap": softcap, "bias": bias}
     return weights_and_lse(q, k, visible, **options, stored=lambda x: _Round.apply(x, dtype))
 
 
-def _term_sizes(q, k, v, weights, d_out, d_lse, scale):
+def _term_sizes(q, k, v, weights, d_out, d_lse, scale, bias, factors):
     """For each result, the largest sum of its terms' magnitudes."""
     group = q.shape[2] // k.shape[2]
     q, d_out = q.abs(), d_out.abs()
     k, v = (_by_query_head(x.abs(), q.shape[2], 2) for x in (k, v))
-    d_weights = torch.einsum("bihd,bjhd->bhij", d_out, v)
+    d_weights = torch.einsum("bihd,bjhd->bhij", d_out, v) * factors
     row_terms = (weights * d_weights).sum(-1) + (0 if d_lse is None else d_lse.abs())
-    d_scores = weights * (d_weights + row_terms[..., None]) * abs(scale)
+    d_logits = weights * (d_weights + row_terms[..., None])
+    d_scores = d_logits * abs(scale)
     sizes = {
-        "out": torch.einsum("bhij,bjhd->bihd", weights, v),
+        "out": torch.einsum("bhij,bjhd->bihd", weights * factors, v),
         "d_q": torch.einsum("bhij,bjhd->bihd", d_scores, k),
         "d_k": torch.einsum("bhij,bihd->bjhd", d_scores, q) * group,
-        "d_v": torch.einsum("bhij,bihd->bjhd", weights, d_out) * group,
+        "d_v": torch.einsum("bhij,bihd->bjhd", weights * factors, d_out) * group,
         "d_sinks": ((1 - weights.sum(-1)).abs() * row_terms).sum((0, 2)),
+        "d_bias": d_logits.sum_to_size(() if bias is None else bias.shape),
     }
     return {name: _largest(size) for name, size in sizes.items()}
 
@@ -140,31 +156,47 @@ def exact_forward(q, k, v, visible, *, sinks=None, scale=None, softcap=None):
 
 
 def assert_accurate(
-    actual, q, k, v, visible, d_out, d_lse=None, *, sinks=None, scale=None, softcap=None, slack=1
-):
+    actual, q, k, v, visible, d_out, d_lse=None, *, sinks=None, scale=None, softcap=None, bias=None,
+    alibi=None, factors=1, slack=1
+):  # fmt: skip
     """Holds the results in `actual` to the accuracy rule.
+
+    `alibi` is what ALiBi adds to the scores, and `factors` what dropout multiplies the weights by.
 
     The rule compares two largest errors. Over a handful of values, or of rows for d_sinks, the
     plain one can be small by luck, so such cases pass a `slack` above 1.
     """
     dtype = q.dtype
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    q, k, v, sinks, d_out = (x if x is None else x.double() for x in (q, k, v, sinks, d_out))
+    q, k, v, sinks, bias, d_out = (
+        x if x is None else x.double() for x in (q, k, v, sinks, bias, d_out)
+    )
+
+    drops = torch.is_tensor(factors)
+
+    def added(bias):
+        return bias if alibi is None else alibi + (0 if bias is None else bias)
 
     def evaluate(dtype):
-        def function(q, k, v, sinks):
-            weights, lse = _weights(q, k, sinks, visible, scale, softcap, dtype)
-            return weighted_sum(weights, v), lse
+        def function(q, k, v, sinks, bias=None):
+            weights, lse = _weights(q, k, sinks, visible, scale, softcap, dtype, added(bias))
+            return weighted_sum(
+                _Round.apply(weights * factors, dtype) if drops else weights, v
+            ), lse
 
-        return differentiate(function, q, k, v, sinks, d_out, d_lse)
+        return differentiate(function, q, k, v, sinks, d_out, d_lse, bias)
 
     exact, plain = evaluate(torch.float64), evaluate(dtype)
-    weights, _ = _weights(q, k, sinks, visible, scale, softcap, torch.float64)
-    sizes = _term_sizes(q, k, v, weights, d_out, d_lse, scale)
+    weights, _ = _weights(q, k, sinks, visible, scale, softcap, torch.float64, added(bias))
+    sizes = _term_sizes(q, k, v, weights, d_out, d_lse, scale, bias, factors)
+    if "max_logit" in actual:
+        scores = visible_scores(q, k, visible, scale=scale, softcap=softcap, bias=added(bias))
+        by_head = scores.transpose(0, 1).flatten(1)
+        exact["max_logit"] = torch.nn.functional.pad(by_head, (0, 1), value=-math.inf).amax(1)
     for name, got in actual.items():
         want = exact[name]
         assert got.shape == want.shape, name
-        if name == "lse":
+        if name in ("lse", "max_logit"):
             torch.testing.assert_close(
                 got.double(), want, rtol=0, atol=1e-3 + (softcap or 0) / 2048
             )
@@ -194,12 +226,21 @@ def check(
     results = run(backend, q, k, v, mask, d_out=d_out, d_lse=d_lse, **options)
     assert results["out"].is_contiguous()
     assert (results["out"].dtype, results["lse"].dtype) == (q.dtype, FP32)
-    assert all(x.isfinite().all() for name, x in results.items() if name != "lse")
+    assert all(
+        x.isfinite().all() for name, x in results.items() if name not in ("lse", "max_logit")
+    )
 
     band = {name: options.pop(name) for name in ("causal", "window") if name in options}
     sampled = {name: results[name][:, rows] for name in ("out", "d_q")}
     sampled["lse"] = results["lse"][..., rows]
     visible = visibility(q, k, rule, rows=rows, **band)
+    kv_len = k.shape[1]
+    options.pop("return_max_logit", None)
+    if (slopes := options.pop("alibi_slopes", None)) is not None:
+        options["alibi"] = alibi_bias(slopes, rows + kv_len - q_len, kv_len)
+    if "dropout" in options:
+        share, seed = options.pop("dropout"), int(options.pop("seed"))
+        options["factors"] = dropout_factors(share, seed, batch, heads, rows, kv_len)
     assert_accurate(
         results | sampled, q[:, rows], k, v, visible, d_out[:, rows], d_lse, slack=slack, **options
     )
