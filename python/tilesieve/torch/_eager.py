@@ -53,7 +53,7 @@ def attend_if_usual(arrays: tuple[Any, ...], plain: tuple[Any, ...], with_lse: b
     q, k, v, sinks, bias, _, rows, keys, slopes, seed = arrays
     if (
         not (bias is slopes is seed is None)
-        or plain[_DROPOUT]
+        or not (isinstance(plain[_DROPOUT], (int, float)) and plain[_DROPOUT] == 0)
         or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
