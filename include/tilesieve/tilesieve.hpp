@@ -9,4 +9,5 @@
 #include "tilesieve/mask.hpp"
 #include "tilesieve/prefixes.hpp"
 #include "tilesieve/runtime.hpp"
+#include "tilesieve/serving.hpp"
 #include "tilesieve/tensor.hpp"

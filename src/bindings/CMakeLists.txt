@@ -15,7 +15,7 @@ if(NOT tvm_ffi_folder)
 endif()
 
 add_library(tilesieve_python MODULE arrays.cpp attention.cpp check.cpp ffi.cpp fp8.cpp live_tiles.cpp masks.cpp reference.cpp runtime.cpp
-                                    trace.cpp)
+                                    serving.cpp trace.cpp)
 target_include_directories(tilesieve_python SYSTEM PRIVATE ${tvm_ffi_folder}/include)
 target_link_libraries(tilesieve_python PRIVATE tilesieve_objects tilesieve_lab_objects
                                                ${tvm_ffi_folder}/lib/libtvm_ffi.so)

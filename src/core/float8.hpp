@@ -1,4 +1,4 @@
-// Conversions between fp32 and the 8-bit formats, on the host.
+// Conversions between fp32 and the 8-bit formats, in plain arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ inline float to_float(Float8E4M3 value) {
 
 // Rounds to nearest even and saturates, infinities too. NaN stays NaN.
 template <class Format>
-Format to_float8(float value) {
+TS_HOST_DEVICE Format to_float8(float value) {
   constexpr bool kE4M3 = std::is_same_v<Format, Float8E4M3>;
   constexpr int kDropped = kE4M3 ? 20 : 21;  // of fp32's 23 fraction bits
   constexpr std::uint32_t kRebias = (127 - (kE4M3 ? 7 : 15)) << 23;

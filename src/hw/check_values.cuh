@@ -16,9 +16,9 @@ concept ValueCheck = requires(const Check check, int index) {
   { check.error_at(index) } -> std::same_as<LateError>;
 };
 
-// One thread of a launch calls this.
+// One thread of a launch calls this. The simulator has no slot.
 TS_DEVICE void report(LateErrorSlot* slot, const LateError& error) {
-  if (is_equal(&slot->filled, 1)) return;
+  if (slot == nullptr || is_equal(&slot->filled, 1)) return;
   store_global(&slot->error, error);
 #ifdef __CUDA_ARCH__
   __threadfence_system();  // the release below orders writes for this GPU alone

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tilesieve as ts
 
-pytest.register_assert_rewrite("fp8_support", "oracle", "transformers_support")
+pytest.register_assert_rewrite("fp8_support", "oracle", "serving_support", "transformers_support")
 
 settings.register_profile(
     "seeded",

@@ -13,7 +13,8 @@ namespace {
 // Holds until this thread asks for another engine.
 [[maybe_unused]] const BackendOps& with_engine(const Engine& engine, const BackendOps& plain) {
   thread_local std::optional<BackendOps> ops;
-  if (!ops || &ops->engine != &engine) ops.emplace(BackendOps{engine, plain.masks, plain.transfer});
+  if (!ops || &ops->engine != &engine)
+    ops.emplace(BackendOps{engine, plain.masks, plain.transfer, plain.serving});
   return *ops;
 }
 
@@ -32,7 +33,8 @@ const BackendOps& ops_of(Backend backend) {
         reinterpret_cast<decltype(&tilesieve_sim_ops)>(sim_symbol("tilesieve_sim_ops"));
     return *simulated(simulated_backend());
   }
-  static const BackendOps cpu{cpu_engine(), mask::routines_for(Device::cpu()), transfer_on_cpu};
+  static const BackendOps cpu{cpu_engine(), mask::routines_for(Device::cpu()), transfer_on_cpu,
+                              cpu_serving()};
   return cpu;
 }
 

@@ -136,19 +136,6 @@ void check_mask(const Mask& mask, const Extents& size, Device device) {
 constexpr double kLargest = std::numeric_limits<float>::max();
 constexpr double kSmallest = std::numeric_limits<float>::min();
 
-float checked_scale(std::optional<double> scale, int head_dim) {
-  if (!scale) return static_cast<float>(1 / std::sqrt(std::max(head_dim, 1)));
-  if (!(std::abs(*scale) <= kLargest)) fail_value("scale must be finite in fp32, got ", *scale);
-  return std::abs(*scale) < kSmallest ? 0 : static_cast<float>(*scale);
-}
-
-float checked_softcap(std::optional<double> softcap) {
-  if (softcap && (std::isnan(*softcap) || *softcap < kSmallest || *softcap > kLargest)) {
-    fail_value("softcap must be None, or finite and positive in fp32, got ", *softcap);
-  }
-  return static_cast<float>(softcap.value_or(0));
-}
-
 bool is_for_gradients(const Call& call) {
   return call.gradients != nullptr || call.tensors.out_residual;
 }
@@ -185,6 +172,19 @@ mask::Offsets key_offsets(const Call& call) {
 }
 
 }  // namespace
+
+float checked_scale(std::optional<double> scale, int head_dim) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(std::max(head_dim, 1)));
+  if (!(std::abs(*scale) <= kLargest)) fail_value("scale must be finite in fp32, got ", *scale);
+  return std::abs(*scale) < kSmallest ? 0 : static_cast<float>(*scale);
+}
+
+float checked_softcap(std::optional<double> softcap) {
+  if (softcap && (std::isnan(*softcap) || *softcap < kSmallest || *softcap > kLargest)) {
+    fail_value("softcap must be None, or finite and positive in fp32, got ", *softcap);
+  }
+  return static_cast<float>(softcap.value_or(0));
+}
 
 void require_numbers(const TensorView& view, const char* name, const TensorView& q) {
   require_well_formed(view, name);

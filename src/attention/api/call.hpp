@@ -39,6 +39,9 @@ Call check_call(const Arguments& arguments);
 // has found in an earlier call.
 void check_memory(const Call& call);
 
+float checked_scale(std::optional<double> scale, int head_dim);
+float checked_softcap(std::optional<double> softcap);  // 0 for none
+
 // A tensor of fp32 or q's dtype, on q's device.
 void require_numbers(const TensorView& view, const char* name, const TensorView& q);
 

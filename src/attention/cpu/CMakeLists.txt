@@ -1,5 +1,6 @@
 tilesieve_add_sources(backward.cpp bias_gradient.cpp eight_bit.cpp engine.cpp forward.cpp
                       instruction_set.cpp modifiers.cpp tiles.cpp)
+tilesieve_add_sources(serving.cpp)
 
 # Builds tile_math.cpp for one instruction set.
 function(tilesieve_add_tile_math name symbol)

@@ -26,19 +26,6 @@ struct Scratch {
   void take_from(Arena& arena) { arena.give(blocks, buffers, modifiers); }
 };
 
-struct RowResult {
-  float factor;  // normalises the row's output
-  float lse;
-};
-
-RowResult finish_row(double max_logit, double sum, double sink) {
-  if (sum == 0) return {0, static_cast<float>(sink)};
-  const double top = std::max(max_logit, sink);
-  const double share = std::exp(max_logit - top);
-  const double total = sum * share + std::exp(sink - top);
-  return {static_cast<float>(share / total), static_cast<float>(top + std::log(total))};
-}
-
 void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit::CpuScales>& scales,
             const Item& item, Scratch& scratch) {
   const TileMath& math = heads.math;

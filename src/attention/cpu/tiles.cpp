@@ -39,6 +39,14 @@ Scoring scoring_of(const ForwardProblem& problem) {
   return {std::copysign(1.F, problem.scale), std::abs(problem.scale), false};
 }
 
+RowResult finish_row(double max_logit, double sum, double sink) {
+  if (sum == 0) return {0, static_cast<float>(sink)};
+  const double top = std::max(max_logit, sink);
+  const double share = std::exp(max_logit - top);
+  const double total = sum * share + std::exp(sink - top);
+  return {static_cast<float>(share / total), static_cast<float>(top + std::log(total))};
+}
+
 HeadView::HeadView(const TileMath& math, DType dtype, const Operand& operand, int batch, int head,
                    int channels)
     : math_(math), dtype_(dtype), channels_(channels), row_stride_(operand.row_stride) {

@@ -26,6 +26,13 @@ Line filled_line(float value);
 
 Scoring scoring_of(const ForwardProblem& problem);
 
+struct RowResult {
+  float factor;  // normalises the row's output
+  float lse;
+};
+
+RowResult finish_row(double max_logit, double sum, double sink);
+
 // One batch entry and head of an operand.
 class HeadView {
  public:
