@@ -40,8 +40,9 @@ ffi::Array<ffi::Array<ffi::Any>> expected_results(
     const OptionalTensor& d_out, const OptionalTensor& d_lse, const OptionalTensor& indices,
     bool causal, const ffi::Optional<std::int64_t>& left, const ffi::Optional<std::int64_t>& right,
     const ffi::Optional<double>& scale, const ffi::Optional<double>& softcap,
-    const ffi::Shape& batches, const ffi::Shape& kv_heads, const ffi::Shape& rows,
-    const ffi::Shape& keys) {
+    const OptionalTensor& bias, const OptionalTensor& alibi_slopes, double dropout,
+    std::int64_t seed, bool with_max_logit, const ffi::Shape& batches, const ffi::Shape& kv_heads,
+    const ffi::Shape& rows, const ffi::Shape& keys) {
   const lab::AttentionCase attention{.q = floats_of(q, "q"),
                                      .k = floats_of(k, "k"),
                                      .v = floats_of(v, "v"),
@@ -53,7 +54,12 @@ ffi::Array<ffi::Array<ffi::Any>> expected_results(
                                      .softcap = optional_of(softcap),
                                      .sinks = floats_of(sinks, "sinks"),
                                      .d_out = floats_of(d_out, "d_out"),
-                                     .d_lse = floats_of(d_lse, "d_lse")};
+                                     .d_lse = floats_of(d_lse, "d_lse"),
+                                     .bias = floats_of(bias, "bias"),
+                                     .alibi_slopes = floats_of(alibi_slopes, "alibi_slopes"),
+                                     .dropout = dropout,
+                                     .seed = static_cast<std::uint64_t>(seed),
+                                     .with_max_logit = with_max_logit};
   const lab::Sample sample{indices_of(batches), indices_of(kv_heads), indices_of(rows),
                            indices_of(keys)};
 

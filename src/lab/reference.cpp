@@ -5,8 +5,11 @@
 #include <cstddef>
 #include <numeric>
 #include <span>
+#include <utility>
 
+#include "attention/score/dropout.hpp"
 #include "core/float16.hpp"
+#include "core/views.hpp"
 #include "lab/visible_tiles.hpp"
 
 namespace tilesieve::lab {
@@ -21,6 +24,16 @@ float element_at(const TensorView& tensor, Index offset) {
   return with_float_element(tensor.dtype, [&]<class Element>(Element) {
     return to_float(static_cast<const Element*>(tensor.data)[offset]);
   });
+}
+
+bool has_every_row(const AttentionCase& attention, const Sample& sample) {
+  return std::ssize(sample.batches) == attention.q.shape[0] &&
+         std::ssize(sample.rows) == attention.q.shape[1];
+}
+
+bool has_d_bias(const AttentionCase& attention, const Sample& sample) {
+  return attention.bias && attention.d_out && has_every_row(attention, sample) &&
+         std::ssize(sample.kv_heads) == attention.k.shape[2];
 }
 
 // Some rows of one batch entry and head.
@@ -105,6 +118,8 @@ class Evaluation {
     const Index key_count = batches * std::ssize(sample.keys) * std::ssize(sample.kv_heads);
     out.resize(row_count * case_.v.shape[3]);
     lse.resize(row_count);
+    max_logit.resize(sampled_heads_, -kInfinity);
+    if (has_d_bias(case_, sample)) d_bias.resize(element_count(*case_.bias));
     if (case_.d_out) {
       d_q.resize(row_count * case_.q.shape[3]);
       d_k.resize(key_count * case_.k.shape[3]);
@@ -119,8 +134,8 @@ class Evaluation {
     }
   }
 
-  Sums<Real> out, d_q, d_k, d_v, d_sinks;
-  std::vector<double> lse, squared_sink_terms;
+  Sums<Real> out, d_q, d_k, d_v, d_sinks, d_bias;
+  std::vector<double> lse, max_logit, squared_sink_terms;
 
  private:
   struct Row {
@@ -128,7 +143,8 @@ class Evaluation {
     std::span<const float> query;
     std::span<const float> d_out;
     Real d_lse = 0;
-    Real top = 0;       // the largest logit
+    Real largest = 0;   // of the pairs' logits
+    Real top = 0;       // of those and the sink
     Real total = 0;     // the sum of exp(logit - top), the sink's included
     Real mean_d_p = 0;  // the gradient of the probabilities, averaged under them
   };
@@ -139,6 +155,7 @@ class Evaluation {
     Index key;
     Real logit;
     Real slope;  // of the soft cap
+    Real gain;   // of dropout
     Real d_p;
   };
 
@@ -157,6 +174,7 @@ class Evaluation {
 
   void evaluate_head(Index batch_position, Index kv_position, Index head_position) {
     tiles_ = VisibleTiles::of(case_, batch_, head_);
+    stream_ = attn::Dropout{.seed = case_.seed}.stream(batch_, head_);
     const std::vector<Index> indices = needed_rows();
     const Rows queries(case_.q, batch_, head_, indices);
     const Rows d_outs = case_.d_out ? Rows(*case_.d_out, batch_, head_, indices) : Rows();
@@ -173,7 +191,13 @@ class Evaluation {
       sum_over_keys(row, pairs,
                     (batch_position * sampled_rows + i) * sampled_heads_ + head_position);
     }
+    for (const Row& row : rows) {
+      max_logit[head_position] = std::max<double>(max_logit[head_position], row.largest);
+    }
     if (!case_.d_out) return;
+    if (has_d_bias(case_, sample_)) {
+      for (const Row& row : rows) add_bias_gradient(row);
+    }
 
     RowsByTile rows_by_tile(tiles_.key_tiles.size());
     for (const Row& row : rows) rows_by_tile[row.index / kTile].push_back(&row);
@@ -217,14 +241,15 @@ class Evaluation {
   // Sets the row's statistics, and returns its visible pairs.
   std::vector<Pair> normalise(Row& row) const {
     std::vector<Pair> pairs;
-    row.top = sink();
+    row.largest = -kInfinity;
     for (const Index tile : tiles_.key_tiles[row.index / kTile]) {
       for (Index key = tile * kTile; key < std::min((tile + 1) * kTile, case_.k.shape[1]); ++key) {
         if (!sees(row.index, key)) continue;
         pairs.push_back(pair_of(row, key));
-        row.top = std::max(row.top, pairs.back().logit);
+        row.largest = std::max(row.largest, pairs.back().logit);
       }
     }
+    row.top = std::max(row.largest, sink());
     if (sink() != -kInfinity) row.total = std::exp(sink() - row.top);
     for (const Pair& pair : pairs) row.total += std::exp(pair.logit - row.top);
     if (case_.d_out) {
@@ -236,7 +261,8 @@ class Evaluation {
   void sum_over_keys(const Row& row, const std::vector<Pair>& pairs, Index slot) {
     for (const Pair& pair : pairs) {
       const Real p = probability(row, pair.logit);
-      out.add(slot, p, p, values_[pair.key]);
+      const Real weight = round_(p * pair.gain);
+      out.add(slot, weight, weight, values_[pair.key]);
       if (case_.d_out) add_gradient(row, pair, p, keys_[pair.key], d_q, slot);
     }
   }
@@ -247,7 +273,8 @@ class Evaluation {
         if (!sees(row->index, key)) continue;
         const Pair pair = pair_of(*row, key);
         const Real p = probability(*row, pair.logit);
-        d_v.add(slot, p, p, row->d_out);
+        const Real weight = round_(p * pair.gain);
+        d_v.add(slot, weight, weight, row->d_out);
         add_gradient(*row, pair, p, row->query, d_k, slot);
       }
     }
@@ -256,20 +283,64 @@ class Evaluation {
   // Adds the gradient of the pair's product, times the product's other factor.
   void add_gradient(const Row& row, const Pair& pair, Real p, std::span<const float> factor,
                     Sums<Real>& sums, Index slot) const {
-    const Real d_logit = round_(p * (pair.d_p - row.mean_d_p + row.d_lse));
-    const Real size = p * (std::abs(pair.d_p) + std::abs(row.mean_d_p) + std::abs(row.d_lse));
+    const auto [d_logit, size] = logit_gradient(row, pair, p);
     sums.add(slot, round_(round_(d_logit * pair.slope) * scale_), size * std::abs(scale_), factor);
   }
 
+  void add_bias_gradient(const Row& row) {
+    const auto& shape = case_.bias->shape;
+    for (Index key = 0; key < case_.k.shape[1]; ++key) {
+      if (!sees(row.index, key)) continue;
+      const Pair pair = pair_of(row, key);
+      const auto [d_logit, size] = logit_gradient(row, pair, probability(row, pair.logit));
+      const Index head = batch_ % shape[0] * shape[1] + head_ % shape[1];
+      const Index slot = (head * shape[2] + row.index % shape[2]) * shape[3] + key % shape[3];
+      d_bias.values[slot] += d_logit;
+      d_bias.sizes[slot] += size;
+    }
+  }
+
+  // And the size of its terms.
+  [[nodiscard]] std::pair<Real, Real> logit_gradient(const Row& row, const Pair& pair,
+                                                     Real p) const {
+    return {round_(p * (pair.d_p - row.mean_d_p + row.d_lse)),
+            p * (std::abs(pair.d_p) + std::abs(row.mean_d_p) + std::abs(row.d_lse))};
+  }
+
   [[nodiscard]] Pair pair_of(const Row& row, Index key) const {
-    Pair pair{key, round_(dot(row.query, keys_[key]) * scale_), 1,
-              case_.d_out ? dot(row.d_out, values_[key]) : 0};
+    Pair pair{key, round_(dot(row.query, keys_[key]) * scale_), 1, gain_of(row.index, key), 0};
+    if (case_.d_out) pair.d_p = round_(dot(row.d_out, values_[key]) * pair.gain);
     if (case_.softcap) {
       const Real squashed = round_(std::tanh(round_(pair.logit / *case_.softcap)));
       pair.logit = round_(*case_.softcap * squashed);
       pair.slope = 1 - squashed * squashed;
     }
+    if (case_.bias || case_.alibi_slopes) {
+      pair.logit = round_(double{pair.logit} + bias_of(row.index, key) + alibi_of(row.index, key));
+    }
     return pair;
+  }
+
+  [[nodiscard]] double bias_of(Index row, Index key) const {
+    if (!case_.bias) return 0;
+    const auto& shape = case_.bias->shape;
+    const auto& strides = case_.bias->strides;
+    return element_at(*case_.bias, batch_ % shape[0] * strides[0] + head_ % shape[1] * strides[1] +
+                                       row % shape[2] * strides[2] + key % shape[3] * strides[3]);
+  }
+
+  [[nodiscard]] double alibi_of(Index row, Index key) const {
+    if (!case_.alibi_slopes) return 0;
+    const TensorView& slopes = *case_.alibi_slopes;
+    const double slope = element_at(
+        slopes, batch_ % slopes.shape[0] * slopes.strides[0] + head_ * slopes.strides[1]);
+    return -slope * std::abs(row + case_.k.shape[1] - case_.q.shape[1] - key);
+  }
+
+  [[nodiscard]] Real gain_of(Index row, Index key) const {
+    if (case_.dropout == 0) return 1;
+    const bool drops = stream_.word(stream_.counter(row, key)) < std::floor(case_.dropout * 0x1p32);
+    return drops ? 0 : 1 / (1 - case_.dropout);
   }
 
   [[nodiscard]] Real dot(std::span<const float> a, std::span<const float> b) const {
@@ -285,7 +356,7 @@ class Evaluation {
   }
 
   [[nodiscard]] bool sees(Index row, Index key) const {
-    return is_visible(case_, batch_, head_, row, key);
+    return is_visible(case_, batch_, head_, row, key) && bias_of(row, key) != -kInfinity;
   }
 
   [[nodiscard]] Real sink() const {
@@ -308,6 +379,7 @@ class Evaluation {
   Index batch_ = 0;
   Index head_ = 0;
   VisibleTiles tiles_;
+  attn::DropoutStream stream_{};
   Rows keys_;
   Rows values_;
 };
@@ -372,13 +444,18 @@ Expectation expect(const AttentionCase& attention, const Sample& sample) {
   Expectation expectation;
   expectation["out"] = with_tolerance(exact.out, plain.out, dtype);
   expectation["lse"] = {std::move(exact.lse), 1e-3 + attention.softcap.value_or(0) / 2048};
+  if (attention.with_max_logit && has_every_row(attention, sample)) {
+    expectation["max_logit"] = {std::move(exact.max_logit), expectation["lse"].tolerance};
+  }
   if (!attention.d_out) return expectation;
 
   expectation["d_q"] = with_tolerance(exact.d_q, plain.d_q, dtype);
   expectation["d_k"] = with_tolerance(exact.d_k, plain.d_k, dtype);
   expectation["d_v"] = with_tolerance(exact.d_v, plain.d_v, dtype);
-  if (attention.sinks && std::ssize(sample.batches) == attention.q.shape[0] &&
-      std::ssize(sample.rows) == attention.q.shape[1]) {
+  if (has_d_bias(attention, sample)) {
+    expectation["d_bias"] = with_tolerance(exact.d_bias, plain.d_bias, dtype);
+  }
+  if (attention.sinks && has_every_row(attention, sample)) {
     // A head has one sum, whose plain error may be small by luck. This is its usual size.
     double squares = 0;
     for (const double of_head : exact.squared_sink_terms) squares = std::max(squares, of_head);

@@ -1,5 +1,5 @@
 // Attention by its definition, in float64, and how far a back end may stray from it. It shares no
-// mask logic with the planner and no arithmetic with any back end.
+// mask logic with the planner, and no arithmetic with any back end but dropout's random words.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,11 @@ struct AttentionCase {
   std::optional<TensorView> sinks;
   std::optional<TensorView> d_out;  // asks for gradients
   std::optional<TensorView> d_lse;
+  std::optional<TensorView> bias;          // four axes, of which those of length 1 broadcast
+  std::optional<TensorView> alibi_slopes;  // [batch or 1, heads]
+  double dropout = 0;
+  std::uint64_t seed = 0;
+  bool with_max_logit = false;
 };
 
 // The part of the results to compute, as distinct indices along each axis. A KV head brings all its
@@ -53,8 +58,9 @@ struct Expected {
   double tolerance = 0;
 };
 
-// By name: "out" and "lse"; given `d_out`, also "d_q", "d_k" and "d_v"; and "d_sinks" if there are
-// sinks and the sample has every batch entry and row.
+// By name: "out" and "lse"; given `d_out`, also "d_q", "d_k" and "d_v". If the sample has every
+// batch entry and row, "max_logit" and "d_sinks" where the case has them; and if it also has every
+// head, all of "d_bias".
 using Expectation = std::map<std::string, Expected>;
 
 Expectation expect(const AttentionCase& attention, const Sample& sample);

@@ -80,6 +80,42 @@ def compare_with_one_process(group, scheme, case, backend="cpu"):
     torch.testing.assert_close(own, whole, rtol=tolerance, atol=tolerance)
 
 
+def modifiers(batch, heads, length, bias_shape):
+    """The bias, and the other options."""
+    options = {"alibi_slopes": torch.rand(batch, heads) / 8, "dropout": 0.3, "seed": -5}
+    return torch.randn(*bias_shape, length), options | {"return_max_logit": True}
+
+
+def compare_modifiers(group):
+    torch.manual_seed(0)
+    q, k, v = oracle.inputs("cpu", BATCH, 50, None, HEADS, KV_HEADS, 8, oracle.FP32)
+    bias, options = modifiers(BATCH, HEADS, 50, (HEADS, 50))
+    whole = oracle.run("cpu", q, k, v, bias=bias, d_out=q, **options)
+    context = ContextParallel(None, 50, scheme="all_to_all", group=group)
+    own = oracle.differentiate(
+        lambda q, k, v, _, bias: context.attention(q, k, v, bias=bias, return_lse=True, **options),
+        *map(context.shard, (q, k, v)),
+        d_out=context.shard(q),
+        bias=bias,
+    )
+    dist.all_reduce(own["d_bias"], group=group)
+    for name in ("out", "lse", "d_q", "d_k", "d_v"):
+        own[name] = context.unshard(own[name], dim=-1 if name == "lse" else 1)
+    torch.testing.assert_close(own, whole, rtol=1e-4, atol=1e-4)
+
+    context = ContextParallel(None, LENGTH, group=group)
+    q = torch.randn(1, LENGTH, 2, 8)
+    _, max_logit = context.attention(*[context.shard(q)] * 3, return_max_logit=True)
+    assert torch.equal(max_logit, ts.attention(q, q, q, return_max_logit=True)[1])
+    for name, value in {
+        "bias": q[0, :, 0, 0],
+        "alibi_slopes": q[0, 0, :, 0],
+        "dropout": 0.1,
+    }.items():
+        with pytest.raises(ValueError, match=f"{name} needs the scheme 'all_to_all'"):
+            context.attention(*[context.shard(q)] * 3, **{name: value})
+
+
 def refuse_bad_input(group):
     ids = torch.arange(LENGTH) // (100 if dist.get_rank(group) else 400)
     with pytest.raises(ValueError, match="different masks"):
@@ -132,6 +168,34 @@ def compare_dtensors(case, compile_it=False):
     torch.testing.assert_close(joined, whole, rtol=1e-4, atol=1e-4)
 
 
+def compare_modifiers_on_dtensors(case, compile_it=False):
+    torch.manual_seed(0)
+    shape, placements, (batch, heads, kv_heads) = SHARDINGS[case]
+    q, k, v = oracle.inputs("cpu", batch, 40, None, heads, kv_heads, 8, oracle.FP32)
+    spread = [distribute_tensor(x, mesh_of(*shape), placements) for x in (q, k, v)]
+    for bias_shape in [(heads, 40), (batch, 1, 1)][: 1 if compile_it else 2]:
+        bias, options = modifiers(batch, heads, 40, bias_shape)
+
+        def attend(q, k, v, _, bias, options=options):
+            return ts.attention(q, k, v, bias=bias, return_lse=True, **options)
+
+        whole = oracle.differentiate(attend, q, k, v, d_out=q, bias=bias)
+        if compile_it:
+            attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+        own = oracle.differentiate(attend, *spread, d_out=spread[0], bias=bias)
+        joined = {name: x if name == "d_bias" else x.full_tensor() for name, x in own.items()}
+        torch.testing.assert_close(joined, whole, rtol=1e-4, atol=1e-4)
+
+
+def replicas_drop_alike():
+    q = distribute_tensor(torch.randn(1, 20, 2, 8), mesh_of(4), [Replicate()])
+    torch.manual_seed(dist.get_rank())
+    own = ts.attention(q, q, q, dropout=0.5).to_local()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(own, first)
+
+
 def compare_sdpa_on_dtensors():
     torch.manual_seed(0)
     q, visible = torch.randn(4, 4, 20, 8), torch.rand(4, 1, 20, 20) < 0.7
@@ -162,9 +226,12 @@ CHECKS = {
     f"{scheme}, {case}": functools.partial(compare_with_one_process, scheme=scheme, case=case)
     for scheme in SCHEMES
     for case in CASES
-} | {"bad input": refuse_bad_input}
+} | {"bad input": refuse_bad_input, "modifiers": compare_modifiers}
 DTENSOR_CHECKS = {case: functools.partial(compare_dtensors, case) for case in SHARDINGS} | {
     "compiled": functools.partial(compare_dtensors, "batch and heads", compile_it=True),
+    **{f"modifiers, {x}": functools.partial(compare_modifiers_on_dtensors, x) for x in SHARDINGS},
+    "modifiers, compiled": functools.partial(compare_modifiers_on_dtensors, "heads", True),
+    "replicas drop alike": replicas_drop_alike,
     "sdpa": compare_sdpa_on_dtensors,
     "sharded sequences": refuse_sharded_sequences,
 }

@@ -10,7 +10,13 @@ import torch
 
 import oracle
 from tilesieve._lab.reference import Case, Sample, expect, gaussian, to_float
-from tilesieve._lab.torch_reference import weighted_sum, weights_and_lse
+from tilesieve._lab.torch_reference import (
+    alibi_bias,
+    dropout_factors,
+    visible_scores,
+    weighted_sum,
+    weights_and_lse,
+)
 from tilesieve._lab.workloads.masks import Pattern
 
 Q_LEN, KV_LEN = 23, 31
@@ -74,6 +80,28 @@ def test_matches_autograd_in_float64(causal, columns, options):
     values = expect(case).values
     for name, wanted in by_pytorch(case, torch.float64).items():
         np.testing.assert_allclose(values[name], wanted, rtol=0, atol=1e-12, err_msg=name)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, Q_LEN, KV_LEN), (1, 4, 1, KV_LEN), (2, 1, Q_LEN, 1)])
+def test_the_two_references_agree_on_score_modifiers(shape):
+    bias, slopes = gaussian(shape, "fp32", 7), gaussian((2, 4), "fp32", 8) / 8
+    bias[bias > 1.5] = -math.inf
+    modifiers = {"bias": bias, "alibi_slopes": slopes, "dropout": 0.3, "seed": 11}
+    case = make_case(softcap=1.5, with_max_logit=True, **modifiers)
+    rows, visible = torch.arange(Q_LEN), ~hidden_pairs(case)
+    alibi = alibi_bias(torch.tensor(slopes), rows + KV_LEN - Q_LEN, KV_LEN)
+    factors = dropout_factors(0.3, 11, 2, 4, rows, KV_LEN)
+
+    def function(q, k, v, sinks, bias):
+        scoring = {"softcap": 1.5, "bias": bias + alibi}
+        weights, lse = weights_and_lse(q, k, visible, sinks=sinks, **scoring)
+        max_logit = visible_scores(q, k, visible, **scoring).detach().amax((0, 2, 3))
+        return weighted_sum(weights * factors, v), lse, max_logit
+
+    arrays = case.q, case.k, case.v, case.sinks, case.d_out, case.d_lse, bias
+    wanted = oracle.differentiate(function, *(torch.tensor(x).double() for x in arrays))
+    values = {name: torch.tensor(x) for name, x in expect(case).values.items()}
+    torch.testing.assert_close(values, wanted, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])

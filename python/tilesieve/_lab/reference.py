@@ -54,13 +54,18 @@ class Case:
     sinks: Array | None = None
     d_out: Array | None = None  # asks for gradients
     d_lse: Array | None = None
+    bias: Array | None = None  # four axes, of which those of length 1 broadcast
+    alibi_slopes: Array | None = None  # [batch, heads]
+    dropout: float = 0.0
+    seed: int = 0
+    with_max_logit: bool = False
 
     def __post_init__(self) -> None:
         # The library's reference trusts what passes here.
         if not self.q.ndim == self.k.ndim == self.v.ndim == 4:
             raise ValueError("q, k and v must be [batch, tokens, heads, channels]")
         shapes = self.shapes()
-        for name in ("q", "k", "v", "sinks", "d_out", "d_lse"):
+        for name in ("q", "k", "v", "sinks", "d_out", "d_lse", "bias", "alibi_slopes"):
             if (array := getattr(self, name)) is None:
                 continue
             _require_shape(name, array, shapes[name.removeprefix("d_")])
@@ -74,6 +79,8 @@ class Case:
         """Of each input and result. A gradient has the shape of its tensor."""
         batch, q_len, heads, head_dim = self.q.shape
         kv_len, kv_heads, value_dim = *self.k.shape[1:3], self.v.shape[3]
+        scores = (batch, heads, q_len, kv_len)
+        given = scores if self.bias is None or self.bias.ndim != 4 else self.bias.shape
         return {
             "q": self.q.shape,
             "k": (batch, kv_len, kv_heads, head_dim),
@@ -81,6 +88,9 @@ class Case:
             "out": (batch, q_len, heads, value_dim),
             "lse": (batch, heads, q_len),
             "sinks": (heads,),
+            "max_logit": (heads,),
+            "alibi_slopes": (batch, heads),
+            "bias": tuple(1 if own == 1 else n for own, n in zip(given, scores, strict=True)),
         }
 
     def _require_group(self, name: str, heads: int) -> None:
@@ -138,9 +148,9 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Expectation:
-    """Float64 results on a sample, by name: out, lse, d_q, d_k, d_v and d_sinks.
+    """Float64 results on a sample, by name: out, lse, max_logit and the gradients, such as d_q.
 
-    d_sinks needs every batch entry and row in the sample.
+    max_logit and d_sinks need every batch entry and row in the sample, and d_bias every head too.
     """
 
     values: dict[str, Array]
@@ -191,7 +201,8 @@ def expect(case: Case, sample: Sample | None = None) -> Expectation:
         **dict.fromkeys(("q", "out"), (batches, rows, heads)),
         **dict.fromkeys(("k", "v"), (batches, keys, kv_heads)),
         "lse": (batches, heads, rows),
-        "sinks": (heads,),
+        **dict.fromkeys(("sinks", "max_logit"), (heads,)),
+        "bias": tuple(list(range(length)) for length in case.shapes()["bias"][:3]),
     }
 
     arrays = (case.q, case.k, case.v, case.sinks, case.d_out, case.d_lse, case.indices)
@@ -201,6 +212,10 @@ def expect(case: Case, sample: Sample | None = None) -> Expectation:
         *(case.window or (None, None)),
         case.scale,
         case.softcap,
+        *(None if x is None else _for_library(x) for x in (case.bias, case.alibi_slopes)),
+        float(case.dropout),
+        case.seed,
+        case.with_max_logit,
         *axes,
     )
 

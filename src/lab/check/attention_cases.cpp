@@ -1,7 +1,9 @@
 // The attention kernels and the planner, reached only as the dispatcher reaches them.
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -62,6 +64,10 @@ constexpr std::array kWorkloads = {
     Workload{.name = "25-tiles", .items = 1, .steps = 25, .pattern = Pattern::kSpeckled},
 };
 
+// The kernels with score modifiers share their pipelines with the others, and so take only these.
+constexpr std::array<std::string_view, 4> kModifiedWorkloads{"1-tile", "3-tiles", "causal",
+                                                             "decoding"};
+
 struct Variant {
   DType dtype;
   int head_dim;
@@ -69,6 +75,7 @@ struct Variant {
   Precision precision = Precision::kNative;
   const attn::Engine& (*engine)() = attn::sm90_engine;
   bool tall_tiles = false;  // which only packed heads get, at these lengths
+  bool modified = false;
 };
 
 attn::Masking::Form form_of(Pattern pattern) {
@@ -137,6 +144,8 @@ class Call {
     call_.masking.form = form_of(workload.pattern);
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
+    // The choice of a kernel must see the slopes, and the rest waits for the lengths.
+    if (variant.modified) call_.modifiers.alibi.slopes = input_floats("the slopes", heads);
   }
 
   void forward() {
@@ -148,12 +157,18 @@ class Call {
     const mask::Plan plan = make_plan(
         tensors_, workload_.pattern, size.q_len, size.kv_len, engine_.forward_tiling(call_),
         call_.precision == Precision::kNative ? kFar : attn::eight_bit::Room::of(call_).sequences);
-    if (workload_.residual && call_.precision == Precision::kNative) {
+    if (workload_.residual && call_.precision == Precision::kNative &&
+        size.head_dim <= attn::kMostWideChannels) {
       call_.residual =
           static_cast<std::uint8_t*>(tensors_.output("the residual", residual_bytes()));
     }
     call_.out = output("out", size.q_len, size.heads, size.value_dim);
     call_.lse = output_floats("lse", size.heads * size.q_len);
+    if (call_.modifiers.dropout.drops()) {
+      call_.max_logit = output_floats("max_logit", size.heads);
+      call_.row_maxima = static_cast<float*>(
+          tensors_.scratch("the rows' maxima", sizeof(float) * size.heads * size.q_len));
+    }
     engine_.forward(call_, plan,
                     tensors_.scratch("the workspace", engine_.forward_workspace(call_)), nullptr);
   }
@@ -166,6 +181,11 @@ class Call {
     call_.residual = tensors_.input<std::uint8_t>("the residual", residual_bytes());
     call_.out = input("out", size.q_len, size.heads, size.value_dim);
     call_.lse = input_floats("lse", size.heads * size.q_len);
+    attn::Strided d_bias = call_.modifiers.bias;
+    if (call_.modifiers.has_bias()) {
+      d_bias.data = tensors_.output("d_bias", sizeof(BFloat16) * size.q_len * size.kv_len);
+      call_.lse[0] = -2 * attn::kHugeLse;
+    }
     const attn::BackwardProblem problem{
         .forward = call_,
         .d_out = input("d_out", size.q_len, size.heads, size.value_dim),
@@ -174,6 +194,7 @@ class Call {
         .d_v = output("d_v", size.kv_len, size.kv_heads, size.value_dim),
         .d_lse = workload_.extras ? input_floats("d_lse", size.heads * size.q_len) : nullptr,
         .d_sinks = workload_.extras ? output_floats("d_sinks", size.heads) : nullptr,
+        .d_bias = d_bias,
     };
     engine_.backward(problem, plan,
                      tensors_.scratch("the workspace", engine_.backward_workspace(problem)),
@@ -194,6 +215,18 @@ class Call {
     call_.k = input("k", size.kv_len, size.kv_heads, size.head_dim);
     call_.v = input("v", size.kv_len, size.kv_heads, size.value_dim);
     if (workload_.extras) call_.sinks = input_floats("sinks", size.heads);
+    if (call_.modifiers.has_alibi()) add_bias_and_dropout();
+  }
+
+  void add_bias_and_dropout() {
+    const Extents& size = call_.size;
+    call_.modifiers.bias = {tensors_.gaussian("the bias", call_.dtype, size.q_len * size.kv_len),
+                            call_.dtype,
+                            {1, 1, size.q_len, size.kv_len},
+                            {0, 0, size.kv_len, 1}};
+    call_.modifiers.bias_in_pairs = size.kv_len % 2 == 0;
+    // A call that drops weights would not split its keys.
+    if (!workload_.decoding) call_.modifiers.dropout = attn::Dropout::of(0.1);
   }
 
   static attn::Operand laid_out(std::int64_t rows, std::int64_t heads, int channels) {
@@ -230,10 +263,11 @@ KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                                      const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
   KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
-                                      'x', variant.value_dim),
+                                      'x', variant.value_dim, variant.modified ? "/modified" : ""),
                          .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
     if (variant.tall_tiles && (workload.decoding || workload.pattern == Pattern::kCells)) continue;
+    if (variant.modified && std::ranges::count(kModifiedWorkloads, workload.name) == 0) continue;
     tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                               (Call(tensors, variant, workload).*pass)();
                             }});
@@ -253,6 +287,32 @@ KernelUnderTest planner_under_test() {
                             make_plan(tensors, Pattern::kCells, 2500, 5000, {{48, 128}});
                           }});
   return tested;
+}
+
+void add_modified_kernels(std::vector<KernelUnderTest>& all) {
+  const auto add = [&](const char* kernel, void (Call::*pass)(), auto* engine, int head_dim,
+                       int value_dim) {
+    all.push_back(attention_under_test(kernel, pass,
+                                       {.dtype = DType::kBFloat16,
+                                        .head_dim = head_dim,
+                                        .value_dim = value_dim,
+                                        .engine = engine,
+                                        .modified = true}));
+    all.back().distinct = head_dim == attn::kMostWideChannels;
+  };
+  for (const int dim : {64, 128, 256}) {
+    add("forward", &Call::forward, attn::sm90_engine, dim, dim);
+    add("backward", &Call::backward, attn::sm90_engine, dim, dim);
+  }
+  for (const int dim : {128, 256}) {
+    add("sm80_forward", &Call::forward, attn::sm80_engine, dim, dim);
+    add("sm80_backward", &Call::backward, attn::sm80_engine, dim, dim);
+  }
+  for (const auto& [head_dim, value_dim] : {std::pair{192, 128}, {512, 512}, {576, 512}}) {
+    add("forward", &Call::forward, attn::sm90_engine, head_dim, value_dim);
+  }
+  // Hopper runs that kernel's source for wide heads.
+  add("sm80_backward", &Call::backward, attn::sm90_engine, 512, 512);
 }
 
 const RegisterKernels kAttention([] {
@@ -286,6 +346,7 @@ const RegisterKernels kAttention([] {
       }
     }
   }
+  add_modified_kernels(all);
   return all;
 });
 

@@ -111,6 +111,25 @@ TEST_F(Refusal, AGradientOfAnotherShape) {
   expect_refused({"d_k", "49", "50"});
 }
 
+TEST_F(Refusal, DropoutWithoutASeed) {
+  options_.dropout = 0.1;
+  expect_refused({"dropout", "seed"});
+}
+
+TEST_F(Refusal, AMaxLogitOfAnotherShape) {
+  tensors_.max_logit = tensors_.lse;
+  expect_refused({"max_logit", "[4]", "40"});
+}
+
+TEST_F(Refusal, ABiasGradientThatDoesNotMatch) {
+  backward_ = true;
+  const Guarded bias(DType::kFloat32, {40, 50}, Device::cpu());
+  gradients_.d_bias = tensors_.lse;
+  expect_refused({"d_bias", "bias was not"});
+  options_.bias = bias.view();
+  expect_refused({"d_bias", "[40, 50]"});
+}
+
 TEST_F(Refusal, ASmallWorkspace) {
   backward_ = true;
   workspace_.bytes = 7;

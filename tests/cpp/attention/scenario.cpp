@@ -51,6 +51,23 @@ Call::Call(const Scenario& s, Backend backend)
     tensors_.at("sinks").write(s.sinks);
     options.sinks = on_device("sinks");
   }
+  if (!s.bias.empty()) {
+    add_with_gradient("bias", s.dtype, s.bias, s.gap);
+    tensors_.at("bias").write_gaussian(++seed);
+    options.bias = on_device("bias");
+  }
+  if (s.alibi) {
+    const std::vector<std::int64_t> shape{s.batch, s.heads};
+    tensors_.try_emplace("alibi_slopes", DType::kFloat32, shape, device_, 0);
+    tensors_.at("alibi_slopes").write_gaussian(++seed, 0.05F);
+    options.alibi_slopes = on_device("alibi_slopes");
+  }
+  options.dropout = s.dropout;
+  options.seed = ++seed;
+  if (s.max_logit) {
+    tensors_.try_emplace("max_logit", DType::kFloat32, std::vector<std::int64_t>{s.heads}, device_,
+                         0);
+  }
   if (s.mask) {
     indices_are_causal_ = s.mask->causal;
     tensors_.emplace("indices", indices_of(*s.mask, s.kv_len, device_));
@@ -67,19 +84,24 @@ std::optional<TensorView> Call::on_host(const std::string& name) const {
 }
 
 AttentionTensors Call::tensors() const {
-  return {*on_device("q"), *on_device("k"), *on_device("v"), *on_device("out"), on_device("lse")};
+  return {*on_device("q"),  *on_device("k"), *on_device("v"),       *on_device("out"),
+          on_device("lse"), std::nullopt,    on_device("max_logit")};
 }
 
 AttentionGradients Call::gradients() const {
-  return {*on_device("d_out"), *on_device("d_q"),  *on_device("d_k"),
-          *on_device("d_v"),   on_device("d_lse"), on_device("d_sinks")};
+  return {*on_device("d_out"), *on_device("d_q"),    *on_device("d_k"),  *on_device("d_v"),
+          on_device("d_lse"),  on_device("d_sinks"), on_device("d_bias")};
 }
 
 Results Call::forward() {
   Guarded scratch = Guarded::of_bytes(attention_workspace(tensors(), options), device_);
   attention(tensors(), options, scratch.workspace());
   scratch.read_bytes();
-  return {{"out", tensors_.at("out").read()}, {"lse", tensors_.at("lse").read()}};
+  Results results;
+  for (const char* name : {"out", "lse", "max_logit"}) {
+    if (tensors_.contains(name)) results[name] = tensors_.at(name).read();
+  }
+  return results;
 }
 
 Results Call::forward_and_backward() {
@@ -88,7 +110,7 @@ Results Call::forward_and_backward() {
       Guarded::of_bytes(attention_backward_workspace(tensors(), gradients(), options), device_);
   attention_backward(tensors(), gradients(), options, scratch.workspace());
   scratch.read_bytes();
-  for (const char* name : {"d_q", "d_k", "d_v", "d_sinks"}) {
+  for (const char* name : {"d_q", "d_k", "d_v", "d_sinks", "d_bias"}) {
     if (tensors_.contains(name)) results[name] = tensors_.at(name).read();
   }
   return results;
@@ -103,7 +125,12 @@ lab::AttentionCase Call::reference_case(bool backward) const {
           .softcap = options.softcap,
           .sinks = on_host("sinks"),
           .d_out = backward ? on_host("d_out") : std::nullopt,
-          .d_lse = backward ? on_host("d_lse") : std::nullopt};
+          .d_lse = backward ? on_host("d_lse") : std::nullopt,
+          .bias = on_host("bias"),
+          .alibi_slopes = on_host("alibi_slopes"),
+          .dropout = options.dropout,
+          .seed = options.seed.value_or(0),
+          .with_max_logit = tensors_.contains("max_logit")};
 }
 
 void Call::expect_accurate(const Results& results) const {

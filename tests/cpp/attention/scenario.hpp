@@ -45,6 +45,10 @@ struct Scenario {
   std::optional<double> scale;
   std::optional<double> softcap;
   std::vector<float> sinks;
+  std::vector<std::int64_t> bias;  // its shape, of four axes
+  bool alibi = false;
+  double dropout = 0;
+  bool max_logit = false;
   bool through_lse = false;
   float deviation = 1;  // of q, k and v
   int gap = 0;          // between the heads of every tensor, in elements
