@@ -384,7 +384,6 @@ WRAPPERS = {
     "reentrant": lambda f: lambda *x: checkpoint(f, *x, use_reentrant=True),
     "checkpoint": lambda f: lambda *x: checkpoint(f, *x, use_reentrant=False),
     "compile": lambda f: torch.compile(f, backend="aot_eager", fullgraph=True),
-    "compiled_checkpoint": lambda f: WRAPPERS["compile"](WRAPPERS["checkpoint"](f)),
 }
 
 
@@ -395,6 +394,20 @@ def test_dropout_inside_pytorchs_wrappers(device, wrapper):
     for seed in (1, 2):
         expected = step(dropping, device, seed)
         torch.testing.assert_close(step(wrapped, device, seed), expected, rtol=0, atol=0)
+
+
+def test_a_compiled_checkpoint_recomputes_the_same_pairs(device):
+    """On a GPU it has a generator of its own, so eager calls are no reference."""
+    torch.compiler.reset()
+    eye = torch.eye(64, dtype=BF16, device=device)[None, :, None]
+    attend = WRAPPERS["checkpoint"](lambda v: ts.attention(eye, eye, v, dropout=0.5))
+    attend, v, seen = WRAPPERS["compile"](attend), eye.clone().requires_grad_(), []
+    for _ in range(2):
+        out = attend(v)
+        (d_v,) = torch.autograd.grad(out, v, eye)
+        seen.append(out != 0)
+        assert torch.equal(seen[-1], d_v.transpose(1, 3) != 0)
+    assert not torch.equal(*seen)
 
 
 def test_a_seed_is_an_integer_or_a_tensor(device):

@@ -173,16 +173,19 @@ def compare_modifiers_on_dtensors(case, compile_it=False):
     shape, placements, (batch, heads, kv_heads) = SHARDINGS[case]
     q, k, v = oracle.inputs("cpu", batch, 40, None, heads, kv_heads, 8, oracle.FP32)
     spread = [distribute_tensor(x, mesh_of(*shape), placements) for x in (q, k, v)]
+    d_lse = q[..., 0].mT.contiguous()
+    by_head = [Shard(1) if p.is_shard(2) else p for p in placements]
+    own_d_lse = distribute_tensor(d_lse, mesh_of(*shape), by_head)
     for bias_shape in [(heads, 40), (batch, 1, 1)][: 1 if compile_it else 2]:
         bias, options = modifiers(batch, heads, 40, bias_shape)
 
         def attend(q, k, v, _, bias, options=options):
             return ts.attention(q, k, v, bias=bias, return_lse=True, **options)
 
-        whole = oracle.differentiate(attend, q, k, v, d_out=q, bias=bias)
+        whole = oracle.differentiate(attend, q, k, v, d_out=q, d_lse=d_lse, bias=bias)
         if compile_it:
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
-        own = oracle.differentiate(attend, *spread, d_out=spread[0], bias=bias)
+        own = oracle.differentiate(attend, *spread, d_out=spread[0], d_lse=own_d_lse, bias=bias)
         joined = {name: x if name == "d_bias" else x.full_tensor() for name, x in own.items()}
         torch.testing.assert_close(joined, whole, rtol=1e-4, atol=1e-4)
 
