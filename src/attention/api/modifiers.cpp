@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 #include "core/dtype.hpp"
@@ -37,7 +38,7 @@ void check_slopes(const Call& call, const TensorView& slopes) {
 
 void check_dropout(const Call& call) {
   const AttentionOptions& options = call.options;
-  if (!(options.dropout >= 0 && options.dropout <= 1)) {
+  if (std::isnan(options.dropout) || options.dropout < 0 || options.dropout > 1) {
     fail_value("dropout must be from 0 to 1, got ", options.dropout);
   }
   if (options.dropout > 0 && !options.seed && !options.stored_seed) {
