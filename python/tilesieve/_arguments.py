@@ -53,6 +53,13 @@ def number(value: Any, name: str, accepted: str = "a number") -> float:
         raise ValueError(f"{name} must be finite, got an integer past float's range") from None
 
 
+def share(value: Any, name: str) -> float:
+    number = optional_number(value, name) or 0.0
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
+    return number
+
+
 def window_sides(value: Any, name: str, *, one_for_both: bool = False) -> tuple[Any, Any]:
     """(left, right), each an int or None. With `one_for_both`, `w` stands for `(w, w)`."""
     if value is None:

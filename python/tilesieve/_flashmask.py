@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
-from tilesieve._arguments import Window, flag, optional_number, window_sides
-from tilesieve._arrays import adopt
+import numpy as np
+
+from tilesieve import _seeds
+from tilesieve._arguments import Window, flag, integer, optional_number, share, window_sides
+from tilesieve._arrays import adopt, is_torch
 from tilesieve._attention import attention
 from tilesieve._mask import Mask
+
+_PER_OFFSET = 0x2545F4914F6CDD1D  # odd, so that each offset gives another seed
 
 
 def flashmask_attention(
@@ -36,14 +42,16 @@ def flashmask_attention(
 
     `startend_row_indices` is read as by `Mask.from_row_indices`. `window_size` is a pair, or `w`
     for `(w, w)`. `block_mask` is read as by `Mask.from_blocks`, with blocks of 128 by 128.
-    `name`, `use_varlen`, which picks among Paddle's kernels, and the dropout's `fixed_seed_offset`
-    and `rng_name` have no effect. Each call builds and plans a
+    `fixed_seed_offset` is two integers that decide which pairs drop, as `return_seed_offset`
+    returns them. `name`, `rng_name` and `use_varlen` have no effect. Each call builds and plans a
     mask; to share that work between layers, pass one `Mask` to `attention`.
     """
-    if optional_number(dropout, "dropout") and flag(training, "training"):
-        raise ValueError(f"dropout must be 0 when training, got {dropout}: tilesieve has none")
-    if flag(return_seed_offset, "return_seed_offset"):
-        raise ValueError("return_seed_offset must be False: tilesieve has no dropout to seed")
+    dropout = share(dropout, "dropout") * flag(training, "training")
+    with_lse = flag(return_softmax_lse, "return_softmax_lse")
+    with_seed = flag(return_seed_offset, "return_seed_offset")
+    seed_offset = fixed_seed_offset
+    if with_seed and seed_offset is None:
+        seed_offset = _drawn(query, dropout)
     if group is not None:
         raise ValueError("group must be None; to span ranks, see tilesieve.distributed")
     mask = None
@@ -52,7 +60,7 @@ def flashmask_attention(
     if block_mask is not None:
         blocks = _block_mask(block_mask, query, key)
         mask = blocks if mask is None else mask & blocks
-    return attention(
+    result = attention(
         query,
         key,
         value,
@@ -61,8 +69,34 @@ def flashmask_attention(
         window=window_sides(window_size, "window_size", one_for_both=True),
         scale=optional_number(softmax_scale, "softmax_scale"),
         sinks=learnable_sink,
-        return_lse=flag(return_softmax_lse, "return_softmax_lse"),
+        return_lse=with_lse,
+        dropout=dropout,
+        seed=None if seed_offset is None else _seed(seed_offset, query),
     )
+    if not with_seed:
+        return result
+    return (*result, seed_offset) if with_lse else (result, seed_offset)
+
+
+def _drawn(query: Any, dropout: float) -> Any:
+    if not is_torch(query):
+        return np.array([_seeds.for_arrays(None, dropout) or 0, 0], dtype=np.int64)
+    pair = query.new_zeros(2, dtype=sys.modules["torch"].int64)
+    if dropout:
+        pair[0] = _seeds.for_tensors(None, dropout, query.device)
+    return pair
+
+
+def _seed(pair: Any, query: Any) -> Any:
+    """A tensor beside the queries is not read on the host."""
+    beside = is_torch(pair) and is_torch(query) and pair.device == query.device
+    if beside and pair.shape == (2,) and pair.dtype == sys.modules["torch"].int64:
+        return pair[0] + pair[1] * _PER_OFFSET
+    values = pair.tolist() if hasattr(pair, "tolist") else pair
+    if not isinstance(values, list | tuple) or len(values) != 2:
+        raise ValueError(f"fixed_seed_offset must hold a seed and an offset, got {values!r}")
+    seed, offset = (integer(x, "each of fixed_seed_offset") for x in values)
+    return (seed + offset * _PER_OFFSET) % 2**64
 
 
 def _block_mask(keep: Any, query: Any, key: Any) -> Mask:

@@ -6,7 +6,7 @@ import math
 import sys
 from typing import Any
 
-from tilesieve._arguments import flag, optional_number
+from tilesieve._arguments import flag, share
 from tilesieve._arrays import is_torch, unwrapped
 from tilesieve._attention import attention
 from tilesieve._mask import Mask, is_block_mask
@@ -34,11 +34,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout and additive biases.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
         query, key, value: PyTorch tensors [..., heads, length, dim], whose leading axes broadcast.
-        attn_mask: Booleans, true for visible, or floats that are 0 or -inf, which broadcast to
+        attn_mask: Booleans, true for visible, or floats to add to the scores, which broadcast to
             [..., heads, q_len, kv_len]. Each call converts them; a `Mask` is taken as it is.
             Also `causal_lower_right`, `causal_upper_left` and a FlexAttention `BlockMask`.
         is_causal: Row i sees key j if `j <= i`: top-left aligned, unlike `attention`'s `causal`.
@@ -52,14 +52,13 @@ def scaled_dot_product_attention(
         _require_understood(x, name)
         if x.ndim < 2:
             raise ValueError(f"{name} must be [..., length, dim], got shape {list(x.shape)}")
-    if optional_number(dropout_p, "dropout_p"):
-        raise ValueError(f"dropout_p must be 0, got {dropout_p}: tilesieve has no dropout")
+    dropout = share(dropout_p, "dropout_p")
     axes = max(query.ndim, key.ndim, value.ndim)
     query, key, value = (_with_axes(x, max(axes, 4)) for x in (query, key, value))
     *batch, heads, kv_heads = _leading_axes(query, key, value, flag(enable_gqa, "enable_gqa"))
     q_len, kv_len = query.shape[-2], key.shape[-2]
 
-    mask, causal = attn_mask, False
+    mask, bias, causal = attn_mask, None, False
     top_left = flag(is_causal, "is_causal")
     if _is_causal_bias(attn_mask):
         if (attn_mask.seq_len_q, attn_mask.seq_len_kv) != (q_len, kv_len):
@@ -72,10 +71,10 @@ def scaled_dot_product_attention(
     elif is_torch(attn_mask):
         _require_understood(attn_mask, "attn_mask")
         _require_broadcast(attn_mask, [*batch, heads, q_len, kv_len])
-        visible = _with_axes(unwrapped(attn_mask), query.ndim)
+        values = _with_axes(unwrapped(attn_mask), query.ndim)
         if len(batch) > 1:
-            visible = _one_batch_axis(visible, batch, visible.shape[-3])
-        mask = mask_of_tensor(visible, "attn_mask", kv_len)
+            values = _one_batch_axis(values, batch, values.shape[-3])
+        mask, bias = mask_and_bias(values, "attn_mask", kv_len)
     elif is_block_mask(attn_mask):
         mask = Mask.from_block_mask(attn_mask, math.prod(batch), heads)
     elif not (mask is None or isinstance(mask, Mask)):
@@ -92,32 +91,45 @@ def scaled_dot_product_attention(
     q = _one_batch_axis(query, batch, heads).transpose(1, 2)
     k = _one_batch_axis(key, batch, kv_heads).transpose(1, 2)
     v = _one_batch_axis(value, batch, kv_heads).transpose(1, 2)
-    out = attention(q, k, v, mask, causal=causal, scale=scale).transpose(1, 2)
+    bias = None if bias is None else as_bias(bias, q)
+    out = attention(q, k, v, mask, causal=causal, scale=scale, bias=bias, dropout=dropout)
+    out = out.transpose(1, 2)
     return out if axes == 4 else out.reshape([*batch, *out.shape[1:]][-axes:])
 
 
-def mask_of_tensor(values: Any, name: str, kv_len: int) -> Mask:
-    """From PyTorch's boolean or additive form, with four axes, any of which may be 1."""
+def mask_and_bias(values: Any, name: str, kv_len: int) -> tuple[Mask | None, Any]:
+    """From PyTorch's boolean or additive form, with four axes, any of which may be 1.
+
+    What an additive form hides becomes a mask, so that its tiles are skipped. Finding it takes a
+    wait, which a learned bias is spared and a graph's capture forbids.
+    """
     torch = sys.modules["torch"]
-    if values.is_floating_point():
-        visible = values == 0
-        no_bias = (visible | (values <= torch.finfo(values.dtype).min)).all()
-        problem = (
-            f"{name} is an additive bias, which tilesieve does not support: a float mask must "
-            "need no gradient and hold only 0 (visible) and -inf or its dtype's minimum (hidden)"
-        )
-        if values.requires_grad or not (is_compiling() or no_bias):
-            raise ValueError(problem)
-        if is_compiling():
-            torch._assert_async(no_bias, problem)
-        values = visible
-    elif values.dtype != torch.bool:
+    if values.dtype == torch.bool:
+        return _mask_of(values, kv_len), None
+    if not values.is_floating_point():
         raise TypeError(f"{name} must be boolean or floating-point, got {values.dtype}")
-    if values.shape[-1] == 1:
-        values = values.expand(-1, -1, -1, kv_len)
-    if values.shape[1] == values.shape[2] == 1:  # no need to look for a pattern, or to wait
-        return Mask.padding(values[:, 0, 0])
-    return Mask.from_dense(values)
+    if values.requires_grad:
+        return None, values
+    hidden = values <= torch.finfo(values.dtype).min
+    if is_compiling():
+        return _mask_of(~hidden, kv_len), values
+    if values.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None, values.masked_fill(hidden, -math.inf)
+    hides, adds = torch.stack([hidden.any(), ((values != 0) & ~hidden).any()]).tolist()
+    return _mask_of(~hidden, kv_len) if hides else None, values if adds else None
+
+
+def as_bias(values: Any, q: Any) -> Any:
+    """In a dtype that `attention` takes."""
+    return values if values.dtype == q.dtype else values.float()
+
+
+def _mask_of(visible: Any, kv_len: int) -> Mask:
+    if visible.shape[-1] == 1:
+        visible = visible.expand(-1, -1, -1, kv_len)
+    if visible.shape[1] == visible.shape[2] == 1:  # no need to look for a pattern, or to wait
+        return Mask.padding(visible[:, 0, 0])
+    return Mask.from_dense(visible)
 
 
 def _is_causal_bias(value: object) -> bool:

@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, settings
 
 import tilesieve as ts
 
-pytest.register_assert_rewrite("fp8_support", "oracle", "serving_support", "transformers_support")
+pytest.register_assert_rewrite(
+    "drop_in_support", "fp8_support", "oracle", "serving_support", "transformers_support"
+)
 
 settings.register_profile(
     "seeded",

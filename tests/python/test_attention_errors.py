@@ -148,8 +148,8 @@ def test_bad_offsets(offsets, error, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dropout": 0.1}, "dropout"),
-        ({"return_seed_offset": True}, "return_seed_offset"),
+        ({"dropout": 1.1}, "dropout must be from 0 to 1"),
+        ({"fixed_seed_offset": [1]}, "fixed_seed_offset"),
         ({"group": 1}, "group"),
         ({"block_mask": [1]}, "block_mask"),
         ({"window_size": -1}, "None"),

@@ -8,6 +8,7 @@ import torch
 import mask_cases
 import oracle
 import tilesieve as ts
+from drop_in_support import assert_drops_a_quarter
 from oracle import device_of, inputs
 
 
@@ -116,3 +117,19 @@ def test_flashmask_attention(fast_backend, causal, n):
     rule = n and mask_cases.row_indices_rule(indices, causal, 100)
     visible = oracle.visibility(q, k, rule, causal, (60, 60))
     oracle.assert_accurate(results, q, k, v, visible, d_out, sinks=sinks, scale=0.2)
+
+
+def test_flashmask_dropout(device):
+    assert_drops_a_quarter(lambda *x: ts.flashmask_attention(*x, dropout=0.25), device)
+    q = torch.randn(1, 50, 2, 16, device=device).half()
+    out, _, pair = ts.flashmask_attention(
+        q, q, q, dropout=0.25, return_softmax_lse=True, return_seed_offset=True
+    )
+
+    def again(given):
+        return ts.flashmask_attention(q, q, q, dropout=0.25, fixed_seed_offset=given)
+
+    assert torch.equal(again(pair), out)
+    pair[1] += 4
+    assert not torch.equal(again(pair), out)
+    assert torch.equal(again(pair), again(pair.cpu().numpy()))

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import tilesieve as ts
+from drop_in_support import assert_drops_a_quarter, assert_near_with_gradients, never_waiting
 
 
 def tensors(query=(2, 4), key=(2, 4), q_len=70, kv_len=90, device="cpu"):
@@ -78,6 +79,50 @@ def test_masks_broadcast(device, shape, additive):
     assert_like_pytorch(tensors(device=device), mask)
 
 
+@pytest.mark.parametrize("shape", [(70, 90), (2, 1, 1, 90), (2, 4, 70, 90)], ids=str)
+@pytest.mark.parametrize("hidden", [-10000, -math.inf])
+@pytest.mark.parametrize("spread", [0, 1])
+def test_additive_masks(device, shape, hidden, spread):
+    values = torch.randn(shape, device=device) * spread
+    values[torch.rand(shape, device=device) < 0.4] = hidden
+    assert_like_pytorch(tensors(device=device), values)
+
+
+@pytest.mark.parametrize(
+    ("batch", "shape"),
+    [((2,), (4, 70, 90)), ((2,), (2, 1, 1, 90)), ((2, 3), (3, 1, 70, 90))],
+    ids=str,
+)
+def test_a_learned_bias(device, batch, shape):
+    inputs = tensors((*batch, 4), (*batch, 4), device=device)
+    leaves = [*inputs, torch.randn(shape, device=device).to(inputs[0].dtype).requires_grad_()]
+    with never_waiting(device):
+        out = ts.scaled_dot_product_attention(*leaves)
+    want = functional.scaled_dot_product_attention(*(x.double() for x in leaves))
+    assert_near_with_gradients(out, want, leaves)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_additive_mask():
+    inputs, graph = [x.detach() for x in tensors(device="cuda")], torch.cuda.CUDAGraph()
+    values = torch.randn(70, 90, device="cuda")
+    ts.scaled_dot_product_attention(*inputs, values)
+    with torch.cuda.graph(graph):
+        out = ts.scaled_dot_product_attention(*inputs, values)
+    values.normal_()[:, 50:] = -math.inf
+    graph.replay()
+    want = functional.scaled_dot_product_attention(*(x.double() for x in (*inputs, values)))
+    torch.testing.assert_close(out.double(), want, rtol=0, atol=1e-2)
+
+
+def test_dropout(device):
+    def attend(*inputs):
+        heads_first = (x.transpose(1, 2) for x in inputs)
+        return ts.scaled_dot_product_attention(*heads_first, dropout_p=0.25).transpose(1, 2)
+
+    assert_drops_a_quarter(attend, device)
+
+
 def test_a_mask_under_two_batch_axes():
     assert_like_pytorch(tensors((2, 3, 4), (2, 3, 4)), torch.rand(3, 1, 70, 90) < 0.6)
 
@@ -95,16 +140,13 @@ def test_it_compiles():
     assert_like_pytorch(tensors(), is_causal=True, function=function)
     bias = torch.where(torch.rand(70, 90) < 0.6, 0, -math.inf)
     assert_like_pytorch(tensors(), bias, function=function)
-    with pytest.raises(RuntimeError, match="additive bias"):
-        function(*tensors(), bias + 1)
+    assert_like_pytorch(tensors(), bias + torch.randn(70, 90), function=function)
 
 
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"dropout_p": 0.1}, ValueError, "dropout_p must be 0"),
-        ({"attn_mask": torch.ones(70, 90)}, ValueError, "attn_mask is an additive bias"),
-        ({"attn_mask": torch.zeros(70, 90, requires_grad=True)}, ValueError, "additive bias"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p must be from 0 to 1"),
         ({"attn_mask": torch.ones(70, 90, dtype=torch.int64)}, TypeError, "boolean or floating"),
         ({"attn_mask": torch.ones(70, 91, dtype=torch.bool)}, ValueError, r"\[2, 4, 70, 90\]"),
         ({"attn_mask": causal_lower_right(70, 91)}, ValueError, "91 keys.*70 and 90"),
