@@ -60,3 +60,13 @@ def test_a_llama_step_agrees_with_sdpa():
     name, *_, difference = run_example("llama_step.py", *toy).splitlines()[-1].split()
     assert name == "sdpa"
     assert float(difference) < 0.05
+
+
+def test_the_sampler_and_the_trainer_get_the_same_bits(device):
+    example = runpy.run_path(str(EXAMPLES / "sampler_and_trainer.py"))
+    try:
+        loaded = example["load"](device)
+    except OSError as error:
+        pytest.skip(f"cannot download {example['PRETRAINED']} from the Hugging Face hub: {error}")
+    same, rows = example["compare"](*loaded)
+    assert same == rows > 500

@@ -161,17 +161,13 @@ def test_compiled_decoding_on_a_static_cache(monkeypatch):
 
 def test_unsupported_features_are_named():
     ids = tokens()
-    with pytest.raises(ValueError, match=r"attention dropout of 0\.1"):
-        build("llama", "tilesieve", attention_dropout=0.1).train()(ids)
     with pytest.raises(ValueError, match="output_attentions"):
         build("llama", "tilesieve")(ids, output_attentions=True)
-    with pytest.raises(ValueError, match="additive bias"):
-        build("llama", "tilesieve")(ids, attention_mask=torch.randn(1, 1, LENGTH, LENGTH))
+    with pytest.raises(ValueError, match="chosen by an indexer"):
+        build("llama", "tilesieve")(ids, indices=ids)
     images = masking_utils.blockwise_overlay(ids)
     with pytest.raises(ValueError, match="pattern of its own"):
         integration.build_mask(2, LENGTH, LENGTH, 0, 0, images, ts.Mask.documents(ids))
-    with pytest.raises(ValueError, match="position bias"):
-        build("t5", "tilesieve", transformers.AutoModelForTextEncoding)(ids)
 
 
 @pytest.mark.parametrize("family", ["bloom", "mamba"])

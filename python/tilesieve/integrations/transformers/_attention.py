@@ -8,8 +8,9 @@ import torch
 
 from tilesieve._attention import attention
 from tilesieve._mask import Mask, is_block_mask
-from tilesieve._sdpa import mask_of_tensor
+from tilesieve._sdpa import as_bias, mask_and_bias
 from tilesieve._tracing import is_compiling
+from tilesieve.integrations.transformers._batching import attend_paged
 from tilesieve.integrations.transformers._calls import (
     INSTEAD,
     current_call,
@@ -29,14 +30,12 @@ from tilesieve.integrations.transformers._steps import OPEN, Step, Visibility, v
 
 # Arguments that some models pass, and that would change the result.
 _UNSUPPORTED = {
-    "position_bias": "an additive position bias",
-    "alibi": "an additive position bias",
+    "alibi": "that form of ALiBi, whose scale each model chooses",
     "head_mask": "scaling the weights of single heads",
     "indices": "keys chosen by an indexer",
     "block_indices": "keys chosen by an indexer",
-    "sinks": "a sink for each token",
-    "cache": "a paged cache",
 }
+_UNSUPPORTED_PAGED = ("position_bias", "sinks")
 _LOST = (
     "{} hands it neither {} nor the mask that was built from them, so packed sequences would see "
     "each other; pad the batch instead"
@@ -57,38 +56,81 @@ def attention_forward(
 ) -> tuple[torch.Tensor, None]:
     """The entry of `AttentionInterface`: [batch, heads, tokens, dim] in, tokens first out."""
     note_served(type(module))
-    _refuse_unsupported(module, dropout, extras)
-    batch = max(query.shape[0], key.shape[0])  # learned queries come once for the whole batch
-    q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
-    q_len, kv_len = q.shape[1], k.shape[1]
-    if s_aux is not None and s_aux.dtype != query.dtype:
-        s_aux = s_aux.float()
-
-    layout = Layout(batch, q_len, kv_len, kv_len - q_len, query.device)
+    _refuse_unsupported(module, extras)
+    options = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": None if s_aux is None else as_bias(s_aux, query),
+        "batch_invariant": getattr(getattr(module, "config", None), "batch_invariant", False),
+    }
+    call = current_call()
     try:
-        mask, window, flat = _visibility(module, attention_mask, layout, q.shape[2], extras)
-        if mask is not None and not is_compiling() and mask.device != query.device:
-            mask = once_a_call(lambda: mask.to(query.device), mask, str(query.device))  # type: ignore[union-attr]
-        if flat:
-            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        out = attention(q, k, v, mask, window=window, scale=scaling, softcap=softcap, sinks=s_aux)
+        if call is None or not call.is_paged:
+            out = _attend(
+                module, query, key, value, attention_mask, extras, dropout=dropout, **options
+            )
+        else:
+            _refuse_in_pages(attention_mask, extras)
+            out = attend_paged(module, query, key, value, extras, **options)
     except ValueError as error:
         raise ValueError(f"tilesieve cannot run {type(module).__name__}: {error}") from None
-    return out.view(batch, q_len, *out.shape[2:]), None
+    return out, None
 
 
-def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> None:
+def _attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    given: Any,
+    extras: dict[str, Any],
+    **options: Any,
+) -> Any:
+    batch = max(query.shape[0], key.shape[0])  # learned queries come once for the whole batch
+    q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
+    q_len, kv_len, heads = q.shape[1], k.shape[1], q.shape[2]
+    layout = Layout(batch, q_len, kv_len, kv_len - q_len, query.device)
+    position_bias, row_sinks = extras.get("position_bias"), extras.get("sinks")
+    may_flatten = batch == 1 or (position_bias is None and row_sinks is None)
+    mask, window, flat, bias = _visibility(module, given, layout, heads, extras, may_flatten)
+    if mask is not None and not is_compiling() and mask.device != query.device:
+        mask = once_a_call(lambda: mask.to(query.device), mask, str(query.device))  # type: ignore[union-attr]
+    if flat:
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
+    options |= {"window": window, "bias": None if bias is None else as_bias(bias, q)}
+    if row_sinks is None:
+        out = attention(q, k, v, mask, **options)
+    else:
+        out, lse = attention(q, k, v, mask, return_lse=True, **options)
+        out = _with_row_sinks(out, lse, row_sinks)
+    return out.view(batch, q_len, *out.shape[2:])
+
+
+def _with_row_sinks(out: Any, lse: Any, sinks: Any) -> Any:
+    """Each row has a logit of its own without a value, which takes its share of the weight."""
+    if sinks.shape != (*lse.shape, 1):
+        raise ValueError(f"its sinks have shape {list(sinks.shape)}, not {[*lse.shape, 1]}")
+    return (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
+
+
+def _refuse_in_pages(mask: Any, extras: dict[str, Any]) -> None:
+    for name, x in {
+        "attention_mask": mask,
+        **{x: extras.get(x) for x in _UNSUPPORTED_PAGED},
+    }.items():
+        if x is not None:
+            raise ValueError(f"it passes {name}, which a paged cache does not take; use generate")
+
+
+def _refuse_unsupported(module: Any, extras: dict[str, Any]) -> None:
     for name, feature in _UNSUPPORTED.items():
         if extras.get(name) is not None:
             raise ValueError(
                 f"{type(module).__name__} passes {name}, but tilesieve does not support {feature}; "
                 + INSTEAD
             )
-    if dropout:
-        raise ValueError(
-            f"{type(module).__name__} asks for an attention dropout of {dropout}, but tilesieve "
-            "has none; set it to 0 in the model's config, or call model.eval()"
-        )
     if extras.get("output_attentions"):
         raise ValueError(
             "output_attentions is set, but tilesieve never forms the attention weights; load the "
@@ -97,14 +139,14 @@ def _refuse_unsupported(module: Any, dropout: float, extras: dict[str, Any]) -> 
 
 
 def _visibility(
-    module: Any, mask: Any, layout: Layout, heads: int, extras: dict[str, Any]
+    module: Any, mask: Any, layout: Layout, heads: int, extras: dict[str, Any], may_flatten: bool
 ) -> Visibility:
     packing = packing_of(extras)
     _require_offsets(packing, mask.contents.packing if isinstance(mask, StepMask) else None, layout)
     if isinstance(mask, StepMask):
         broadcasts = mask.contents.step.layout.q_len == 1 and layout.q_len > 1
         if mask.contents.dense is None and not broadcasts:
-            return _as_built(mask.contents, layout, packing)
+            return _as_built(mask.contents, layout, packing, may_flatten)
         mask = values_of(mask)
     if isinstance(mask, torch.Tensor) or is_block_mask(mask):
         offsets = Packing(None, packing.cu_q, packing.cu_k)
@@ -125,7 +167,8 @@ def _visibility(
     if causal and mask is None and extras.get("is_causal") is None and layout.q_len > 1:
         _refuse_skipped_mask()
     step = Step(layout, Rule(reach, 0 if causal else reach), causal, given=mask)
-    return once_a_call(lambda: visibility(step, packing), mask, causal, size, *packing, *layout[:3])
+    given = (mask, causal, size, may_flatten, *packing, *layout[:3])
+    return once_a_call(lambda: visibility(step, packing, may_flatten), *given)
 
 
 # A checkpointed layer runs again outside the model's call. So only what a layer is handed may
@@ -161,7 +204,7 @@ def _refuse_skipped_mask() -> None:
         )
 
 
-def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:
+def _as_built(built: Contents, layout: Layout, packing: Packing, may_flatten: bool) -> Visibility:
     known, result = built.packing, built.visibility
     untold = packing.cu_q is not None and (known is None or known.cu_q is not packing.cu_q)
     if not untold and result.mask is None and result.window == OPEN:
@@ -172,9 +215,12 @@ def _as_built(built: Contents, layout: Layout, packing: Packing) -> Visibility:
             f"it has {layout.q_len} queries and {layout.kv_len} keys, but a mask for {sizes.q_len} "
             f"and {sizes.kv_len}, which says nothing of the others; {INSTEAD}"
         )
-    if untold or (known is None and packing.positions is not None and layout.q_len > 1):
-        return once_a_call(lambda: visibility(built.step, packing), built, *packing)
-    return result
+    if not (untold or (known is None and packing.positions is not None and layout.q_len > 1)):
+        if may_flatten or not result.flat:
+            return result
+        packing = known or packing
+    inputs = (built, may_flatten, *packing)
+    return once_a_call(lambda: visibility(built.step, packing, may_flatten), *inputs)
 
 
 def _of_matrix(matrix: Any, layout: Layout, heads: int, offsets: Packing) -> Visibility:
@@ -184,10 +230,13 @@ def _of_matrix(matrix: Any, layout: Layout, heads: int, offsets: Packing) -> Vis
             f"its mask is a matrix for {layout.q_len} queries and {layout.kv_len} keys, which does "
             "not say where the sequences of cu_seq_lens_q lie among those keys; pad the batch"
         )
+    pattern: Mask | None
+    bias = None
     if is_block_mask(matrix):
         pattern = Mask.from_block_mask(matrix, layout.batch, heads).to(layout.device)
     else:
         if matrix.ndim < 4:
             matrix = matrix[(None,) * (4 - matrix.ndim)]  # as eager attention's sum broadcasts it
-        pattern = mask_of_tensor(matrix.to(layout.device), "attention_mask", layout.kv_len)
-    return visibility(Step(layout, Rule(), False, pattern=pattern), offsets)
+        pattern, bias = mask_and_bias(matrix.to(layout.device), "attention_mask", layout.kv_len)
+    step = Step(layout, Rule(), False, pattern=pattern)
+    return visibility(step, offsets, may_flatten=False)._replace(bias=bias)

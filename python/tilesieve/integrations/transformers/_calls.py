@@ -15,12 +15,13 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from transformers import PreTrainedModel
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from tilesieve._mask import Mask
 from tilesieve._tracing import is_compiling
 from tilesieve.integrations.transformers._packing import Packing, packing_of
 
-NAME = "tilesieve"
+NAMES = ("tilesieve", "paged|tilesieve")  # Transformers 5.17 marks continuous batching so
 INSTEAD = "load the model with attn_implementation='sdpa' or 'eager'"
 
 _Result = TypeVar("_Result")
@@ -34,6 +35,7 @@ class Call:
     def __init__(self, model: type, packing: Packing, tokens: tuple[int, ...] | None) -> None:
         self.model, self.packing, self.tokens = model.__name__, packing, tokens
         self.builds_masks = _builds_masks(model)
+        self.is_paged = False  # a step of continuous batching
         self.results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def packing_for(self, *tokens: int) -> Packing:
@@ -60,6 +62,10 @@ class _ShapedMask(Mask):
 
 _thread = _Thread()
 _served: set[type] = set()  # the kinds of layer that have called tilesieve
+
+
+def names_tilesieve(config: Any) -> bool:
+    return getattr(config, "_attn_implementation", None) in NAMES
 
 
 def current_call() -> Call | None:
@@ -110,7 +116,7 @@ def watch_models() -> None:
     @functools.wraps(choose)
     def get_correct_attn_implementation(model: Any, *args: Any, **kwargs: Any) -> str:
         name: str = choose(model, *args, **kwargs)
-        if name == NAME:
+        if name in NAMES:
             _refuse_in_class_tables(type(model))
         return name
 
@@ -127,7 +133,7 @@ def watch_models() -> None:
 
 
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(model.config, "_attn_implementation", None) != NAME:
+    if not names_tilesieve(model.config):
         return super(PreTrainedModel, model).__call__(*args, **kwargs)
     outer = _thread.call
     call, kwargs = _begin(model, outer, args, kwargs)
@@ -154,6 +160,10 @@ def _begin(
     """The call, and the keywords to make it with."""
     name, parameters = type(model).__name__, _parameters(type(model))
     arguments = {**dict(zip(parameters, args, strict=False)), **kwargs}
+    if any(isinstance(x, PagedAttentionCache) for x in arguments.values()):
+        call = Call(type(model), Packing(), None)
+        call.is_paged = True
+        return call, kwargs
     packing, tokens = packing_of(arguments), _tokens(arguments)
 
     if outer is not None and outer.tokens is not None:
@@ -200,7 +210,8 @@ def _refuse_in_class_tables(model: type) -> None:
     for source in {sys.modules.get(base.__module__) for base in model.__mro__} - {None}:
         for table in vars(source).values():
             if isinstance(table, dict) and isinstance(table.get("eager"), type):
-                table.setdefault(NAME, functools.partial(_refuse_layer, table["eager"]))
+                for name in NAMES:
+                    table.setdefault(name, functools.partial(_refuse_layer, table["eager"]))
 
 
 def _refuse_layer(layer: type, *args: Any, **kwargs: Any) -> NoReturn:

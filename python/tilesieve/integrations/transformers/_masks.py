@@ -30,12 +30,15 @@ def build_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **unused: Any,
-) -> torch.Tensor:
+) -> torch.Tensor | None:
     """The entry of `AttentionMaskInterface`.
 
     Row i is token `q_offset + i`, and key j is token `kv_offset + j`. `attention_mask` is the
     caller's: padding [batch, tokens], or a `Mask`.
     """
+    call = current_call()
+    if call is not None and call.is_paged:
+        return None  # Its offsets say all.
     if isinstance(attention_mask, torch.Tensor) and attention_mask.ndim != 2:
         raise ValueError(
             f"attention_mask must have 2 or 4 axes, got shape {list(attention_mask.shape)}"
@@ -66,7 +69,6 @@ def build_mask(
     # A new tensor, where it is one: a static cache advances its own in place.
     first_row = q_offset - kv_offset
     layout = Layout(batch_size, q_length, kv_length, first_row, torch.device(device))
-    call = current_call()
     packing = None if call is None else call.packing_for(batch_size, q_length)
     step = Step(layout, rule, causal, keep, pattern, given, kv_offset)
     dtype = dtype if dtype.is_floating_point else torch.float32

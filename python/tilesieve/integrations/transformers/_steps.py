@@ -39,6 +39,7 @@ class Visibility(NamedTuple):
     mask: Mask | None
     window: Sides
     flat: bool = False  # whether the mask takes the batch as one long entry
+    bias: Any = None  # what an additive mask holds besides
 
 
 def visibility(step: Step, packing: Packing, may_flatten: bool = True) -> Visibility:
