@@ -79,6 +79,7 @@ struct Masking {
   bool per_query_head = false;
   mask::Band band;               // of `causal` and `window`, unless offsets align them
   std::optional<int> sequences;  // how many offsets mark
+  bool scattered = false;        // see mask::is_scattered
 };
 
 struct ForwardProblem {

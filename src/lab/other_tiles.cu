@@ -50,7 +50,7 @@ std::optional<Choice> choose(const ForwardProblem& problem, mask::TileShape usua
   };
   std::optional<Choice> best;
   if (problem.dtype != DType::kFloat16 || problem.precision != Precision::kNative ||
-      problem.residual != nullptr || problem.is_modified()) {
+      problem.residual != nullptr || attn::sm90::needs_modified_shape(problem)) {
     return best;
   }
   const int channels = attn::in_panels(max_of(problem.size.head_dim, problem.size.value_dim));

@@ -110,7 +110,8 @@ Mask take_heads(const Mask& mask, const TensorView& heads, Stream stream) {
                static_cast<const std::byte*>(contents.values) + from * slice_bytes, slice_bytes,
                {});
   }
-  return State::from_contents(form, {values.data(), contents.bitmaps}, mask.device(), stream);
+  return State::from_contents(form, {values.data(), contents.bitmaps, contents.scattered},
+                              mask.device(), stream);
 }
 
 Mask take_batch(const Mask& mask, int first, int count, Stream stream) {
@@ -126,7 +127,8 @@ Mask take_batch(const Mask& mask, int first, int count, Stream stream) {
   form.batch = first;
   const void* values = static_cast<const std::byte*>(whole.contents.values) + form.bytes();
   form.batch = count;
-  Mask part = State::from_contents(form, {values, whole.contents.bitmaps}, mask.device(), stream);
+  Mask part = State::from_contents(form, {values, whole.contents.bitmaps, whole.contents.scattered},
+                                   mask.device(), stream);
   inherit_verdict(source, source, State::of(part), queue);
   return part;
 }

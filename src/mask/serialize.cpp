@@ -121,7 +121,8 @@ Mask read_cells(mask::Form form, const CellHeader& header, Reader& reader) {
       !is_filled_with(bitmaps[mask::kAllHidden], ~std::byte{0})) {
     fail_value("the stored mask is damaged: its cells and bitmaps do not match");
   }
-  return State::from_contents(form, {grid.data(), bitmaps}, Device::cpu(), nullptr);
+  return State::from_contents(form, mask::cell_contents(form, grid, bitmaps), Device::cpu(),
+                              nullptr);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "core/errors.hpp"
 #include "core/late_errors.hpp"
 #include "mask/band.hpp"
+#include "mask/bitmaps/scattered.hpp"
 
 namespace tilesieve::mask {
 namespace {
@@ -47,6 +48,13 @@ Form checked(const Form& form) {
   return form;
 }
 
+Contents cell_contents(const Form& form, std::span<const int> grid,
+                       std::span<const Bitmap> bitmaps) {
+  Contents contents{grid.data(), bitmaps};
+  contents.scattered = is_scattered(form.cells(contents), form.slice_count(), bitmaps.size());
+  return contents;
+}
+
 std::string shape_text(const Form& form) {
   std::ostringstream text;
   text << '[' << form.batch << ", " << form.heads << ", "
@@ -71,7 +79,9 @@ void State::allocate(std::size_t bitmap_count, const Queue& queue) {
 Contents State::contents() const {
   if (!form_.has_cells()) return {values_->data()};
   const auto* bytes = static_cast<const std::byte*>(values_->data());
-  return {bytes, {reinterpret_cast<const Bitmap*>(bytes + bitmaps_offset(form_)), bitmap_count_}};
+  return {bytes,
+          {reinterpret_cast<const Bitmap*>(bytes + bitmaps_offset(form_)), bitmap_count_},
+          scattered_};
 }
 
 ContentsInUse State::read(const Queue& queue) const {
@@ -132,6 +142,7 @@ void State::assign(const Contents& source, const Queue& queue) {
                queue);
   }
   bitmap_count_ = source.bitmaps.size();
+  scattered_ = source.scattered;
   in_graph_ = in_graph_ || queue.capture != 0;
   plans_.clear();
   written_by_graph_ = written_by_graph_ || queue.capture != 0;

@@ -21,6 +21,7 @@ namespace tilesieve::mask {
 struct Contents {
   const void* values = nullptr;  // HiddenRows for each key, or the grid of cells
   std::span<const Bitmap> bitmaps{};
+  bool scattered = false;  // see is_scattered; it only chooses a tile
 };
 
 // All that the host knows of a mask. It never changes, since captured graphs depend on it.
@@ -53,6 +54,10 @@ struct Form {
 
 // "[2, 1, any, 4096]".
 std::string shape_text(const Form& form);
+
+// For cells on the host.
+Contents cell_contents(const Form& form, std::span<const int> grid,
+                       std::span<const Bitmap> bitmaps);
 
 // Throws for a mask too large to hold.
 Form checked(const Form& form);
@@ -92,6 +97,7 @@ class State {
   [[nodiscard]] const Form& form() const { return form_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::uint64_t version() const { return version_; }
+  [[nodiscard]] bool is_scattered() const { return scattered_; }
 
   [[nodiscard]] ContentsInUse read(const Queue& queue) const;
 
@@ -126,6 +132,7 @@ class State {
   const Device device_;
   std::atomic<std::uint64_t> version_ = 0;
   std::atomic<bool> has_verdict_ = false;
+  std::atomic<bool> scattered_ = false;
 
   mutable std::mutex mutex_;
   std::shared_ptr<Buffer> values_;  // followed by the bitmaps, or by the fill's scratch memory

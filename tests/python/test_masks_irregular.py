@@ -312,6 +312,33 @@ def test_live_tiles_far_apart(backend):
     check(backend, *tensors, mask, lambda i, j: keep[:, :, i // 32, j // 128])
 
 
+def scattered_blocks(device, heads, down, across):
+    """No two visible blocks touch. The last rows see none."""
+    h, i, j = torch.meshgrid(*map(torch.arange, (heads, down, across)), indexing="ij")
+    return (((h + 2 * i + j) % 5 == 0) & (i < down - 1))[None].to(device)
+
+
+@pytest.mark.parametrize(("dims", "causal"), [(64, True), (128, False)])
+def test_scattered_blocks_of_64(backend, dims, causal):
+    keep = scattered_blocks(device_of(backend), 2, 5, 11)
+    mask = Mask.from_blocks(keep, 290, 680, 64)
+    tensors = inputs(backend, 1, 290, 680, heads=2, kv_heads=1, dims=dims)
+    check(backend, *tensors, mask, lambda i, j: keep[:, :, i // 64, j // 64], causal=causal)
+
+
+@pytest.mark.parametrize("hopper", ["sim", pytest.param("sm90", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("pickled", [False, True])
+def test_hopper_skips_each_hidden_block_of_64(hopper, pickled):
+    keep = scattered_blocks(device_of(hopper), 1, 4, 11)
+    mask = Mask.from_blocks(keep, 256, 704, 64)
+    mask = pickle.loads(pickle.dumps(mask)) if pickled else mask
+    q, k, v = inputs(hopper, 1, 256, 704, heads=1)
+    clean = ts.attention(q, k, v, mask, backend=hopper)
+    # A weight of zero would not keep this out, only not multiplying at all.
+    v[:, ~keep[0, 0, 0].repeat_interleave(64)] = torch.nan
+    assert torch.equal(ts.attention(q, k, v, mask, backend=hopper)[:, :64], clean[:, :64])
+
+
 @pytest.mark.parametrize("with_indices", [False, True])
 def test_flashmask_block_mask(fast_backend, with_indices):
     device = device_of(fast_backend)

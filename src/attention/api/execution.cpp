@@ -63,6 +63,7 @@ Masking Execution::masking() const {
   if (const std::optional<Mask>& mask = call_.options.mask) {
     masking.form = mask->has_bitmaps() ? Masking::kCells : Masking::kIntervals;
     masking.per_query_head = mask->heads() > call_.size.kv_heads;
+    masking.scattered = mask::State::of(*mask).is_scattered();
   } else if (call_.packing) {
     masking.form = Masking::kIntervals;
     // Only a window of one key cuts sequences further.

@@ -17,7 +17,7 @@ class HopperEngine final : public Engine {
     const auto tiling_of = [&]<ForwardShape kShape> {
       return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
     };
-    if (needs_modified_shape(problem)) return with_shape<kModifiedShapes>(problem.size, tiling_of);
+    if (needs_modified_shape(problem)) return with_modified_shape(problem, tiling_of);
     return problem.precision == Precision::kNative
                ? with_forward_shape(problem, tiling_of)
                : with_shape<kEightBitShapes>(problem.size, tiling_of);

@@ -12,9 +12,11 @@ class PingPong {
   TS_DEVICE explicit PingPong(int group, hw::Site site = {}) : group_(group) {
     if (group == kGroups - 1) pass(site);
   }
-  TS_DEVICE void take(hw::Site site = {}) const { hw::named_barrier_sync(1 + group_, kPair, site); }
+  TS_DEVICE void take(hw::Site site = {}) const {
+    if constexpr (kGroups > 1) hw::named_barrier_sync(1 + group_, kPair, site);
+  }
   TS_DEVICE void pass(hw::Site site = {}) const {
-    hw::named_barrier_arrive(1 + (group_ + 1) % kGroups, kPair, site);
+    if constexpr (kGroups > 1) hw::named_barrier_arrive(1 + (group_ + 1) % kGroups, kPair, site);
   }
 
  private:

@@ -93,8 +93,39 @@ inline constexpr std::array kModifiedShapes{
     modifying(kForwardShapes[0]), modifying(kForwardShapes[3]),  modifying(kForwardShapes[4]),
     modifying(kForwardShapes[5]), wide_shape(kMostWideChannels), wide_shape(kMostLatentChannels)};
 
+// A tile is one cell, so no step multiplies a hidden one. The two blocks of an SM fill each other's
+// gaps, as two warpgroups would.
+constexpr ForwardShape one_cell_shape(int channels) {
+  return modifying({.head_dim = channels,
+                    .value_dim = channels,
+                    .keys = mask::kCellSide,
+                    .math_groups = 1,
+                    .query_stages = 1,
+                    .key_stages = 256 / channels,
+                    .support_registers = 40,
+                    .queries_in_registers = true,
+                    .early_keys = mask::kCellSide,
+                    .blocks = 2});
+}
+
+inline constexpr std::array kOneCellShapes{one_cell_shape(64), one_cell_shape(128)};
+
+inline bool suits_one_cell_tiles(const ForwardProblem& problem) {
+  const Extents& size = problem.size;
+  return problem.masking.scattered && problem.precision == Precision::kNative &&
+         size.q_len > kFewQueries && !problem.batch_invariant &&
+         max_of(size.head_dim, size.value_dim) <= kOneCellShapes.back().head_dim;
+}
+
 inline bool needs_modified_shape(const ForwardProblem& problem) {
-  return problem.is_modified() || problem.size.is_wide();
+  return problem.is_modified() || problem.size.is_wide() || suits_one_cell_tiles(problem);
+}
+
+// Calls visit.template operator()<shape>() for the shape that serves such a call.
+template <class Visit>
+auto with_modified_shape(const ForwardProblem& problem, Visit visit) {
+  return suits_one_cell_tiles(problem) ? with_shape<kOneCellShapes>(problem.size, visit)
+                                       : with_shape<kModifiedShapes>(problem.size, visit);
 }
 
 // Tall tiles must not span many queries that see other keys. A masked call's choice does not follow

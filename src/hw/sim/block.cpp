@@ -51,7 +51,8 @@ Block::Block(Machine& machine, const Grid& grid, int index)
   // A block starts with an equal share of the multiprocessor's registers, in steps of eight.
   constexpr int kRegisterFile = 65536;
   for (Warpgroup& warpgroup : warpgroups) {
-    warpgroup.registers = std::min(kRegisterFile / grid.threads / 8 * 8, 256);
+    warpgroup.registers =
+        std::min(kRegisterFile / grid.blocks_per_multiprocessor / grid.threads / 8 * 8, 256);
   }
 }
 

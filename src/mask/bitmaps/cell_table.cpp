@@ -122,7 +122,7 @@ CellTable::CellTable(const Form& shape, int settled_row) : form_(shape), bitmaps
   std::memset(&bitmaps_[kAllHidden], 0xFF, sizeof(Bitmap));
 }
 
-Contents CellTable::contents() const { return {grid_.data(), bitmaps_}; }
+Contents CellTable::contents() const { return cell_contents(form_, grid_, bitmaps_); }
 
 int& CellTable::at(int slice, int key_cell, int row_cell) {
   return grid_[(slice * form_.cells_across() + key_cell) * form_.cells_down + row_cell];

@@ -31,7 +31,7 @@ class CellTable {
 
   [[nodiscard]] const Form& form() const { return form_; }
   [[nodiscard]] int rows() const { return form_.q_len.value_or(form_.cells_down * kCellSide); }
-  [[nodiscard]] Cells cells() const { return form_.cells(contents()); }
+  [[nodiscard]] Cells cells() const { return form_.cells({grid_.data(), bitmaps_}); }
   [[nodiscard]] Contents contents() const;
 
   // The index of a bitmap for this cell, which is added if it is new. Ignores the pairs that lie

@@ -18,6 +18,8 @@ struct ForwardKernel {
   using Params = ForwardParams;
   using SharedMemory = typename F::SharedMemory;
   static constexpr int kThreads = (1 + F::kMathGroups) * hw::kWarpgroupSize;
+  static constexpr int kBlocksPerMultiprocessor = F::kBlocks;
+  static_assert(F::kBlocks * (sizeof(SharedMemory) + 1024) <= hw::kMaxSharedBytes + 1024);
   static constexpr const char* kName = "attention_forward";
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
@@ -54,7 +56,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   using Element = typename F::Element;
   const ForwardSchedule schedule(problem, plan);
   const mask::HeadPacking& packing = plan.tiling.packing;
-  const int blocks = std::min(schedule.most_tickets(), hw::multiprocessor_count());
+  const int blocks = std::min(schedule.most_tickets(), F::kBlocks * hw::multiprocessor_count());
   // Such items are all as long as each other, and their keys are known without reading a plan.
   const bool decodes =
       size.q_len <= kFewQueries && !plan.has_mask() && problem.precision == Precision::kNative;

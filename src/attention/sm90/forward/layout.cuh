@@ -41,11 +41,13 @@ struct Forward {
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
   static constexpr bool kMaySplit = !kQuantized;
 
-  // The warpgroups share what they were launched with: 512 registers a thread, less rounding.
+  // The warpgroups of an SM share what they were launched with: 512 registers a thread, less
+  // rounding.
+  static constexpr int kBlocks = kShape.blocks;
   static constexpr int kSupportRegisters = kShape.support_registers;
   static constexpr int kMathRegisters =
-      (512 / (kMathGroups + 1) / 8 * 8 * (kMathGroups + 1) - kSupportRegisters) / kMathGroups / 8 *
-      8;
+      (512 / kBlocks / (kMathGroups + 1) / 8 * 8 * (kMathGroups + 1) - kSupportRegisters) /
+      kMathGroups / 8 * 8;
 
   static_assert(kHeadDim % kProductDepth == 0 && kShape.value_dim % kProductDepth == 0);
   static_assert(kEarlyKeys % kProductDepth == 0 && kEarlyKeys <= kKeys);

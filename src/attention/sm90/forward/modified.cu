@@ -5,7 +5,7 @@ namespace tilesieve::attn::sm90 {
 
 void run_modified_forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,
                           Stream stream) {
-  with_shape<kModifiedShapes>(problem.size, [&]<ForwardShape kShape> {
+  with_modified_shape(problem, [&]<ForwardShape kShape> {
     with_element(problem.dtype, [&]<class Element>(Element) {
       launch_forward<Forward<Element, kShape>>(problem, plan, workspace, stream);
     });

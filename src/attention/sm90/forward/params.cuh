@@ -28,6 +28,7 @@ struct ForwardShape {
   bool modifies = false;  // it serves score modifiers, and calls with or without a residual
   // Warpgroups that share their rows, because one cannot hold their output. Each makes all scores.
   int value_parts = 1;
+  int blocks = 1;  // that share an SM
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
     return math_groups / value_parts * kWarpgroupRows;

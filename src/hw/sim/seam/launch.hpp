@@ -32,6 +32,7 @@ struct Grid {
   int params_bytes = 0;
   bool instrumented = false;
   const CudaShape* cuda_shape = nullptr;  // of a launch with <<<...>>>
+  int blocks_per_multiprocessor = 1;
 };
 
 void run_grid(const Grid& grid);
@@ -54,7 +55,8 @@ void launch(int blocks, const typename Kernel::Params& params, Stream /*stream*/
                    Kernel::run(*static_cast<const typename Kernel::Params*>(erased),
                                *static_cast<SharedMemory*>(shared));
                  },
-                 options, sizeof(params), TS_SIM_INSTRUMENTED});  // NOLINT(*-sizeof-expression)
+                 options, sizeof(params),  // NOLINT(*-sizeof-expression)
+                 TS_SIM_INSTRUMENTED, /*cuda_shape=*/nullptr, kBlocksPerMultiprocessor<Kernel>});
 }
 
 template <class Kernel>
