@@ -134,7 +134,7 @@ std::vector<std::byte> Mask::serialize() const {
   }
   const mask::Form& form = state_->form();
   const mask::ContentsInUse held = state_->read({});
-  const auto& [values, bitmaps] = held.contents;
+  const auto& [values, bitmaps, scattered] = held.contents;
   std::vector<std::byte> bytes;
   const auto append = [&bytes](const void* data, std::size_t size) {
     bytes.resize(bytes.size() + size);

@@ -320,19 +320,20 @@ def scattered_blocks(device, heads, down, across):
 
 @pytest.mark.parametrize(("dims", "causal"), [(64, True), (128, False)])
 def test_scattered_blocks_of_64(backend, dims, causal):
-    keep = scattered_blocks(device_of(backend), 2, 5, 11)
-    mask = Mask.from_blocks(keep, 290, 680, 64)
-    tensors = inputs(backend, 1, 290, 680, heads=2, kv_heads=1, dims=dims)
+    keep = scattered_blocks(device_of(backend), 2, 8, 11)
+    mask = Mask.from_blocks(keep, 470, 680, 64)
+    assert mask.has_bitmaps
+    tensors = inputs(backend, 1, 470, 680, heads=2, kv_heads=1, dims=dims)
     check(backend, *tensors, mask, lambda i, j: keep[:, :, i // 64, j // 64], causal=causal)
 
 
 @pytest.mark.parametrize("hopper", ["sim", pytest.param("sm90", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("pickled", [False, True])
 def test_hopper_skips_each_hidden_block_of_64(hopper, pickled):
-    keep = scattered_blocks(device_of(hopper), 1, 4, 11)
-    mask = Mask.from_blocks(keep, 256, 704, 64)
+    keep = scattered_blocks(device_of(hopper), 1, 8, 11)
+    mask = Mask.from_blocks(keep, 512, 704, 64)
     mask = pickle.loads(pickle.dumps(mask)) if pickled else mask
-    q, k, v = inputs(hopper, 1, 256, 704, heads=1)
+    q, k, v = inputs(hopper, 1, 512, 704, heads=1)
     clean = ts.attention(q, k, v, mask, backend=hopper)
     # A weight of zero would not keep this out, only not multiplying at all.
     v[:, ~keep[0, 0, 0].repeat_interleave(64)] = torch.nan
