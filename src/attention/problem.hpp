@@ -46,6 +46,18 @@ struct RowSteps {
     return {bytes, batch_bytes / bytes, row_bytes / bytes};
   }
 
+  // Whether TMA can, given that the tensor is aligned.
+  static bool can_address(const Strided& tensor, int element_bytes) {
+    for (int axis = 0; axis < 3; ++axis) {
+      const std::int64_t stride = tensor.strides[axis];
+      if (tensor.shape[axis] > 1 && (stride <= 0 || stride >= kStrideLimitBytes / element_bytes))
+        return false;
+    }
+    return of({nullptr, tensor.strides[0], tensor.strides[1]}, tensor.shape[0], tensor.shape[1],
+              element_bytes)
+               .count(tensor.shape[0], tensor.shape[1]) < INT32_MAX;
+  }
+
   // Up to the end of the last entry's `rows`.
   [[nodiscard]] std::int64_t count(std::int64_t batch, std::int64_t rows) const {
     return (batch - 1) * per_batch + rows * per_row;

@@ -58,6 +58,9 @@ class RingWriter : public RingCursor<kDepth> {
  public:
   TS_DEVICE explicit RingWriter(Ring<kDepth>& ring) : RingCursor<kDepth>(ring) {}
 
+  // The next stage's barrier, for a warp that announces its bytes itself and then skips.
+  using RingCursor<kDepth>::filled;
+
   // Waits until all readers have released the next stage, and returns it.
   TS_DEVICE int acquire(Site site = {}) {
     wait(this->emptied(), this->lap() ^ 1, site);

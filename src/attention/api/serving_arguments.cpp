@@ -96,8 +96,8 @@ CheckedCache checked_cache(const PagedCache& cache, const Leader& leader) {
     fail_value(leader.name, " and k_cache must have the same head dim, got shapes ",
                shape_text(leader.view), " and ", shape_text(k));
   }
-  return {{strided(k), checked_scales(k_scale, "k_scale", k, leader)},
-          {strided(v), checked_scales(v_scale, "v_scale", v, leader)}};
+  return {Pages::of(strided(k), checked_scales(k_scale, "k_scale", k, leader)),
+          Pages::of(strided(v), checked_scales(v_scale, "v_scale", v, leader))};
 }
 
 void check_cache_memory(const PagedCache& cache,

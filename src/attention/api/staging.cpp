@@ -78,18 +78,12 @@ bool Staging::engine_can_read(const Strided& tensor) const {
   if (tensor.shape[3] > 1 && tensor.strides[3] != 1) return false;
   if (alignment_ == 1) return true;
   const int element_bytes = size_of(tensor.dtype);
+  if (!RowSteps::can_address(tensor, element_bytes)) return false;
   for (int axis = 0; axis < 3; ++axis) {
-    const std::int64_t stride = tensor.strides[axis];
-    if (tensor.shape[axis] > 1 &&
-        (stride <= 0 || stride >= RowSteps::kStrideLimitBytes / element_bytes ||
-         stride * element_bytes % alignment_ != 0)) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] * element_bytes % alignment_ != 0)
       return false;
-    }
   }
-  const RowSteps steps = RowSteps::of({nullptr, tensor.strides[0], tensor.strides[1]},
-                                      tensor.shape[0], tensor.shape[1], element_bytes);
-  return reinterpret_cast<std::uintptr_t>(tensor.data) % alignment_ == 0 &&
-         steps.count(tensor.shape[0], tensor.shape[1]) < INT32_MAX;
+  return reinterpret_cast<std::uintptr_t>(tensor.data) % alignment_ == 0;
 }
 
 Strided Staging::stand_in(const Strided& tensor, Role role, DType dtype,

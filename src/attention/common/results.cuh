@@ -56,6 +56,12 @@ struct RowResults {
             reinterpret_cast<float*>(rows + partial_count(problem.size, splits))};
   }
 
+  [[nodiscard]] TS_DEVICE RowResults with_splits(int count) const {
+    RowResults other = *this;
+    other.splits = count;
+    return other;
+  }
+
   [[nodiscard]] TS_DEVICE RowPair sinks_of(const Slab& slab) const {
     if (sinks == nullptr) return {-kInfinity, -kInfinity};
     const int lane = late_lane();

@@ -103,6 +103,10 @@ class OnlineSoftmax {
     RowPair sum;  // of the weights
     RowPair shift;
 
+    TS_DEVICE void amplify(float gain) {
+      normalizer = {normalizer[0] * gain, normalizer[1] * gain};
+    }
+
     [[nodiscard]] TS_DEVICE RowPair normalizer_by(const RowPair& rounded_sums) const {
       return {rounded_normalizer(normalizer[0], sum[0], rounded_sums[0]),
               rounded_normalizer(normalizer[1], sum[1], rounded_sums[1])};

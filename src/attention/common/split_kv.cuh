@@ -34,16 +34,27 @@ struct MergeKernel {
     if constexpr (kStartsEarly) hw::let_next_kernel_start();
     const RowResults& results = params.results;
     const Extents& size = results.size;
-    const int splits = results.splits;
     const int index = hw::block_index() * kWarps + hw::warp_index();
     if (index >= rows(size)) return;
-    const int head = index % size.heads;
-    const int row = index / size.heads % size.q_len;
-    const int batch = index / size.heads / size.q_len;
-    const int lane = hw::lane_index();
-    const PartialRow* const parts = results.partial_rows + std::int64_t{index} * splits;
-
+    const Row row{index / size.heads / size.q_len, index / size.heads % size.q_len,
+                  index % size.heads};
     if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
+    merge_row(results, params.out, row, std::int64_t{index} * results.splits, results.splits);
+  }
+
+  struct Row {
+    int batch;
+    int query;
+    int head;
+  };
+
+  // By a warp. The output is multiplied by `gain`.
+  static TS_DEVICE void merge_row(const RowResults& results, const Operand& out, const Row& which,
+                                  std::int64_t first_part, int splits, float gain = 1) {
+    const Extents& size = results.size;
+    const auto [batch, row, head] = which;
+    const int lane = hw::lane_index();
+    const PartialRow* const parts = results.partial_rows + first_part;
     const float sink =
         results.sinks == nullptr ? -kInfinity : hw::load_global(results.sinks + head);
     float shift = kNoShift;
@@ -56,14 +67,14 @@ struct MergeKernel {
     }
 
     for (int column = lane * 4; column < size.value_dim; column += hw::kWarpSize * 4) {
-      const Merged merged = merge(
-          parts, results.partial_sums + (std::int64_t{index} * splits * size.value_dim + column),
-          splits, size.value_dim, shift);
+      const Merged merged =
+          merge(parts, results.partial_sums + (first_part * size.value_dim + column), splits,
+                size.value_dim, shift);
       const RowTotal total = total_of(shift, merged.sum, sink);
-      const auto at = [&](int i) { return merged.values[i] * total.normalizer; };
+      const auto at = [&](int i) { return merged.values[i] * (total.normalizer * gain); };
       using Words = hw::Vector<std::uint32_t, 2>;
       hw::store_global(
-          reinterpret_cast<Words*>(params.out.template row<Element>(batch, row, head) + column),
+          reinterpret_cast<Words*>(out.template row<Element>(batch, row, head) + column),
           Words{hw::pack<Element>(at(0), at(1)), hw::pack<Element>(at(2), at(3))});
       if (results.lse != nullptr && column == 0) {
         hw::store_global(
@@ -71,12 +82,13 @@ struct MergeKernel {
             total.lse);
       }
       if (results.residual == nullptr) continue;
+      const std::int64_t index = (std::int64_t{batch} * size.q_len + row) * size.heads + head;
       const float factor = rounded_normalizer(total.normalizer, merged.sum, merged.rounded_sum);
       TS_UNROLL
       for (int i = 0; i < 4; ++i) {
         hw::store_global(
-            results.residual + (std::int64_t{index} * size.value_dim +
-                                residual_position(column + i, size.value_dim)),
+            results.residual +
+                (index * size.value_dim + residual_position(column + i, size.value_dim)),
             static_cast<std::uint8_t>(encode_product<Element>(merged.values[i], factor) >> 16));
       }
     }

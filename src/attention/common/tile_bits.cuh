@@ -126,21 +126,25 @@ struct HiddenScores {
   static_assert(kKeys <= 128);
   hw::Array<std::uint32_t, 2> rows;
 
-  // By a band, and by the end of the keys. The slab's queries and `keys` count from the tile's
-  // first key.
-  static TS_DEVICE HiddenScores by_band(mask::Band band, const mask::HeadPacking& packing,
-                                        int first_query, int keys, int lane) {
+  // The bits of the thread's keys that are not `seen`. Those count from the tile's first key.
+  static TS_DEVICE std::uint32_t outside(mask::Range seen, int lane) {
     // The bits of the thread's keys from `key` on. Of every eight, it holds two.
     const auto from = [lane](int key) {
       const int shifted = max_of(key - lane % 4 * 2 + 6, 0);
       return hw::ones_from(shifted / 8 * 2 + (shifted % 8 == 7 ? 1 : 0));
     };
+    return ~from(seen.begin) | from(seen.end);
+  }
+
+  // By a band, and by the end of the keys. The slab's queries and `keys` count likewise.
+  static TS_DEVICE HiddenScores by_band(mask::Band band, const mask::HeadPacking& packing,
+                                        int first_query, int keys, int lane) {
     HiddenScores hidden;
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + packing.within_slab(lane / 4 + 8 * row).query;
       const mask::Range seen = band.keys_seen_by({query, query + 1});
-      hidden.rows[row] = ~from(seen.begin) | from(min_of(seen.end, keys));
+      hidden.rows[row] = outside({seen.begin, min_of(seen.end, keys)}, lane);
     }
     return hidden;
   }

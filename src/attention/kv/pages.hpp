@@ -1,7 +1,10 @@
 // One half of a paged cache, as the host and kernels read it.
 #pragma once
 
+#include <cstdint>
+
 #include "attention/strided.hpp"
+#include "core/dtype.hpp"
 #include "core/portable.hpp"
 
 namespace tilesieve::attn {
@@ -24,6 +27,16 @@ struct HeadScales {
 struct Pages {
   Strided tensor;
   HeadScales scales;
+  bool is_aligned = false;  // every row starts and ends at a multiple of 16 bytes
+
+  static Pages of(const Strided& tensor, const HeadScales& scales) {
+    std::int64_t elements = tensor.shape[3];
+    for (int axis = 0; axis < 3; ++axis)
+      elements |= tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+    return {tensor, scales,
+            elements * size_of(tensor.dtype) % 16 == 0 &&
+                reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0};
+  }
 
   [[nodiscard]] TS_HOST_DEVICE bool is_fp8() const { return tensor.dtype == DType::kFloat8E4M3; }
   [[nodiscard]] TS_HOST_DEVICE int channels() const { return static_cast<int>(tensor.shape[3]); }

@@ -40,17 +40,18 @@ struct ForwardParams {
 };
 
 // The block's item. It is read again at each use, because the main loop has no registers to spare.
+template <class Item>
 class SharedItem {
  public:
-  TS_DEVICE void store(const ForwardItem& item, hw::Site site = {}) {
+  TS_DEVICE void store(const Item& item, hw::Site site = {}) {
     hw::store_shared(hw::address_of(item_), item, site);
   }
-  [[nodiscard]] TS_DEVICE ForwardItem load(hw::Site site = {}) const {
-    return hw::load_shared<ForwardItem>(hw::address_of(item_), site);
+  [[nodiscard]] TS_DEVICE Item load(hw::Site site = {}) const {
+    return hw::load_shared<Item>(hw::address_of(item_), site);
   }
 
  private:
-  hw::Shared<ForwardItem> item_;
+  hw::Shared<Item> item_;
 };
 
 struct KeyStep {
@@ -62,7 +63,8 @@ struct KeyStep {
 template <int kKeys>
 class LiveTiles {
  public:
-  TS_DEVICE LiveTiles(const mask::Plan& plan, const SharedItem& item) : plan_(plan), item_(item) {}
+  TS_DEVICE LiveTiles(const ForwardParams& params, const SharedItem<ForwardItem>& item)
+      : plan_(params.plan), item_(item) {}
 
   // The first tile stays even if it is empty, so that its copy need not wait for the plan.
   TS_DEVICE KeyStep first() {
@@ -93,14 +95,89 @@ class LiveTiles {
   }
 
   const mask::Plan& plan_;
-  const SharedItem& item_;
+  const SharedItem<ForwardItem>& item_;
   int passed_ = 0;  // tiles
   std::uint32_t live_ = 0;
   std::uint32_t partial_ = 0;
 };
 
+enum class Half : std::uint8_t { kKeys, kValues };
+
+// Where the kernel's work items, keys and values come from: a plan, and dense tensors.
 template <class Element, ForwardShape kShape>
+struct DenseSource {
+  using Params = ForwardParams;
+  using Item = ForwardItem;
+  using Steps = LiveTiles<kShape.keys>;
+  static constexpr const char* kName = "sm80_attention_forward";
+  static constexpr bool kTrains = true;
+
+  // Of a partial tile.
+  class Bits {
+   public:
+    TS_DEVICE void fetch(const Params& params, const Item& item, int first_key) {
+      bits_.fetch(params.plan, item.keys.mask_slice, first_key);
+    }
+
+    // Returns the HiddenScores of the warp's slabs, as a function of their number.
+    [[nodiscard]] TS_DEVICE auto make(const Params& params, const Item& item, int first_slab,
+                                      int first_key) const {
+      const SlabPair rows(params.plan, item.rows, first_slab / 2);
+      return [held = bits_.make(params.plan, item.keys, rows, first_key)](int slab) {
+        return HiddenScores<kShape.keys>::of_patches(held, slab);
+      };
+    }
+
+   private:
+    WarpBits<kShape.keys> bits_;
+  };
+
+  static TS_DEVICE int tickets(const Params& params) {
+    return params.schedule.tickets(params.schedule.order(params.plan));
+  }
+
+  // By a whole warp.
+  static TS_DEVICE Item item(const Params& params, int ticket) {
+    return params.schedule.item(params.plan, params.schedule.order(params.plan), ticket);
+  }
+
+  static TS_DEVICE int first_key(const Item& item) { return item.first_key; }
+
+  // Commits one group of copies.
+  template <class Tile>
+  static TS_DEVICE void copy(const Params& params, const Item& item, Half half, Tile& tile,
+                             int first_key, hw::Site site = {}) {
+    using Copy = Copier<Element, kShape.warps * hw::kWarpSize>;
+    const Operand& operand = half == Half::kKeys ? params.k : params.v;
+    const Extents& size = params.results.size;
+    Copy().copy_tile(tile, Copy().origin(operand, item.rows.batch, item.keys.kv_head),
+                     operand.row_stride, first_key, item.keys.key_end,
+                     half == Half::kKeys ? size.head_dim : size.value_dim, site);
+    hw::commit_copies(site);
+  }
+
+  // After the thread has waited for its copies.
+  template <class Tile>
+  static TS_DEVICE void complete(const Params& /*params*/, Half /*half*/, Tile& /*tile*/) {}
+
+  static TS_DEVICE const ScoreScale& scale(const Params& params, const SharedItem<Item>& /*item*/) {
+    return params.scale;
+  }
+
+  static TS_DEVICE const RowResults& results(const Params& params,
+                                             const SharedItem<Item>& /*item*/) {
+    return params.results;
+  }
+
+  // Of the output.
+  static TS_DEVICE float gain(const SharedItem<Item>& /*item*/) { return 1; }
+};
+
+template <class Element, ForwardShape kShape,
+          template <class, ForwardShape> class SourceOf = DenseSource>
 class ForwardKernel {
+  using Source = SourceOf<Element, kShape>;
+  using Item = typename Source::Item;
   static constexpr int kKeys = kShape.keys;
   static constexpr int kSlabs = kShape.slabs;
   static constexpr int kRows = kShape.rows();
@@ -109,10 +186,10 @@ class ForwardKernel {
   static_assert(!kShape.modifies || (kSlabs == 1 && kShape.early_keys == kKeys));
 
  public:
-  using Params = ForwardParams;
+  using Params = typename Source::Params;
   static constexpr int kThreads = kShape.warps * hw::kWarpSize;
   static constexpr int kBlocksPerMultiprocessor = kShape.blocks;
-  static constexpr const char* kName = "sm80_attention_forward";
+  static constexpr const char* kName = Source::kName;
 
   // One stage of each: keys arrive during the product with the values, and values during the other.
   struct SharedMemory {
@@ -122,7 +199,7 @@ class ForwardKernel {
       hw::Tile<Element, kKeys, kShape.head_dim> keys;
       hw::Tile<Element, kWarpRows, kStagedColumns> staging[kShape.warps];
     };
-    SharedItem item;
+    SharedItem<Item> item;
     // Only training needs them, and the main loop has no registers to spare.
     hw::Shared<SumPair> rounded_sums[kSlabs][kThreads];
   };
@@ -132,11 +209,10 @@ class ForwardKernel {
     hw::name_role("math");
     // There is a block for each ticket, unless the mask has many sequences.
     for (int ticket = hw::block_index();; ticket += hw::block_count()) {
-      const ForwardSchedule::Order order = params.schedule.order(params.plan);
-      if (ticket >= params.schedule.tickets(order)) return;
+      if (ticket >= Source::tickets(params)) return;
       if (ticket != hw::block_index()) hw::sync_block();
       if (warp() == 0) {
-        const ForwardItem item = params.schedule.item(params.plan, order, ticket);
+        const Item item = Source::item(params, ticket);
         if (hw::lane_index() == 0) shared.item.store(item);
       }
       hw::sync_block();
@@ -146,7 +222,7 @@ class ForwardKernel {
 
  private:
   using Copy = Copier<Element, kThreads>;
-  using Bits = WarpBits<kKeys>;
+  using Bits = typename Source::Bits;
   using Scores = Sums<kSlabs, kKeys>;
   using Exponents = hw::Array<Exponent, kSlabs>;
   using Weights = hw::Array<Fragments<Element, kKeys>, kSlabs>;
@@ -168,26 +244,25 @@ class ForwardKernel {
   }
 
   TS_DEVICE void attend() {
-    const Extents& size = params_.results.size;
-    const ForwardItem item = shared_.item.load();
+    const Item item = shared_.item.load();
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) hw::store_shared(rounded_sums(slab), SumPair{});
     copy_queries(item.rows);
-    copy_tile(shared_.keys, params_.k, item.first_key, size.head_dim);
-    LiveTiles<kKeys> steps(params_.plan, shared_.item);
+    Source::copy(params_, shared_.item.load(), Half::kKeys, shared_.keys, Source::first_key(item));
+    typename Source::Steps steps(params_, shared_.item);
 
     for (KeyStep step = steps.first(); step.first_key >= 0;) {
       const KeyStep next = steps.next();
       Bits bits;
-      if (step.partial)
-        bits.fetch(params_.plan, shared_.item.load().keys.mask_slice, step.first_key);
+      if (step.partial) bits.fetch(params_, shared_.item.load(), step.first_key);
 
       // The keys are here, and all warps are done with the last values.
       hw::wait_copies<0>();
+      Source::complete(params_, Half::kKeys, shared_.keys);
       hw::sync_block();
-      copy_tile(shared_.values, params_.v, step.first_key, size.value_dim);
+      Source::copy(params_, shared_.item.load(), Half::kValues, shared_.values, step.first_key);
       Scores scores = score();
-      if constexpr (kShape.modifies) params_.modifier.add<Element>(scores[0], pairs(step));
+      if constexpr (kShape.modifies) params_.modifier.template add<Element>(scores[0], pairs(step));
       if (step.partial) hide(scores, bits, step.first_key);
       const Exponents exponents = follow_maxima(scores);
       Weights weights;
@@ -200,10 +275,12 @@ class ForwardKernel {
 
       // The values are here, and all warps are done with the keys.
       hw::wait_copies<0>();
+      Source::complete(params_, Half::kValues, shared_.values);
       hw::sync_block();
-      if (next.first_key >= 0) copy_tile(shared_.keys, params_.k, next.first_key, size.head_dim);
+      if (next.first_key >= 0)
+        Source::copy(params_, shared_.item.load(), Half::kKeys, shared_.keys, next.first_key);
       exponentiate<kShape.early_keys, kKeys>(scores, exponents, weights);
-      if (params_.results.residual != nullptr) {
+      if (Source::kTrains && params_.results.residual != nullptr) {
         TS_UNROLL
         for (int slab = 0; slab < kSlabs; ++slab) add_rounded(rounded_sums(slab), weights[slab]);
       }
@@ -221,19 +298,11 @@ class ForwardKernel {
       const Slab slab = Slab::of(rows, packing, (top + copy.row()) / kWarpRows);
       const auto [query, head] = packing.within_slab((top + copy.row()) % kWarpRows);
       const int row = slab.queries.begin + query;
-      copy.copy_row(shared_.queries, top,
-                    params_.q.row<Element>(slab.batch, row, slab.head + head) + copy.column(),
-                    row < slab.queries.end, params_.results.size.head_dim);
+      copy.copy_row(
+          shared_.queries, top,
+          params_.q.template row<Element>(slab.batch, row, slab.head + head) + copy.column(),
+          row < slab.queries.end, params_.results.size.head_dim);
     }
-  }
-
-  template <class Tile>
-  TS_DEVICE void copy_tile(Tile& tile, const Operand& operand, int first_key, int channels,
-                           hw::Site site = {}) {
-    const ForwardItem item = shared_.item.load();
-    Copy().copy_tile(tile, Copy().origin(operand, item.rows.batch, item.keys.kv_head),
-                     operand.row_stride, first_key, item.keys.key_end, channels, site);
-    hw::commit_copies(site);
   }
 
   // Q K^T, capped.
@@ -245,23 +314,22 @@ class ForwardKernel {
           return load_.left(shared_.queries, (first_slab() + slab) * kWarpRows, k);
         },
         [&](int k, int key) { return load_.right_transposed(shared_.keys, key, k); });
-    if (params_.scale.capped) {
+    const ScoreScale& scale = Source::scale(params_, shared_.item);
+    if (scale.capped) {
       TS_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab) params_.scale.cap(scores[slab]);
+      for (int slab = 0; slab < kSlabs; ++slab) scale.cap(scores[slab]);
     }
     return scores;
   }
 
   TS_DEVICE void hide(Scores& scores, const Bits& bits, int first_key) const {
-    const ForwardItem item = shared_.item.load();
-    const auto held = bits.make(params_.plan, item.keys,
-                                SlabPair(params_.plan, item.rows, first_slab() / 2), first_key);
+    const Item item = shared_.item.load();
+    const auto hidden_in = bits.make(params_, item, first_slab(), first_key);
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      HiddenScores<kKeys>::of_patches(held, first_slab() + slab)
-          .for_each([&](int i, std::uint32_t is_hidden) {
-            if (is_hidden != 0) scores[slab][i] = -kInfinity;
-          });
+      hidden_in(first_slab() + slab).for_each([&](int i, std::uint32_t is_hidden) {
+        if (is_hidden != 0) scores[slab][i] = -kInfinity;
+      });
     }
   }
 
@@ -270,8 +338,8 @@ class ForwardKernel {
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       RowPair correction{};
-      const float factor =
-          kShape.modifies ? params_.modifier.to_exponent() : params_.scale.to_exponent;
+      const float factor = kShape.modifies ? params_.modifier.to_exponent()
+                                           : Source::scale(params_, shared_.item).to_exponent;
       exponents[slab] = {{factor, factor}};
       const RowPair maxima = kShape.modifies ? largest_.follow(params_.modifier, scores[slab])
                                              : row_maxima(scores[slab]);
@@ -321,12 +389,13 @@ class ForwardKernel {
   }
 
   TS_DEVICE void store_results() {
-    const RowResults& results = params_.results;
+    const RowResults& results = Source::results(params_, shared_.item);
     const ItemRows rows = shared_.item.load().rows;
     TS_UNROLL
     for (int index = 0; index < kSlabs; ++index) {
       const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
-      const OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
+      OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
+      totals.amplify(Source::gain(shared_.item));
       results.store_totals(slab, rows.split, totals);
       if (kShape.modifies && params_.row_maxima != nullptr)
         results.store_numbers(slab, params_.row_maxima,
@@ -338,13 +407,13 @@ class ForwardKernel {
         results.store_partial<kShape.value_dim>(slab, rows.split, output_[index], rounded);
         continue;
       }
-      if (results.residual != nullptr) {
+      if (Source::kTrains && results.residual != nullptr) {
         results.store_residual<Element, kShape.value_dim>(
             slab, output_[index], residual_factors(totals, rounded, dropout));
       }
       store_rows<Element, Staged::kByWords>(
           output_[index], output_factors(totals, dropout), shared_.staging[warp()],
-          {params_.out.row<Element>(slab.batch, slab.queries.begin, slab.head),
+          {params_.out.template row<Element>(slab.batch, slab.queries.begin, slab.head),
            params_.out.row_stride, slab.queries.size(), results.size.value_dim, results.packing,
            params_.out.head_stride});
     }

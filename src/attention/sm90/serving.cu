@@ -1,13 +1,83 @@
-#include "attention/serving/problem.hpp"
-#include "core/errors.hpp"
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/sm90/forward/paged_kernel.cuh"
+#include "attention/sm90/variants.cuh"
 
 namespace tilesieve::attn {
+namespace sm90 {
+namespace {
+
+// The key tile stays that of training, which a token's bits depend on.
+constexpr ForwardShape paged(ForwardShape shape) {
+  shape.keeps_residual = shape.modifies = false;
+  shape.bit_stages = 1;
+  // The loaders need more registers than wide queries would leave them.
+  shape.queries_in_registers = shape.head_dim <= 128;
+  shape.support_registers = ForwardShape{}.support_registers;
+  return shape;
+}
+
+// For decoding, whose rows one warpgroup holds. The other one's warps load, and its share of the
+// shared memory keeps more bytes in flight.
+constexpr ForwardShape narrow(ForwardShape shape, int key_stages) {
+  shape = paged(shape);
+  shape.math_groups = 1;
+  shape.key_stages = key_stages;
+  shape.sent_panels = 1;
+  shape.support_registers = 128;
+  shape.early_keys = shape.keys;
+  return shape;
+}
+
+constexpr std::array kPagedShapes{paged(kForwardShapes[0]), paged(kForwardShapes[3]),
+                                  paged(kForwardShapes[4]), paged(kForwardShapes[5]),
+                                  paged(wide_shape(kMostLatentChannels))};
+
+constexpr std::array kNarrowShapes{narrow(kForwardShapes[0], 4), narrow(kForwardShapes[3], 3)};
+
+// A chunk among many decoding requests still gets the tiles that suit it.
+bool suits_narrow_tiles(const PagedProblem& problem) {
+  const Extents& size = problem.forward.size;
+  const int most_rows = problem.requests.offsets.is_given() ? kWarpgroupRows / 2 : kWarpgroupRows;
+  return max_of(size.head_dim, size.value_dim) <= kNarrowShapes.back().head_dim &&
+         std::int64_t{size.q_len} * size.group_size() <=
+             std::int64_t{most_rows} * problem.requests.count;
+}
+
+template <class Visit>
+auto with_paged_shape(const PagedProblem& problem, Visit visit) {
+  const Extents& size = problem.forward.size;
+  return suits_narrow_tiles(problem) ? with_shape<kNarrowShapes>(size, visit)
+                                     : with_shape<kPagedShapes>(size, visit);
+}
+
+PagedLayout layout_of(const PagedProblem& problem, void* workspace) {
+  const mask::TileShape tile = with_paged_shape(
+      problem, [&]<ForwardShape kShape> { return mask::TileShape{kShape.rows(), kShape.keys}; });
+  return {problem, tile, kNominalBlocks, workspace};
+}
+
+std::size_t workspace_bytes(const PagedProblem& problem) {
+  return layout_of(problem, nullptr).bytes;
+}
+
+void attend(const PagedProblem& problem, void* workspace, Stream stream) {
+  const PagedLayout layout = layout_of(problem, workspace);
+  with_paged_shape(problem, [&]<ForwardShape kShape> {
+    with_element(problem.forward.dtype, [&]<class Element>(Element) {
+      launch_paged_kernel<PagedForward<Element, kShape>>(problem, layout, stream);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace sm90
 
 const ServingOps& sm90_serving() {
-  static constexpr ServingOps kOps{[](const PagedProblem&) -> std::size_t {
-                                     fail_value("backend 'sm90' has no paged_attention; 'cpu' has");
-                                   },
-                                   nullptr, append_on_gpu, merge_on_gpu};
+  static constexpr ServingOps kOps{sm90::workspace_bytes, sm90::attend, append_on_gpu,
+                                   merge_on_gpu};
   return kOps;
 }
 

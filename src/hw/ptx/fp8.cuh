@@ -64,4 +64,19 @@ TS_DEVICE std::uint16_t pack_fp8(float low, float high) {
   return pair;
 }
 
+// Two e4m3 numbers as a pair of fp16, exactly. On any card.
+TS_DEVICE std::uint32_t unpack_e4m3(std::uint16_t pair) {
+  std::uint32_t wide;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+#else
+  // One bit further down, the fields read as the number over 256. NaN's carry into the top bit.
+  const std::uint32_t spread = __byte_perm(pair, 0, 0x1404);
+  const std::uint32_t fields = spread >> 1 & 0x3f803f80U;
+  wide = (spread & 0x80008000U) | fields | ((fields + 0x00800080U) & 0x40004000U);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(wide) : "r"(0x5c005c00U));
+#endif
+  return wide;
+}
+
 }  // namespace tilesieve::hw

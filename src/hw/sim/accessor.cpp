@@ -28,6 +28,14 @@ void drop_redundant(const Machine& machine, std::vector<Access>& accesses) {
   if (dropped > 0) accesses.reserve(2 * accesses.size());
 }
 
+// Like fenced_since. A writer's fence counts only after its wait for the cp.async.
+bool copy_is_fenced(Machine& machine, const Access& copy, const View& view, Space space) {
+  const auto [groups, group] = copy.finished;
+  if (view.fenced[static_cast<int>(space)].at(groups) >= group) return true;
+  const std::vector<Epoch>& fences = machine.fences(groups, space);
+  return group <= std::ssize(fences) && view.seen({groups.block, copy.thread}) > fences[group - 1];
+}
+
 }  // namespace
 
 // The fence may be the writer's, before it signals, or the reader's, after it has waited.
@@ -171,8 +179,11 @@ void Accessor::order_after(const Access& earlier, const Shadow& shadow, std::siz
       first.thread = static_cast<std::int16_t>(first.thread + i * kWarpSize);
       throw machine.reporter().race(first, access_, thread_, byte_name(shadow, offset, common));
     }
-    if (needs_fence(earlier, shadow.space()) &&
-        !fenced_since(machine, earlier.finished, view, shadow.space())) {
+    if (!needs_fence(earlier, shadow.space())) continue;
+    const bool is_fenced = earlier.path == Path::kAsyncCopy
+                               ? copy_is_fenced(machine, earlier, view, shadow.space())
+                               : fenced_since(machine, earlier.finished, view, shadow.space());
+    if (!is_fenced) {
       throw machine.reporter().missing_fence(earlier, access_, shadow.space(),
                                              byte_name(shadow, offset, common));
     }

@@ -3,6 +3,7 @@
 
 #include "core/float8.hpp"
 #include "suite.cuh"
+#include "widening.cuh"
 
 namespace tilesieve::conformance {
 namespace {
@@ -100,6 +101,7 @@ const Case kMixed("mma.sync on e4m3 x e5m2", warp_product<Float8E4M3, Float8E5M2
 const Case kReversed("mma.sync on e5m2 x e4m3", warp_product<Float8E5M2, Float8E4M3>);
 const Case kBf16Magnitudes("larger magnitudes of bf16 pairs", larger_magnitudes<BFloat16>);
 const Case kFp16Magnitudes("larger magnitudes of fp16 pairs", larger_magnitudes<Float16>);
+const Case kWidening("e4m3 pairs as fp16", widen_e4m3<89>);
 
 }  // namespace
 }  // namespace tilesieve::conformance

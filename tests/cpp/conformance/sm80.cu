@@ -1,6 +1,7 @@
 // What the sm80 back end uses: cp.async, transposed ldmatrix, mma.sync and additions in L2.
 #include "core/float16.hpp"
 #include "suite.cuh"
+#include "widening.cuh"
 
 namespace tilesieve::conformance {
 namespace {
@@ -132,6 +133,7 @@ const Case kAdditions("additions in global memory", [] {
   for (int lane = 0; lane < 32; ++lane) expect_equal(sums[lane], 3 * (2 * lane + 32), "sum", lane);
   expect_equal(sums[32], 0, "sum of subnormals");
 });
+const Case kWidening("e4m3 pairs as fp16, without the instruction", widen_e4m3<80>);
 
 }  // namespace
 }  // namespace tilesieve::conformance

@@ -308,6 +308,21 @@ TEST_F(Hazards, ACopyThatIsReadTooEarly) {
          }));
 }
 
+TEST_F(Hazards, ProxyFenceBeforeACopyHasLandedIsNone) {
+  expect<128>(Hazard::kMissingFence, {"cp.async"}, [&](Scratchpad& shared, bool fixed) {
+    for (int byte = 16 * thread_index(); byte < kTileBytes; byte += 16 * 128)
+      copy_async(shared.at(byte), input_.data());
+    commit_copies();
+    if (fixed) wait_copies<0>();
+    fence_async_shared();
+    wait_copies<0>();
+    sync_block();
+    Accumulator<64> d;
+    multiply(shared, d);
+    wgmma_wait<0>();
+  });
+}
+
 TEST_F(Hazards, ACopyOverWhatIsStillRead) {
   expect<32>(Hazard::kRace, {"cp.async", "overwritten", "sync_block after the loads"},
              [this](Scratchpad& shared, bool fixed) {

@@ -17,6 +17,7 @@ template <class ElementType, ForwardShape kShape,
           template <class, ForwardShape> class OutputOf = NativeOutput>
 struct Forward {
   using Element = ElementType;
+  using Params = ForwardParams;
   using ScoreProduct = ScoresOf<Element, kShape>;
   using OutputProduct = OutputOf<Element, kShape>;
   static constexpr int kHeadDim = kShape.head_dim;
@@ -39,6 +40,7 @@ struct Forward {
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
+  static constexpr bool kPaged = false;  // see paged_layout.cuh
   static constexpr bool kMaySplit = !kQuantized;
 
   // The warpgroups of an SM share what they were launched with: 512 registers a thread, less
@@ -73,8 +75,9 @@ struct Forward {
     hw::Ring<kKeyStages> value_ring;
     hw::Ring<kBitStages> bit_ring;
 
-    TS_DEVICE void init_barriers() {
-      queue.runs.ring.init(1, 1 + kMaskWarps + kMathWarps);
+    // `followers` read the queue, besides the math warps.
+    TS_DEVICE void init_barriers(int followers = 1 + kMaskWarps) {
+      queue.runs.ring.init(1, followers + kMathWarps);
       hw::init_barrier(queue.nearly_loaded, 1);
       query_ring.init(1, kMathWarps);
       key_ring.init(1, kMathWarps);

@@ -15,7 +15,8 @@ template <class F>
 class ForwardMath {
  public:
   // `warp` counts through the math warps.
-  TS_DEVICE ForwardMath(const ForwardParams& params, typename F::SharedMemory& shared, int warp)
+  TS_DEVICE ForwardMath(const typename F::Params& params, typename F::SharedMemory& shared,
+                        int warp)
       : params_(params),
         shared_(shared),
         warp_(warp),
@@ -46,6 +47,7 @@ class ForwardMath {
       // costs them about 1%.
       if (next.flags.bits != 0) [[unlikely]] {
         if (step.last()) finish_softmax();
+        if constexpr (F::kPaged) to_exponent_ = shared_.paged_keys.load(finished_).to_exponent;
         find_hidden(next);
       }
       const bool is_inner = next.flags.bits == 0 && !params_.scale.capped && is_plain_;
@@ -139,7 +141,11 @@ class ForwardMath {
   // With the items before the step's all finished, but for their output.
   TS_DEVICE void find_hidden(const ForwardStep& step) {
     if (!step.flags.partial()) return;
-    if (step.flags.has(ForwardStep::kMasked)) {
+    if constexpr (F::kPaged) {
+      const Slab slab =
+          Slab::of(shared_.queue.rows.load(finished_), params_.results.packing, slab_index());
+      hidden_ = F::hidden(params_, shared_.paged_keys.load(finished_), slab, step.first_key);
+    } else if (step.flags.has(ForwardStep::kMasked)) {
       hw::stamp(hw::Stage::kWaitForMask);
       hidden_ =
           Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(slab_index()), slab_index());
@@ -157,7 +163,8 @@ class ForwardMath {
   }
 
   TS_DEVICE void await_scores(StepFlags flags) {
-    exponent_ = score_product_.exponent(params_);
+    exponent_ =
+        F::kPaged ? Exponent{{to_exponent_, to_exponent_}} : score_product_.exponent(params_);
     hw::wgmma_wait<1>();
     hw::stamp(hw::Stage::kSoftmax);
     score_product_.pin(scores_);
@@ -174,7 +181,11 @@ class ForwardMath {
   // Returns whether the output needs `correction_`.
   TS_DEVICE bool follow_maximum(const ForwardStep& step) {
     const PairModifier& modifier = params_.modifier;
-    exponent_ = score_product_.finish(params_, scores_);
+    if constexpr (!F::kPaged) {
+      exponent_ = score_product_.finish(params_, scores_);
+    } else if (params_.scale.capped) {
+      ScoreScale{.to_tanh = shared_.paged_keys.load(finished_).to_tanh}.cap(scores_);
+    }
     if constexpr (F::kModifies) {
       if (modifier.adds()) modifier.add<Element>(scores_, pairs(step));
       exponent_.factor = {modifier.to_exponent(), modifier.to_exponent()};
@@ -226,8 +237,17 @@ class ForwardMath {
     }
   }
 
+  // A paged call splits each request's keys in its own way.
+  [[nodiscard]] TS_DEVICE decltype(auto) results_of([[maybe_unused]] unsigned item) const {
+    if constexpr (F::kPaged) {
+      return params_.results.with_splits(shared_.paged_keys.load(item).splits);
+    } else {
+      return (params_.results);
+    }
+  }
+
   TS_DEVICE void finish_softmax() {
-    const RowResults& results = params_.results;
+    const RowResults& results = results_of(finished_);
     const ItemRows rows = shared_.queue.rows.load(finished_++);
     const Slab slab = Slab::of(rows, results.packing, slab_index());
     totals_ = softmax_.finish(results.sinks_of(slab));
@@ -244,7 +264,7 @@ class ForwardMath {
   // The epilogue of the last finished item.
   TS_DEVICE void store_output() {
     hw::stamp(hw::Stage::kStore);
-    const RowResults& results = params_.results;
+    const RowResults& results = results_of(finished_ - 1);
     const auto& sums = output_.finish(params_, shared_.queue, totals_.sum);
     const ItemRows rows = shared_.queue.rows.load(finished_ - 1);
     const Slab slab = Slab::of(rows, results.packing, slab_index());
@@ -255,6 +275,7 @@ class ForwardMath {
                                                        output_.rounded_sums(), first_channel());
       }
     }
+    if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(finished_ - 1).gain);
     const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
     if constexpr (F::kKeepsResidual) {
       if (!F::kModifies || results.residual != nullptr) {
@@ -268,7 +289,7 @@ class ForwardMath {
                                 first_channel());
   }
 
-  const ForwardParams& params_;
+  const typename F::Params& params_;
   typename F::SharedMemory& shared_;
   int warp_;
   unsigned finished_ = 0;  // items whose softmax is
@@ -287,7 +308,8 @@ class ForwardMath {
   RowPair correction_{};
   OnlineSoftmax::Totals totals_{};
   LargestScores largest_;
-  bool is_plain_ = true;  // the modifiers leave the item's inner steps alone
+  float to_exponent_ = 0;  // of a paged item, whose keys have a scale of their own
+  bool is_plain_ = true;   // the modifiers leave the item's inner steps alone
 };
 
 }  // namespace tilesieve::attn::sm90

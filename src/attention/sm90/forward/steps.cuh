@@ -67,12 +67,12 @@ class ForwardSteps {
     return {run_.flags.bits >> TileRun::kCutsShift};
   }
 
-  // By the loader, after each step.
+  // By one loader, after each step.
   TS_DEVICE void report_progress(hw::Site site = {}) {
     if (!run_.flags.has(TileRun::kAwaited) || hw::count_bits(run_.live) > TileRun::kStepsAhead)
       return;
     run_.flags.bits &= ~TileRun::kAwaited;
-    hw::arrive(queue_.nearly_loaded, site);
+    if (kReaders == Readers::kThread || hw::elect_one()) hw::arrive(queue_.nearly_loaded, site);
   }
 
  private:

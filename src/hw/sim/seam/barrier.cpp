@@ -81,6 +81,11 @@ void fence(Space space, Damage damage, Site site) {
   Thread& thread = this_thread();
   if (suffers(thread, damage, site)) return;
   View& view = thread.view;
+  if (thread.copies) {
+    // For each group of cp.async that has been awaited, the first fence that came after it.
+    const Agent copies = thread.copies->agent;
+    thread.machine->fences(copies, space).resize(view.known.at(copies), view.now.epoch);
+  }
   thread.machine->fences(view.now.agent, space).push_back(view.now.epoch++);
   view.fenced[static_cast<int>(space)] = view.known;
 }

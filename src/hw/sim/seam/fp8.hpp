@@ -46,4 +46,11 @@ std::uint16_t pack_fp8(float low, float high) {
   return to_float8<Format>(low).bits | to_float8<Format>(high).bits << 8;
 }
 
+inline std::uint32_t unpack_e4m3(std::uint16_t pair) {
+  const auto widen = [](int bits) -> std::uint32_t {
+    return from_float<Float16>(to_float(Float8E4M3{static_cast<std::uint8_t>(bits)})).bits;
+  };
+  return widen(pair) | widen(pair >> 8) << 16;
+}
+
 }  // namespace tilesieve::hw

@@ -1,0 +1,41 @@
+// What the forward kernel's roles share when keys and values come from pages.
+#pragma once
+
+#include "attention/common/paged_bits.cuh"
+#include "attention/sm90/forward/layout.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+// Of the dense call's members, those about a plan and its schedule stay empty.
+struct PagedParams : ForwardParams {
+  PagedSchedule paged;
+  int box_rows;  // of the maps of the pages; 0 if TMA cannot read them
+  bool values_lie_in_keys;
+};
+
+template <class ElementType, ForwardShape kShape>
+struct PagedForward : Forward<ElementType, kShape> {
+  using Base = Forward<ElementType, kShape>;
+  using Params = PagedParams;
+  static constexpr bool kPaged = true;
+
+  // A block always has three warpgroups. One warp schedules, and the others that do no math load.
+  static constexpr int kSupportGroups = 3 - kShape.math_groups;
+  static constexpr int kLoaders =
+      min_of(kSupportGroups * hw::kWarpsPerWarpgroup - 1, 2 * kShape.key_stages);
+  static constexpr int kMathRegisters =
+      (504 - kSupportGroups * kShape.support_registers) / kShape.math_groups / 8 * 8;
+
+  struct SharedMemory : Base::SharedMemory {
+    ItemSlots<PagedKeys, ForwardQueue::kSlots> paged_keys;
+
+    TS_DEVICE void init_barriers() { Base::SharedMemory::init_barriers(kLoaders); }
+  };
+
+  static TS_DEVICE HiddenScores<Base::kKeys> hidden(const Params& params, const PagedKeys& item,
+                                                    const Slab& slab, int first_key) {
+    return hidden_in_request<Base::kKeys>(params.paged, item, slab, first_key, late_lane());
+  }
+};
+
+}  // namespace tilesieve::attn::sm90

@@ -1,0 +1,167 @@
+// The forward kernel's producers when keys and values come from pages.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/sm90/forward/paged_layout.cuh"
+#include "attention/sm90/forward/support.cuh"
+
+namespace tilesieve::attn::sm90 {
+
+// Takes tickets, queues their items, and loads their queries.
+template <class F>
+TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMemory& shared) {
+  const PagedSchedule& schedule = params.paged;
+  QueueWriter queue(shared.queue.runs);
+  hw::RingWriter queries(shared.query_ring);
+  // All other roles wait for the first step.
+  hw::wait_for_previous_kernel();
+  const int tickets = hw::load_global(&schedule.summary->tickets);
+  int parity = 0;
+  unsigned number = 0;
+  for (int ticket = hw::block_index(); ticket < tickets; ++number) {
+    const PagedItem item = schedule.item<F::kRows, F::kKeys>(ticket);
+    shared.queue.rows.store(number, item.rows);
+    shared.paged_keys.store(number, item.keys);
+    // A ticket taken early might have gone to a block that is free sooner.
+    const bool awaited = item.tiles.size() > TileRun::kStepsAhead;
+    for (int base = item.tiles.begin; base < item.tiles.end; base += hw::kWarpSize) {
+      const int tile = base + hw::lane_index();
+      TileRun run{StepFlags::of(base == item.tiles.begin, base + hw::kWarpSize >= item.tiles.end),
+                  hw::ballot(tile < item.tiles.end),
+                  hw::ballot(is_partial<F::kKeys>(tile, item.whole)), 0, base * F::kKeys};
+      if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
+      // Survives "skip sync_warp": the lane that writes a run also arrives.
+      queue.push(run, hw::lane_index() == 0);
+      if (!run.flags.first()) continue;
+      // The item before may free its queries only once the math warps have seen this run.
+      const int stage = queries.acquire();
+      if (hw::elect_one()) {
+        if (F::kQueriesInRegisters && number > 0) hw::fence_async_shared();
+        hw::arrive_expecting(queries.filled(), F::QueryTile::kBytes);
+        load_queries<F>(params, item.rows, shared.queries[stage], queries.filled());
+      }
+      queries.skip();
+    }
+    if (awaited) {
+      // Survives "skip wait": an early ticket only balances the blocks less well.
+      hw::wait(shared.queue.nearly_loaded, parity);
+      parity ^= 1;
+    }
+    ticket = hw::block_count() + hw::shuffle(draw_ticket(&schedule.summary->drawn), 0);
+  }
+  // Survives "skip sync_warp": the lane that writes this step also arrives.
+  queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
+}
+
+// The loaders take the tiles in rotation, in the order in which the math warps free them: a step's
+// keys, and then the values of the step before it. So a warp that waits for its own copies, or
+// converts them, holds up no other tile. With no more warps than stages, each stage that a warp
+// acquires tells it that its next one is less than two laps behind, as a wait by parity needs.
+template <class F>
+class PageLoader {
+ public:
+  TS_DEVICE PageLoader(const PagedParams& params, typename F::SharedMemory& shared)
+      : params_(params), shared_(shared) {}
+
+  TS_DEVICE void run(int loader) {
+    ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
+    hw::RingWriter keys(shared_.key_ring);
+    hw::RingWriter values(shared_.value_ring);
+    Step before{};
+    int until_lap = F::kKeyStages;
+    for (int turn = loader;; turn = turn < 2 ? turn + F::kLoaders - 2 : turn - 2) {
+      const ForwardStep next = steps.next();
+      if (loader == 0) steps.report_progress();
+      const Step step{before.items + (next.flags.first() ? 1 : 0), next.first_key};
+      if constexpr (F::kLoaders == 2 * F::kKeyStages - 1) {
+        // The first lap's last values tell nothing, since their stage is free from the start.
+        if (turn == 1 && until_lap == 0) hw::wait(shared_.key_ring.emptied[0], 0);
+        until_lap = max_of(until_lap - 1, -1);
+      }
+      if (turn == 0 && next.flags.stop()) {
+        // The math warps wait for a step's keys before they look whether there is one.
+        keys.acquire();
+        keys.publish_as_warp();
+      } else if (turn == 0 || (turn == 1 && before.items > 0)) {
+        load(turn == 0, turn == 0 ? step : before, turn == 0 ? keys : values);
+      }
+      if (next.flags.stop()) return;
+      keys.skip();
+      if (before.items > 0) values.skip();
+      before = step;
+    }
+  }
+
+ private:
+  using Writer = hw::RingWriter<F::kKeyStages>;
+  using Gathered = PagedRows<typename F::Element, F::kKeys, F::kKeys, F::KeyTile::kPanels>;
+  static_assert(F::kLoaders >= 3 && F::KeyTile::kPanels >= F::ValueTile::kPanels);
+
+  struct Step {
+    unsigned items;  // that have started, its own included
+    int first_key;
+  };
+
+  TS_DEVICE void load(bool is_keys, const Step& step, Writer ring) const {
+    const PagedKeys item = shared_.paged_keys.load(step.items - 1);
+    const int stage = ring.stage();
+    const TileRows tile =
+        is_keys ? TileRows::of(shared_.keys[stage]) : TileRows::of(shared_.values[stage]);
+    // TMA can end a box with the keys, but not begin one with the window.
+    if (params_.box_rows > 0 && step.first_key >= item.owner.keys.begin) {
+      const bool is_last_use = item.has_one_reader != 0 && !(is_keys && params_.values_lie_in_keys);
+      load_boxes(is_keys ? params_.maps.k : params_.maps.v, item.owner, step.first_key, tile, ring,
+                 is_last_use ? hw::Eviction::kFirst : hw::Eviction::kNormal);
+    } else {
+      gather(is_keys ? params_.paged.keys : params_.paged.values, item.owner, step.first_key, tile,
+             ring);
+    }
+  }
+
+  // A lane finds the page of a box.
+  TS_DEVICE void load_boxes(const RowMap& map, const KeyOwner& owner, int first_key,
+                            const TileRows& tile, Writer& ring, hw::Eviction eviction) const {
+    const PagedSchedule& schedule = params_.paged;
+    const int box_rows = params_.box_rows;
+    const int top = hw::lane_index() * box_rows;
+    const int key = top < F::kKeys ? first_key + top : -1;
+    const auto [page, offset] =
+        CacheSlot::of(schedule.requests, owner, key, &schedule.summary->complaints);
+    const int rows = page < 0 ? 0 : min_of(owner.keys.end - key, box_rows);
+    const RowCorner own = map.corner(max_of(page, 0), {offset, offset + rows}, owner.kv_head);
+
+    ring.acquire();
+    if (hw::elect_one()) hw::arrive_expecting(ring.filled(), tile.panels * F::KeyTile::kPanelBytes);
+    TS_NO_UNROLL
+    for (int box = 0; box * box_rows < F::kKeys; ++box) {
+      RowCorner at{0, hw::uniform(own[1]), hw::shuffle(own[2], box), hw::shuffle(own[3], box),
+                   own[4]};
+      if (!hw::elect_one()) continue;
+      TS_UNROLL
+      for (int panel = 0; panel < F::KeyTile::kPanels; ++panel) {
+        if (panel >= tile.panels) break;
+        at[0] = panel * F::KeyTile::kPanelColumns;
+        hw::tma_load(tile.first + (panel * F::kKeys + box * box_rows) * TileRows::kRowBytes,
+                     map.map(), at, ring.filled(), eviction);
+      }
+    }
+  }
+
+  TS_DEVICE void gather(const Pages& cache, const KeyOwner& owner, int first_key,
+                        const TileRows& tile, Writer& ring) const {
+    const PagedSchedule& schedule = params_.paged;
+    Gathered rows(schedule.requests, cache, owner, first_key, &schedule.summary->complaints);
+    ring.acquire();
+    rows.copy_to(tile);
+    hw::wait_copies<0>();
+    Gathered::widen(cache, tile);
+    hw::fence_async_shared();
+    ring.publish_as_warp();
+  }
+
+  const PagedParams& params_;
+  typename F::SharedMemory& shared_;
+};
+
+}  // namespace tilesieve::attn::sm90
