@@ -36,8 +36,8 @@ from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
 _FP8_SUITES = ("gemm", "gated", "experts", "quantize")
-_DECODE = "decode"
-_ALL_SUITES = (*SUITE_NAMES, _DECODE, *_FP8_SUITES)
+_DECODE, _SERVING = "decode", "serving"
+_ALL_SUITES = (*SUITE_NAMES, _DECODE, _SERVING, *_FP8_SUITES)
 _ROUNDS = 2
 
 
@@ -133,6 +133,19 @@ def command(
     output, kept = _open_output(output, resume, overwrite)
     if importlib.util.find_spec("torch") is None:
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
+    if _SERVING in names:
+        if len(set(names)) > 1 or any(
+            (*asdict(choices).values(), named_peers, baseline, resume, not backward)
+        ):
+            raise ValueError(
+                "the suite serving runs apart from the others, and takes only --case, --backend, "
+                "--rounds, --output, --overwrite and --json"
+            )
+        from tilesieve.cli import _bench_serving
+
+        backend = machine.require_backend(backend)
+        _bench_serving.run(options.words(case), backend, rounds, output, as_json)
+        return
     if _DECODE in names:
         others = asdict(replace(choices, lengths=(), batch=None)).values()
         if len(set(names)) > 1 or any(
