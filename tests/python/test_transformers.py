@@ -218,7 +218,8 @@ def test_switching_a_loaded_model():
 
 
 SERVED = ["gpt2", "bart", "whisper", "vit", "clip", "gemma3", "deepseek_v3", "lfm2"]
-PERHAPS_REFUSED = ["deepseek_v4", "doge", "moshi", "falcon", "gptj"]
+SERVED += ["deepseek_v4", "doge"]
+PERHAPS_REFUSED = ["moshi", "falcon", "gptj"]
 
 
 @pytest.mark.parametrize("name", SERVED + PERHAPS_REFUSED)

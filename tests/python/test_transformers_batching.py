@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tilesieve.integrations.transformers import _batching
-from transformers_support import build, pair, tokens
+from transformers_support import GROUPED, VOCABULARY, build, pair, tokens
 
 NEW = 6
 
@@ -16,11 +16,17 @@ def prompts():
     return [*each, each[0][:17] + each[1]]
 
 
-def generate_batch(model, given, **settings):
+def results_of(model, given, **settings):
     generation = transformers.GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
     settings = {"block_size": 8, "num_blocks": 64, "max_batch_tokens": 24} | settings
     batching = transformers.ContinuousBatchingConfig(**settings)
     results = model.generate_batch(given, generation, batching, progress_bar=False).values()
+    assert len(results) == len(given)
+    return results
+
+
+def generate_batch(model, given, **settings):
+    results = results_of(model, given, **settings)
     assert [result.error for result in results] == [None] * len(given)
     return [result.generated_tokens for result in results]
 
@@ -63,7 +69,10 @@ def test_settings(settings):
     assert generate_batch(ours, given, **settings) == generate(eager, given)
 
 
-@pytest.mark.parametrize(("family", "stance"), [("gemma2", "force_eager"), ("llama", "default")])
+@pytest.mark.parametrize(
+    ("family", "stance"),
+    [("gemma2", "force_eager"), pytest.param("llama", "default", marks=pytest.mark.one_version)],
+)
 def test_steps_that_are_padded_for_the_compiler(family, stance):
     torch.compiler.reset()
     layers = 2 if family == "gemma2" else 1
@@ -72,6 +81,25 @@ def test_steps_that_are_padded_for_the_compiler(family, stance):
     settings = {"varlen_compile_config": compiled, "decode_compile_config": compiled}
     with torch.compiler.set_stance(stance):
         assert generate_batch(ours, given, **settings) == generate(eager, given)
+
+
+# Transformers 5.27 cannot make a paged cache for them, whatever their attention.
+@pytest.mark.one_version
+def test_layers_that_share_their_keys():
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 7}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, **GROUPED}
+    sizes |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    (ours, eager), given = (
+        pair("gemma3n_text", **sizes, activation_sparsity_pattern=[0.0] * 4),
+        prompts(),
+    )
+    assert generate_batch(ours, given) == generate(eager, given)
+
+
+def test_a_layer_that_changes_what_it_caches_is_refused():
+    """Differential attention runs twice, each time on half of its values."""
+    for result in results_of(build("diffllama", "tilesieve", **GROUPED), prompts()):
+        assert "tilesieve cannot run DiffLlamaAttention" in result.error
 
 
 def test_other_implementations_keep_their_own_way(steps):

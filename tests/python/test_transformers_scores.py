@@ -168,3 +168,26 @@ def test_on_a_gpu(family):
         results(ours.bfloat16()), results(eager.bfloat16()), exact, strict=True
     ):
         assert (got - want).norm() < 2 * (plain - want).norm()
+
+
+def test_alibi_in_falcon():
+    try:
+        models = pair("falcon", alibi=True)
+    except ValueError as error:
+        assert "computes attention itself" in str(error)  # noqa: PT017
+        pytest.skip("this Transformers' Falcon takes no attention function")
+    given = tokens(), padded("left")
+    assert_close(*(trained_and_generated(model, *given) for model in models))
+
+
+def test_deepseek_v4_with_compressed_keys():
+    """Its heads have 512 channels, and its indexer's choice of keys arrives in the mask."""
+    sizes = {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "moe_intermediate_size": 16}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "index_n_heads": 2, "index_topk": 3}
+    sizes |= {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}
+    sizes |= {"mlp_layer_types": ["moe"] * 2, "sliding_window": 8, "initializer_range": 0.05}
+    ids, results = tokens(1, 140), []
+    for model in pair("deepseek_v4", **sizes):
+        logits, weights = model(ids).logits, model.get_input_embeddings().weight
+        results.append((logits, torch.autograd.grad(logits.square().sum(), weights)))
+    assert_close(*results)

@@ -71,7 +71,7 @@ def attention_forward(
             )
         else:
             _refuse_in_pages(attention_mask, extras)
-            out = attend_paged(module, query, key, value, extras, **options)
+            out = attend_paged(call, module, query, key, value, extras, **options)
     except ValueError as error:
         raise ValueError(f"tilesieve cannot run {type(module).__name__}: {error}") from None
     return out, None

@@ -23,7 +23,12 @@ from transformers.generation.continuous_batching import (
 from tilesieve._attention import attention_varlen
 from tilesieve._serving import append_kv, paged_attention
 from tilesieve.integrations._slots import slots_of
-from tilesieve.integrations.transformers._calls import names_tilesieve, once_a_call
+from tilesieve.integrations.transformers._calls import (
+    Call,
+    current_call,
+    names_tilesieve,
+    once_a_call,
+)
 
 # After Transformers 5.17, a cache is updated with the layer's keywords, and may add to them.
 _TAKES_KEYWORDS = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
@@ -37,7 +42,7 @@ class _Layer(NamedTuple):
     group: int
     window: int | None
     pages: tuple[Tensor, Tensor] | None  # if they can be read in place
-    new_keys: Tensor | None = None  # as the model handed them to the cache
+    states: tuple[Any, Any] = (None, None)  # the keys and values that the cache gave the model
 
 
 class _Step(NamedTuple):
@@ -77,24 +82,32 @@ def _defer_updates(cache_type: Any) -> None:
 
     @functools.wraps(original, updated=())  # without its mark, which keeps the compiler out
     def update(cache: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: Any) -> Any:
-        if names_tilesieve(cache.config):
-            layer = kwargs[_LAYER] = _layer_of(cache, layer_idx)._replace(new_keys=key_states)
-            if layer.pages is not None:
-                return key_states, value_states
-        return original(cache, key_states, value_states, layer_idx, kwargs)
+        call, states = current_call(), (key_states, value_states)
+        if call is None or not call.is_paged:
+            return original(cache, *states, layer_idx, kwargs)
+        layer = _layer_of(cache, layer_idx)
+        if layer.pages is None:
+            states = original(cache, *states, layer_idx, kwargs)
+        kwargs[_LAYER] = layer._replace(states=states)
+        return states
 
     cache_type.update = update
 
 
 def attend_paged(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, extras: dict[str, Any], **options: Any
+    call: Call,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: dict[str, Any],
+    **options: Any,
 ) -> Tensor:
     """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-    layer = extras.get(_LAYER)
-    if layer is None:
-        layer, key, value = _update(extras.get("cache"), module.layer_idx, key, value, extras)
-    elif layer.pages is not None and key is not layer.new_keys:
-        raise ValueError("it changes its keys after caching them, so the cache cannot serve it")
+    if isinstance(extras.get("cache"), PagedAttentionCache):
+        layer, key, value = _update(call, module.layer_idx, key, value, extras)
+    else:
+        layer = _updated_by_the_model(key, value, extras)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     cu_q, cu_k = extras["cu_seq_lens_q"], _of_layer(extras["cu_seq_lens_k"], layer)
     if layer.pages is None:
@@ -124,18 +137,30 @@ def _layer_of(cache: Any, index: int) -> _Layer:
 
 
 def _update(
-    cache: Any, index: int, key: Tensor, value: Tensor, extras: dict[str, Any]
+    call: Call, index: int, key: Tensor, value: Tensor, extras: dict[str, Any]
 ) -> tuple[_Layer, Tensor, Tensor]:
     """For the models that leave the cache to their attention function."""
-    if not isinstance(cache, PagedAttentionCache):
-        raise ValueError("it keeps no keys of its own in the paged cache; use generate")
+    if index in call.cached:
+        raise ValueError("it attends twice a step, but the cache has room for once; use generate")
+    call.cached.append(index)
+    cache = extras["cache"]
     layer = _layer_of(cache, index)
     if layer.pages is not None:
         return layer, key, value
     if _TAKES_KEYWORDS:
-        return layer, *cache.update(key, value, index, dict(extras))  # type: ignore[call-arg, arg-type]
+        k, v = cache.update(key, value, index, dict(extras))
+        return layer, k, v
     k, v = cache.update(key, value, index, extras["read_index"], extras["write_index"])
     return layer, k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+
+
+def _updated_by_the_model(key: Tensor, value: Tensor, extras: dict[str, Any]) -> _Layer:
+    layer: _Layer | None = extras.get(_LAYER)
+    if layer is not None:
+        cached_key, cached_value = layer.states
+        if layer.pages is None or (key is cached_key and value is cached_value):
+            return layer
+    raise ValueError("its keys or values are not those that it has cached; use generate")
 
 
 def _of_layer(value: Any, layer: _Layer) -> Any:

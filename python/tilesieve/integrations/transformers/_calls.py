@@ -36,6 +36,7 @@ class Call:
         self.model, self.packing, self.tokens = model.__name__, packing, tokens
         self.builds_masks = _builds_masks(model)
         self.is_paged = False  # a step of continuous batching
+        self.cached: list[int] = []  # the layers that have written to its cache
         self.results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def packing_for(self, *tokens: int) -> Packing:
