@@ -71,7 +71,7 @@ def attention(
     """
     if mask is not None and not isinstance(mask, Mask):
         mask = _converted(mask, q)
-    left, right = window_sides(window, "window")
+    left, right = (None, None) if window is None else window_sides(window, "window")
     plain = (
         causal, left, right, scale, softcap, deterministic, backend, precision, dropout,
         batch_invariant,
@@ -111,7 +111,7 @@ def attention_varlen(
     """
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a PyTorch tensor or a DLPack array, got NoneType")
-    left, right = window_sides(window, "window")
+    left, right = (None, None) if window is None else window_sides(window, "window")
     plain = (
         causal, left, right, scale, softcap, deterministic, backend, precision, dropout,
         batch_invariant,

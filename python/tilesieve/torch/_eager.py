@@ -51,9 +51,11 @@ def result_gradients(out: Any, d_out: Any, d_lse: Any) -> tuple[Any, Any]:
 def attend_if_usual(arrays: tuple[Any, ...], plain: tuple[Any, ...], with_lse: bool) -> Any:
     """`attend`, or None if the call needs `_dispatch` to prepare it."""
     q, k, v, sinks, bias, _, rows, keys, slopes, seed = arrays
+    dropout = plain[_DROPOUT]
     if (
         not (bias is slopes is seed is None)
-        or not (isinstance(plain[_DROPOUT], (int, float)) and plain[_DROPOUT] == 0)
+        or (type(dropout) is not int and type(dropout) is not float)
+        or dropout
         or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
@@ -104,19 +106,37 @@ def attend(
     differentiable = needs_gradients(q, k, v, sinks, bias, plain)
     lse = residual = saved = None
     try:
-        *leading, head_dim = q.shape
-        value_dim = v.shape[-1]
-        if head_dim == value_dim and q.is_contiguous():
+        shape, value_dim = q.shape, v.shape[-1]
+        if shape[-1] == value_dim and q.is_contiguous():
             out = torch.empty_like(q)
         else:
+            *leading, _ = shape
             out = q.new_empty(*leading, value_dim)
         with_residual = differentiable and q.itemsize == 2
         if with_residual and not with_lse:
+            *leading, _ = shape
             saved = q.new_empty(*leading, value_dim + _SAVED_FOR_LSE, dtype=torch.uint8)
         elif with_lse or differentiable:
-            lse = q.new_empty(*leading[:-2], leading[-1], leading[-2], dtype=torch.float32)
+            *batch, tokens, heads, _ = shape
+            lse = q.new_empty(*batch, heads, tokens, dtype=torch.float32)
             residual = torch.empty_like(out, dtype=torch.int8) if with_residual else None
-        mask_version = bound(*plain)(*arrays, out, lse, residual, max_logit, saved)
+        mask_version = bound(*plain)(
+            q,
+            k,
+            v,
+            sinks,
+            bias,
+            mask,
+            rows,
+            keys,
+            slopes,
+            seed,
+            out,
+            lse,
+            residual,
+            max_logit,
+            saved,
+        )
     except Exception:
         _explain(Inputs(q, k, v, sinks, bias), Options(mask, rows, keys, slopes, seed, *plain))
         raise

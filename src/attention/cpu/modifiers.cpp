@@ -50,15 +50,20 @@ void TileModifiers::read_bias(TileMask& mask) {
 
   const Matrix by_row{scratch_.bias.data(), rows, keys, rows > 1 ? keys : 0, keys > 1 ? 1 : 0};
   const Matrix by_line = rows_in_lanes_ ? by_row.transposed() : by_row;
+  // Most tiles hide nothing, and counting is faster than finding the bits.
+  const auto infinite = std::count(by_row.data, by_row.data + rows * keys, -INFINITY);
   const bool was_partial = mask.partial;
   unseen_lines_ = 0;
   for (int line = 0; line < mask.lines; ++line) {
     std::uint64_t hidden = was_partial ? mask.hidden[line] & low_bits(mask.lanes) : 0;
-    for (int lane = 0; lane < mask.lanes; ++lane) {
-      const float value = by_line.data[line * by_line.row_stride + lane * by_line.column_stride];
-      hidden |= std::uint64_t{value == -INFINITY} << lane;
-      scratch_.addends[line].lane[lane] = std::max(value, kLowestBias);
+    const std::span addends(scratch_.addends[line].lane, mask.lanes);
+    const float* const values = by_line.data + line * by_line.row_stride;
+    for (int lane = 0; lane < mask.lanes; ++lane)
+      addends[lane] = values[lane * by_line.column_stride];
+    for (int lane = 0; infinite > 0 && lane < mask.lanes; ++lane) {
+      hidden |= std::uint64_t{addends[lane] == -INFINITY} << lane;
     }
+    for (float& addend : addends) addend = std::max(addend, kLowestBias);
     mask.hidden[line] = hidden;
     mask.partial |= hidden != 0;
     unseen_lines_ |= std::uint64_t{hidden == low_bits(mask.lanes)} << line;
