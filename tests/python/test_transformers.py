@@ -218,7 +218,7 @@ def test_switching_a_loaded_model():
 
 
 SERVED = ["gpt2", "bart", "whisper", "vit", "clip", "gemma3", "deepseek_v3", "lfm2"]
-SERVED += ["deepseek_v4", "doge"]
+SERVED += ["deepseek_v4", "doge", "inkling_text"]
 PERHAPS_REFUSED = ["moshi", "falcon", "gptj"]
 
 

@@ -191,6 +191,20 @@ def test_keys_that_a_mask_does_not_cover_are_refused():
         transformers.AttentionInterface()["tilesieve"](model, q, kv, kv, mask)
 
 
+@pytest.mark.parametrize("side", ["none", "left"])
+def test_a_mask_of_the_wrong_size_serves_only_if_it_hides_nothing(side):
+    """MiniMax sizes a step's mask by its first layer, which caches no keys."""
+    sizes = {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2}
+    (ours, eager), ids = pair("minimax", **sizes, num_key_value_heads=2, head_dim=8), tokens()
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"attention_mask": padded(side)}
+    if side == "none":
+        assert_close(*(model.generate(ids, **options).logits for model in (ours, eager)))
+    else:
+        with pytest.raises(ValueError, match="25 keys, but a mask for 1 and 1"):
+            ours.generate(ids, **options)
+
+
 def test_a_layer_without_a_mask_is_causal_only_if_it_says_so():
     attend, layer = transformers.AttentionInterface()["tilesieve"], torch.nn.Module()
     q, k, v = torch.randn(3, 2, 4, LENGTH, 8)

@@ -211,6 +211,8 @@ def _as_built(built: Contents, layout: Layout, packing: Packing, may_flatten: bo
         return result  # eager attention has no mask here, so any shape fits
     sizes = built.step.layout
     if (sizes.q_len, sizes.kv_len) != (layout.q_len, layout.kv_len):
+        if packing.cu_q is None and once_a_call(lambda: _fits_any_shape(built), built, "fits"):
+            return Visibility(None, OPEN)
         raise ValueError(
             f"it has {layout.q_len} queries and {layout.kv_len} keys, but a mask for {sizes.q_len} "
             f"and {sizes.kv_len}, which says nothing of the others; {INSTEAD}"
@@ -221,6 +223,14 @@ def _as_built(built: Contents, layout: Layout, packing: Packing, may_flatten: bo
         packing = known or packing
     inputs = (built, may_flatten, *packing)
     return once_a_call(lambda: visibility(built.step, packing, may_flatten), *inputs)
+
+
+def _fits_any_shape(built: Contents) -> bool:
+    """Of a mask that hides nothing, eager attention omits an encoder's and broadcasts one key's."""
+    step = built.step
+    if is_compiling() or (step.causal and step.layout.kv_len > 1):
+        return False
+    return not Contents(step, built.packing).materialize(torch.half, step.layout.device).any()
 
 
 def _of_matrix(matrix: Any, layout: Layout, heads: int, offsets: Packing) -> Visibility:
