@@ -103,7 +103,8 @@ class TILESIEVE_API Mask {
   static Mask from_dense(const TensorView& visible, Stream stream = nullptr);
 
   /// `keep` has an entry for each block of pairs, laid out as for `from_dense`. The last blocks may
-  /// reach past the lengths.
+  /// reach past the lengths. If both sides are multiples of 64, this does not wait for the GPU
+  /// either, and a mask there always has bitmaps.
   static Mask from_blocks(const TensorView& keep, std::int64_t q_len, std::int64_t kv_len,
                           BlockSize block = {}, Stream stream = nullptr);
 

@@ -230,7 +230,8 @@ class Mask(MaskHandle):
     ) -> Mask:
         """`keep` [batch, heads, ceil(q_len / bq), ceil(kv_len / bk)] is nonzero for visible blocks.
 
-        `block` is `(bq, bk)`, or one int for both.
+        `block` is `(bq, bk)`, or one int for both. If both are multiples of 64, this never waits
+        for the GPU, and may be captured in a CUDA graph.
         """
         sides = block if isinstance(block, tuple | list) else (block, block)
         if len(sides) != 2:

@@ -18,7 +18,9 @@ const Routines& routines_for(Device device) {
       [](const Rule& rule, const Table& table, void*, Stream) { fill_on_cpu(rule, table); },
       [](const Plan& outline, bool* visible, Stream) { expand_on_cpu(outline, visible); },
       [](const Plan& outline, void* storage, Stream) { return plan_on_cpu(outline, storage); },
-      survey_on_cpu, pack_on_cpu};
+      survey_on_cpu,
+      pack_on_cpu,
+      nullptr};
   return kCpu;
 }
 

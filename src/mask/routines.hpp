@@ -13,12 +13,13 @@ struct Routines {
   decltype(&plan_on_gpu) plan;
   decltype(&survey_on_gpu) survey;
   decltype(&pack_on_gpu) pack;
+  decltype(&fill_cells_on_gpu) fill_cells;  // null on the CPU, which has no wait to avoid
 };
 
 // The kernels of the library that this is compiled into: the GPU's, or the simulator's.
 inline const Routines& kernel_routines() {
-  static constexpr Routines kKernels{fill_on_gpu, expand_on_gpu, plan_on_gpu, survey_on_gpu,
-                                     pack_on_gpu};
+  static constexpr Routines kKernels{fill_on_gpu,   expand_on_gpu, plan_on_gpu,
+                                     survey_on_gpu, pack_on_gpu,   fill_cells_on_gpu};
   return kKernels;
 }
 

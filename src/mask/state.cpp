@@ -123,6 +123,28 @@ Mask State::from_rule(const Form& form, const Rule& rule, Device device, Stream 
   return wrap(std::move(state));
 }
 
+Mask State::from_whole_cells(const Pattern& pattern, const Routines& routines, Device device,
+                             Stream stream) {
+  const Form form{.batch = pattern.batch,
+                  .heads = pattern.heads,
+                  .q_len = pattern.q_len,
+                  .kv_len = pattern.kv_len,
+                  .cells_down = pattern.down()};
+  const DeviceGuard guard(device);
+  const Queue queue = Queue::of(device, stream);
+  auto state = std::make_shared<State>(form, kUniformBitmaps, queue);
+  const Buffer::Use use(state->values_, Access::kWrite, queue);
+  auto* const bytes = static_cast<std::byte*>(state->values_->data());
+  routines.fill_cells(pattern, reinterpret_cast<int*>(bytes),
+                      reinterpret_cast<Bitmap*>(bytes + bitmaps_offset(form)), stream);
+  state->bitmap_count_ = kUniformBitmaps;
+  // The host never sees the values, so it goes by the blocks' size.
+  state->scattered_ =
+      pattern.block_rows % (2 * kCellSide) != 0 || pattern.block_keys % (2 * kCellSide) != 0;
+  state->in_graph_ = queue.capture != 0;
+  return wrap(std::move(state));
+}
+
 void State::assign(const Contents& source, const Queue& queue) {
   const std::scoped_lock lock(mutex_);
   if (source.bitmaps.size() > bitmap_room_) {

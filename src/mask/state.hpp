@@ -91,6 +91,9 @@ class State {
   static Mask from_contents(const Form& form, const Contents& contents, Device device,
                             Stream stream);
   static Mask from_rule(const Form& form, const Rule& rule, Device device, Stream stream);
+  // Cells, even if intervals could hold them: finding that out would wait for the GPU.
+  static Mask from_whole_cells(const Pattern& pattern, const Routines& routines, Device device,
+                               Stream stream);
   static Mask wrap(std::shared_ptr<State> state) { return Mask(std::move(state)); }
   static State& of(const Mask& mask) { return *mask.state_; }
 

@@ -219,6 +219,46 @@ def test_a_graph_sees_new_bitmaps():
         mask.copy_(Mask.from_dense(many))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [(64, 64), (128, 192)], ids=str)
+def test_a_graph_builds_its_blocks(block):
+    length = 700
+    i = torch.arange(length, device="cuda")
+    keep = torch.ones(1, 2, -(-length // block[0]), -(-length // block[1]), device="cuda").bool()
+    q, k, v = inputs("sm90", 1, length, heads=2)
+
+    def step():
+        return ts.attention(q, k, v, Mask.from_blocks(keep, length, length, block))
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = step()
+    for density in (0.3, 0.7):
+        keep.copy_(torch.rand(keep.shape) < density)
+        graph.replay()
+        dense = Mask.from_dense(keep[:, :, i[:, None] // block[0], i // block[1]])
+        torch.testing.assert_close(out, ts.attention(q, k, v, dense), rtol=0, atol=1e-2)
+        assert torch.equal(out, step())
+
+
+@pytest.mark.parametrize("name", ["random", "none", "all"])
+def test_whole_blocks_work_like_any_mask(device, name):
+    """On a GPU they have bitmaps even where intervals would do."""
+    rows, keys = 150, 650
+    density = {"random": 0.5, "none": 0, "all": 1}[name]
+    keep = torch.rand(2, 2, 3, 6, device=device) < density
+    dense = keep.repeat_interleave(64, 2).repeat_interleave(128, 3)[..., :rows, :keys]
+    mask = Mask.from_blocks(keep, rows, keys, (64, 128))
+    keep.logical_not_()  # the mask is a snapshot
+    assert mask.has_bitmaps == (device == "cuda")
+    assert_shows(mask, dense)
+    assert_shows(pickle.loads(pickle.dumps(mask)).to(device), dense)
+    speckles = patchwork(dense.shape, device, 9)
+    assert_shows(mask & Mask.from_dense(speckles), dense & speckles)
+    assert_shows(Mask.from_dense(speckles).copy_(mask), dense)
+
+
 def test_bitmaps_move_and_pickle(device):
     dense = patchwork((2, 2, 100, 150), side=11)
     moved = Mask.from_dense(dense).to(device)

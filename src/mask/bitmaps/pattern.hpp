@@ -35,6 +35,11 @@ struct Pattern {
   [[nodiscard]] TS_HOST_DEVICE int down() const { return ceil_div(q_len, kCellSide); }
   [[nodiscard]] TS_HOST_DEVICE int cell_count() const { return batch * heads * across() * down(); }
 
+  // Then no cell is mixed, whatever the values.
+  [[nodiscard]] bool has_whole_cells() const {
+    return block_rows % kCellSide == 0 && block_keys % kCellSide == 0;
+  }
+
   [[nodiscard]] TS_HOST_DEVICE CellPlace place_of(int cell) const {
     const int slice = cell / down() / across();
     return {slice / heads, slice % heads, cell / down() % across(), cell % down()};
@@ -79,5 +84,8 @@ void pack_on_cpu(const Pattern& pattern, const int* cells, int count, Bitmap* bi
 void survey_on_gpu(const Pattern& pattern, std::uint8_t* found, Stream stream);
 void pack_on_gpu(const Pattern& pattern, const int* cells, int count, Bitmap* bitmaps,
                  Stream stream);
+
+// For a pattern of whole cells: writes all of Cells::grid, and the uniform bitmaps.
+void fill_cells_on_gpu(const Pattern& pattern, int* grid, Bitmap* bitmaps, Stream stream);
 
 }  // namespace tilesieve::mask

@@ -48,6 +48,10 @@ Mask Mask::from_blocks(const TensorView& keep, std::int64_t q_len, std::int64_t 
                " rows and ", kv_len, " keys in blocks of ", block.rows, " by ", block.keys,
                ", got ", shape_text(keep));
   }
+  const mask::Routines& routines = mask::routines_for(keep.device);
+  if (routines.fill_cells != nullptr && pattern.has_whole_cells() && element_count(keep) > 0) {
+    return mask::State::from_whole_cells(pattern, routines, keep.device, stream);
+  }
   return from_pattern(pattern, keep.device, stream);
 }
 

@@ -1,4 +1,3 @@
-// In both kernels, neighbouring lanes read neighbouring keys.
 #include "hw/for_each.cuh"
 #include "hw/hw.cuh"
 #include "mask/bitmaps/pattern.hpp"
@@ -6,7 +5,7 @@
 namespace tilesieve::mask {
 namespace {
 
-// A warp for each cell.
+// A warp for each cell. Here and in PackWord, neighbouring lanes read neighbouring keys.
 struct SurveyCell {
   static constexpr const char* kName = "mask_survey";
   Pattern pattern;
@@ -36,6 +35,51 @@ struct PackWord {
   }
 };
 
+// Blocks lie row by row and cells column by column. So neighbouring lanes write neighbouring rows,
+// and each goes across a strip of columns, whose blocks share a sector.
+struct FillCells {
+  static constexpr const char* kName = "mask_fill_cells";
+  static constexpr int kStrip = 8;
+  static constexpr int kUniformWords = kUniformBitmaps * PackWord::kWords;
+  Pattern pattern;
+  int* grid;
+  Bitmap* bitmaps;
+
+  [[nodiscard]] TS_HOST_DEVICE int strips() const { return ceil_div(pattern.across(), kStrip); }
+  [[nodiscard]] int tasks() const {
+    return kUniformWords + pattern.batch * pattern.heads * strips() * pattern.down();
+  }
+
+  TS_DEVICE void operator()(std::int64_t position) const {
+    const auto task = static_cast<int>(position);
+    if (task < kUniformWords) {
+      write_uniform_word(task / PackWord::kWords, task % PackWord::kWords);
+    } else {
+      write_strip((task - kUniformWords) / pattern.down(), (task - kUniformWords) % pattern.down());
+    }
+  }
+
+ private:
+  TS_DEVICE void write_uniform_word(int bitmap, int word) const {
+    hw::store_global(&bitmaps[bitmap].words[word / kCellSide][word % kCellSide],
+                     bitmap == kAllHidden ? ~0U : 0U);
+  }
+
+  TS_DEVICE void write_strip(int strip, int row_cell) const {
+    const int slice = strip / strips();
+    const int first = strip % strips() * kStrip;
+    const int row_block = row_cell * kCellSide / pattern.block_rows;
+    for (int key_cell = first; key_cell < min_of(first + kStrip, pattern.across()); ++key_cell) {
+      const bool visible =
+          pattern.keep.at(slice / pattern.heads, slice % pattern.heads,
+                          key_cell * kCellSide / pattern.block_keys, row_block) != 0;
+      const int bitmap = visible ? kAllVisible : kAllHidden;
+      hw::store_global(grid + ((slice * pattern.across() + key_cell) * pattern.down() + row_cell),
+                       bitmap);
+    }
+  }
+};
+
 }  // namespace
 
 void survey_on_gpu(const Pattern& pattern, std::uint8_t* found, Stream stream) {
@@ -46,6 +90,11 @@ void survey_on_gpu(const Pattern& pattern, std::uint8_t* found, Stream stream) {
 void pack_on_gpu(const Pattern& pattern, const int* cells, int count, Bitmap* bitmaps,
                  Stream stream) {
   hw::for_each(std::int64_t{count} * PackWord::kWords, PackWord{pattern, cells, bitmaps}, stream);
+}
+
+void fill_cells_on_gpu(const Pattern& pattern, int* grid, Bitmap* bitmaps, Stream stream) {
+  const FillCells body{pattern, grid, bitmaps};
+  hw::for_each(body.tasks(), body, stream);
 }
 
 }  // namespace tilesieve::mask

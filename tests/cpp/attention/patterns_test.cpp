@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention/api/backend_ops.hpp"
+#include "mask/arguments.hpp"
 #include "mask/state.hpp"
 
 namespace tilesieve::mask {
@@ -36,6 +37,38 @@ TEST(PatternKernels, AgreeWithTheCpu) {
       return std::pair(found, std::vector(bytes.begin(), bytes.end()));
     };
     EXPECT_TRUE(results(simulated()) == results(routines_for(Device::cpu()))) << block;
+  }
+}
+
+TEST(PatternKernels, FillWholeCells) {
+  constexpr int kBatch = 2;
+  constexpr int kHeads = 3;
+  constexpr int kRows = 150;
+  constexpr int kKeys = 650;  // more than one strip
+  std::mt19937 random(1);     // NOLINT(bugprone-random-generator-seed)
+  for (const BlockSize block : {BlockSize{64, 64}, {128, 192}, {kMaxLength, 64}}) {
+    const auto down = ceil_div<std::int64_t>(kRows, block.rows);
+    const auto across = ceil_div<std::int64_t>(kKeys, block.keys);
+    std::vector<std::int32_t> keep(down * across * kBatch * kHeads);
+    std::ranges::generate(keep, [&] { return random() % 2; });
+    const TensorView view = TensorView::contiguous(keep.data(), DType::kInt32, Device::cpu(),
+                                                   {kBatch, kHeads, down, across});
+    Pattern pattern = pairs(view, "keep");
+    pattern.q_len = kRows;
+    pattern.kv_len = kKeys;
+    pattern.block_rows = static_cast<int>(block.rows);
+    pattern.block_keys = static_cast<int>(block.keys);
+
+    const auto dense = [](const Mask& mask) {
+      std::vector<std::uint8_t> visible(std::size_t{kBatch} * kHeads * kRows * kKeys);
+      mask.to_dense(TensorView::contiguous(visible.data(), DType::kBool, Device::cpu(),
+                                           {kBatch, kHeads, kRows, kKeys}));
+      return visible;
+    };
+    const Mask filled = State::from_whole_cells(pattern, simulated(), Device::cpu(), nullptr);
+    const auto expected = dense(Mask::from_blocks(view, kRows, kKeys, block));
+    EXPECT_TRUE(dense(filled) == expected) << block.rows;
+    EXPECT_TRUE(dense(Mask::deserialize(filled.serialize())) == expected) << block.rows;
   }
 }
 
