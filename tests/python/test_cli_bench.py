@@ -4,6 +4,7 @@ import json
 import threading
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -339,6 +340,20 @@ def test_eight_bit_precisions_run_beside_native(bench):
     pairs = {(each["method"], each["peer"]) for each in report["summary"]}
     assert {("tilesieve-int8", "tilesieve"), ("tilesieve-int8_fp8", "sdpa")} <= pairs
     assert "forward only" in bench(*both, "--backward", "--overwrite", status=2).err
+
+
+def test_planning_is_timed_by_calls_that_must_plan(monkeypatch):
+    """A mask is planned at its first call, and not when it is built."""
+    used, clock = [], [0.0]
+
+    def attention(q, k, v, mask, **_):
+        clock[0] += 1e-3 if any(mask is earlier for earlier in used) else 1.05e-3
+        used.append(mask)
+
+    monkeypatch.setattr(ts, "attention", attention)
+    monkeypatch.setattr(steady, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    entry = Entry("tilesieve", Case("document", 300, 300), CPU, backward=False)
+    assert measure.planning_microseconds(entry) == pytest.approx(50)
 
 
 @pytest.mark.gpu

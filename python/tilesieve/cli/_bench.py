@@ -32,12 +32,13 @@ from tilesieve._lab.workloads import irregular
 from tilesieve._lab.workloads.cases import Case, require_dtype
 from tilesieve._lab.workloads.own_packings import read_packings
 from tilesieve.cli import _options as options
+from tilesieve.cli._bench_cases import named_by
 from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
 _FP8_SUITES = ("gemm", "gated", "experts", "quantize")
-_DECODE, _SERVING = "decode", "serving"
-_ALL_SUITES = (*SUITE_NAMES, _DECODE, _SERVING, *_FP8_SUITES)
+_FEATURES, _DECODE, _SERVING = "features", "decode", "serving"
+_ALL_SUITES = (*SUITE_NAMES, _FEATURES, _DECODE, _SERVING, *_FP8_SUITES)
 _ROUNDS = 2
 
 
@@ -133,18 +134,17 @@ def command(
     output, kept = _open_output(output, resume, overwrite)
     if importlib.util.find_spec("torch") is None:
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
-    if _SERVING in names:
-        if len(set(names)) > 1 or any(
-            (*asdict(choices).values(), named_peers, baseline, resume, not backward)
-        ):
+    if apart := {_FEATURES, _SERVING}.intersection(names):
+        unused = (*asdict(choices).values(), named_peers, baseline, resume, not backward)
+        if len(set(names)) > 1 or any(unused):
             raise ValueError(
-                "the suite serving runs apart from the others, and takes only --case, --backend, "
-                "--rounds, --output, --overwrite and --json"
+                f"the suite {min(apart)} runs apart from the others, and takes only --case, "
+                "--backend, --rounds, --output, --overwrite and --json"
             )
-        from tilesieve.cli import _bench_serving
+        from tilesieve.cli import _bench_features, _bench_serving
 
-        backend = machine.require_backend(backend)
-        _bench_serving.run(options.words(case), backend, rounds, output, as_json)
+        run = _bench_serving.run if _SERVING in apart else _bench_features.run
+        run(options.words(case), machine.require_backend(backend), rounds, output, as_json)
         return
     if _DECODE in names:
         others = asdict(replace(choices, lengths=(), batch=None)).values()
@@ -223,16 +223,8 @@ def _chosen(
     for suite in names:
         for case, name in suites.named_cases(suite, choices).items():
             cases.setdefault(case, (suite, name))
-    labels = {case: name or case.mask for case, (_, name) in cases.items()}
-    for word in words:
-        if not any(word in label for label in labels.values()):
-            known = ", ".join(dict.fromkeys(labels.values()))
-            raise ValueError(f"--case is {word!r}, which is in none of {known}")
-    return {
-        case: cases[case]
-        for case, label in labels.items()
-        if not words or any(word in label for word in words)
-    }
+    kept = named_by(words, cases, lambda case: cases[case][1] or case.mask)
+    return {case: cases[case] for case in kept}
 
 
 def _peers(named: Sequence[str], suite: str, platform: Platform) -> list[str]:

@@ -17,6 +17,7 @@ from tilesieve._lab.bench.results import WRONG
 from tilesieve._lab.files import write_atomically
 from tilesieve._lab.tables import format_csv
 from tilesieve.cli import _output as out
+from tilesieve.cli._bench_cases import named_by
 
 _FORMAT_VERSION = 1
 
@@ -26,7 +27,9 @@ def run(
 ) -> None:
     machine.refuse_to_time_simulator(backend)
     platform = find_platform(backend)
-    cases = _chosen(serving.cases_of(platform.device, platform.backend), words)
+    cases = named_by(
+        words, serving.cases_of(platform.device, platform.backend), lambda case: case.name
+    )
     if shortage := machine.shortage(serving.BYTES_NEEDED[platform.device], platform.free_bytes):
         raise ValueError(f"the suite serving {shortage}")
     bandwidth = serving.copy_bandwidth(platform.device)
@@ -61,14 +64,6 @@ def run(
     out.note(f"The rows are in {output}")
     if any(row.status == WRONG for row in rows):
         raise typer.Exit(out.CHECK_FAILED)
-
-
-def _chosen(cases: Sequence[serving.Case], words: Sequence[str]) -> list[serving.Case]:
-    for word in words:
-        if not any(word in case.name for case in cases):
-            known = ", ".join(case.name for case in cases)
-            raise ValueError(f"--case is {word!r}, which is in none of {known}")
-    return [case for case in cases if not words or any(word in case.name for word in words)]
 
 
 def _line(row: serving.Row) -> list[object]:

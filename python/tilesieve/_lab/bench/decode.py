@@ -18,10 +18,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
 from tilesieve._lab.bench.methods import OURS
-from tilesieve._lab.bench.results import OK, WRONG
+from tilesieve._lab.bench.results import OK, REFUSED, WRONG
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
 
-REFUSED = "refused"
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # Llama 3 8B's
 _QUERIES = (1, 128)
 _LENGTHS = {"cuda": (1024, 4096, 16384, 32768), "cpu": (1024,)}

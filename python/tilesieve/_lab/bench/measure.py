@@ -8,7 +8,6 @@ from __future__ import annotations
 import gc
 import importlib.metadata
 import importlib.util
-import statistics
 import warnings
 from functools import cache, partial
 
@@ -140,9 +139,7 @@ def get_ready(entry: Entry) -> None:
 
 
 def is_short(entry: Entry, which: str) -> bool:
-    if entry.platform.device != "cuda":
-        return False
-    return min(steady.time_once(_call(entry, which)) for _ in range(2)) < steady.SHORT_MILLISECONDS
+    return steady.is_short(_call(entry, which), entry.platform.device)
 
 
 def take_turn(entry: Entry, which: str, between_products: bool) -> float:
@@ -154,13 +151,10 @@ def take_turn(entry: Entry, which: str, between_products: bool) -> float:
 
 
 def planning_microseconds(entry: Entry) -> float:
-    """GPU time to build a mask and plan its forward pass: `copy_` renews a mask's plans."""
-    indices, causal = indices_of(entry.case, "cuda"), entry.case.pattern.causal
-    mask = ts.Mask.from_row_indices(indices, causal)
-    q, k, v = (_inputs(entry.case, "cuda")[name] for name in "qkv")
-    ts.attention(q, k, v, mask, backend=entry.platform.backend)
-
-    def plan() -> None:
-        mask.copy_(ts.Mask.from_row_indices(indices, causal))
-
-    return statistics.median(steady.time_once(plan) for _ in range(9)) * 1e3
+    """What a new mask adds to a forward call, which has one KV head so as not to drown it."""
+    case, device = entry.case, entry.platform.device
+    build = partial(ts.Mask.from_row_indices, indices_of(case, device), case.pattern.causal)
+    q, k, v = (_inputs(case, device)[name][:1] for name in "qkv")
+    one_head = q[:, :, : case.heads // case.kv_heads], k[:, :, :1], v[:, :, :1]
+    attend = partial(ts.attention, *one_head, backend=entry.platform.backend)
+    return steady.time_added(lambda: attend(build()), partial(attend, build()), device) * 1e3

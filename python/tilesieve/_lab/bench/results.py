@@ -18,6 +18,7 @@ PASSES = ("forward", "step")
 STEADY, IN_TURNS = "under steady load", "call by call in turns"
 _TIMING_OF_FORMAT = {1: IN_TURNS, 2: STEADY}
 OK, SKIPPED, WRONG, FAILED = "ok", "skipped", "wrong", "failed"
+REFUSED = "refused"  # by a back end of PyTorch
 _FIGURES = ("spread", "plan_us", "error")
 _TEXTS = ("device", "software", "suite", "case")
 _BACKEND = re.compile(r"tilesieve \S+ (\w+);")

@@ -8,6 +8,7 @@ gets no pause between turns or cases, so that no turn starts on a rested one.
 from __future__ import annotations
 
 import gc
+import statistics
 import threading
 import time
 from collections import deque
@@ -24,6 +25,7 @@ _PRODUCT_SIDE = 8192
 _CALLS_A_PRODUCT = 2
 _SPANS_AHEAD = 2
 _HEAD_START_CYCLES = 2_000_000
+_PAIRS = 15
 
 Call = Callable[[], object]
 
@@ -48,12 +50,24 @@ class Stamp:
         return (self._seconds - earlier._seconds) * 1e3
 
 
-def time_once(call: Call) -> float:
-    """The GPU's milliseconds for one call, which the host launches while the GPU sleeps."""
-    torch.cuda._sleep(_HEAD_START_CYCLES)
-    start = Stamp("cuda")
+def time_once(call: Call, device: str = "cuda") -> float:
+    """The device's milliseconds for one call, which the host launches while a GPU sleeps."""
+    if device == "cuda":
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+    start = Stamp(device)
     call()
-    return Stamp("cuda").milliseconds_since(start)
+    return Stamp(device).milliseconds_since(start)
+
+
+def time_added(call: Call, without: Call, device: str) -> float:
+    """The milliseconds of a part of `call` that cannot be run alone."""
+    return statistics.median(
+        time_once(call, device) - time_once(without, device) for _ in range(_PAIRS)
+    )
+
+
+def is_short(call: Call, device: str) -> bool:
+    return device == "cuda" and min(time_once(call) for _ in range(2)) < SHORT_MILLISECONDS
 
 
 @cache
