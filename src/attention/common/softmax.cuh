@@ -60,6 +60,15 @@ TS_DEVICE hw::Array<int, 2> largest_bits(const hw::Accumulator<kColumns, Number>
 struct Exponent {
   RowPair factor;
   RowPair offset{-0.F, -0.F};  // adding it changes no bit, so the compiler leaves it out
+
+  // NaN stays NaN.
+  [[nodiscard]] TS_DEVICE float unshifted(float score, int row) const {
+    return min_of(hw::fma(score, factor[row], offset[row]), -kNoShift);
+  }
+
+  [[nodiscard]] TS_DEVICE float shifted(float score, int row, float shift) const {
+    return hw::fma(score, factor[row], offset[row] - shift);
+  }
 };
 
 // As powers of two: a shift puts its row's largest weight at `lifted`, and follows the maximum only
@@ -95,37 +104,64 @@ TS_DEVICE float rounded_normalizer(float normalizer, float sum, float rounded_su
   return normalizer * hw::reciprocal(hw::fma(normalizer, rounded_sum - sum, 1));
 }
 
-class OnlineSoftmax {
+struct SoftmaxTotals {
+  RowPair normalizer;
+  RowPair lse;
+  RowPair sum;  // of the weights
+  RowPair shift;
+
+  TS_DEVICE void amplify(float gain) { normalizer = {normalizer[0] * gain, normalizer[1] * gain}; }
+
+  [[nodiscard]] TS_DEVICE RowPair normalizer_by(const RowPair& rounded_sums) const {
+    return {rounded_normalizer(normalizer[0], sum[0], rounded_sums[0]),
+            rounded_normalizer(normalizer[1], sum[1], rounded_sums[1])};
+  }
+};
+
+// A shift is a rounded product, and the multiply-add that subtracts it does not round its own.
+// Beyond this, the two differ by enough to matter; beyond 2^31, by enough to overflow a weight.
+inline constexpr float kHugeShift = 1024;
+
+// The shift that puts the weight of an unshifted exponent at 2^lifted.
+TS_DEVICE float shift_for(float level, float lifted) {
+  return fabsf(level) > kHugeShift ? level : level - lifted;
+}
+
+// The rule for 16-bit weights: a shift only rises.
+struct RisingShifts {
+  // Whether the warp's shifts may stay where no weight is too large. `tops` are shifted exponents.
+  static TS_DEVICE bool suffice(const RowPair& /*tops*/, const RowPair& /*shifts*/) { return true; }
+
+  // `largest` is the lane's own score.
+  static TS_DEVICE float next(int row, float shift, float largest, const Exponent& exponent,
+                              WeightRange range) {
+    const float top = quad_max(largest);
+    const float raised = hw::max(shift_for(exponent.unshifted(top, row), range.lifted), shift);
+    const float if_modest = exponent.shifted(top, row, shift) > range.highest ? raised : shift;
+    return fabsf(shift) > kHugeShift ? raised : if_modest;
+  }
+};
+
+// `Rule` says where the shifts go.
+template <class Rule>
+class BasicOnlineSoftmax {
  public:
-  struct Totals {
-    RowPair normalizer;
-    RowPair lse;
-    RowPair sum;  // of the weights
-    RowPair shift;
-
-    TS_DEVICE void amplify(float gain) {
-      normalizer = {normalizer[0] * gain, normalizer[1] * gain};
-    }
-
-    [[nodiscard]] TS_DEVICE RowPair normalizer_by(const RowPair& rounded_sums) const {
-      return {rounded_normalizer(normalizer[0], sum[0], rounded_sums[0]),
-              rounded_normalizer(normalizer[1], sum[1], rounded_sums[1])};
-    }
-  };
+  using Totals = SoftmaxTotals;
 
   [[nodiscard]] TS_DEVICE float sum_so_far() const { return sum_[0] + sum_[1]; }
 
   TS_DEVICE void reset() {
     shift_ = {kNoShift, kNoShift};
     sum_ = {0, 0};
+    rule_ = {};
   }
 
   // Whether `follow_maximum` would do nothing, given scores up to `bounds`.
   [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
                                             WeightRange range) const {
-    const float top =
-        hw::max(exponent_of(bounds[0], 0, exponent), exponent_of(bounds[1], 1, exponent));
-    return !hw::warp_any(!(top <= range.highest) || has_huge_);
+    const RowPair tops{exponent_of(bounds[0], 0, exponent), exponent_of(bounds[1], 1, exponent)};
+    const bool suffice = rule_.suffice(tops, shift_);
+    return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= range.highest) || has_huge_) && suffice;
   }
 
   // Comes before `exponentiate`, and may restate the scores and their exponent for it. Returns
@@ -145,13 +181,7 @@ class OnlineSoftmax {
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
       // Each row decides for itself, so that its bits do not depend on its neighbours.
-      const float top = quad_max(largest[row]);
-      const float level = unshifted(top, row, exponent);
-      const float anew = fabsf(level) > kHuge ? level : level - range.lifted;
-      const float raised = hw::max(anew, shift_[row]);
-      const float if_modest =
-          exponent_of(top, row, exponent) > range.highest ? raised : shift_[row];
-      const float shift = fabsf(shift_[row]) > kHuge ? raised : if_modest;
+      const float shift = rule_.next(row, shift_[row], largest[row], exponent, range);
       correction[row] = hw::exp2(shift_[row] - shift);
       sum_[row] *= correction[row];
       shift_[row] = shift;
@@ -188,16 +218,9 @@ class OnlineSoftmax {
     return totals;
   }
 
- protected:
-  // A shift is a rounded product, and the multiply-add that subtracts it does not round its own.
-  // Beyond this, the two differ by enough to matter; beyond 2^31, by enough to overflow a weight.
-  static constexpr float kHuge = 1024;
-
-  static TS_DEVICE bool is_huge(float shift) { return fabsf(shift) > kHuge && shift != kNoShift; }
-
-  // NaN stays NaN.
-  static TS_DEVICE float unshifted(float score, int row, const Exponent& exponent) {
-    return min_of(hw::fma(score, exponent.factor[row], exponent.offset[row]), -kNoShift);
+ private:
+  static TS_DEVICE bool is_huge(float shift) {
+    return fabsf(shift) > kHugeShift && shift != kNoShift;
   }
 
   template <int kColumns>
@@ -209,7 +232,7 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kSize; ++i) {
       const int row = row_of_element(i);
       if (!is_huge(shift_[row])) continue;
-      scores[i] = (unshifted(scores[i], row, exponent) - shift_[row]) * inverse[row];
+      scores[i] = (exponent.unshifted(scores[i], row) - shift_[row]) * inverse[row];
     }
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -218,12 +241,15 @@ class OnlineSoftmax {
   }
 
   [[nodiscard]] TS_DEVICE float exponent_of(float score, int row, const Exponent& exponent) const {
-    return hw::fma(score, exponent.factor[row], exponent.offset[row] - shift_[row]);
+    return exponent.shifted(score, row, shift_[row]);
   }
 
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
   bool has_huge_ = false;              // some row of the warp may have a huge shift
   RowPair sum_{0, 0};                  // of this thread's columns
+  Rule rule_;
 };
+
+using OnlineSoftmax = BasicOnlineSoftmax<RisingShifts>;
 
 }  // namespace tilesieve::attn

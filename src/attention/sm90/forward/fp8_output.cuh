@@ -38,7 +38,7 @@ class Fp8Output {
 
   static TS_DEVICE void fill(Scratch&) {}
 
-  static TS_DEVICE WeightRange weight_range() { return Softmax::range(); }
+  static TS_DEVICE WeightRange weight_range() { return Fp8Shifts::range(); }
 
   TS_DEVICE explicit Fp8Output(Scratch& totals) : totals_(totals) {}
 

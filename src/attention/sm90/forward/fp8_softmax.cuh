@@ -1,5 +1,6 @@
 // The online softmax for e4m3 weights, whose range is too short for the tail behind a sink. A row's
-// shift here also moves down, to a tile whose weights are all small.
+// shift here also moves down, to a tile whose weights are all small, so a correction may be
+// above 1.
 #pragma once
 
 #include <cstdint>
@@ -8,60 +9,37 @@
 
 namespace tilesieve::attn::sm90 {
 
-class Fp8Softmax : public OnlineSoftmax {
+class Fp8Shifts {
  public:
   // A tile's largest weight is put at 2^5, which leaves room for the next tiles' to differ. Numbers
   // up to 2^8.85 round to e4m3's largest.
   static TS_DEVICE WeightRange range() { return {5, 8.85F}; }
 
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels know the type
-  TS_DEVICE void reset() {
-    OnlineSoftmax::reset();
-    floor_ = {kNoShift, kNoShift};
-  }
-
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels know the type
-  [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
-                                            WeightRange range) const {
-    constexpr std::uint32_t kQuads = 0x11111111;
-    std::uint32_t settled = kQuads;
+  // No row may be faint in all four lanes of its quad.
+  [[nodiscard]] TS_DEVICE bool suffice(const RowPair& tops, const RowPair& shifts) const {
+    constexpr std::uint32_t kFirstLanes = 0x11111111;
+    std::uint32_t borrows = 0;
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
-      std::uint32_t lanes = hw::ballot(!is_faint(bounds[row], row, exponent));
-      lanes |= lanes >> 2;
-      settled &= lanes | lanes >> 1;
+      // Taking 1 from a quad's votes turns the highest on only if it had none.
+      const std::uint32_t votes = hw::ballot(!is_faint(tops[row], row, shifts[row]));
+      borrows |= (votes - kFirstLanes) & ~votes;
     }
-    const bool fit = OnlineSoftmax::keeps_shifts(bounds, exponent, range);
-    return fit && settled == kQuads;
+    return (borrows & kFirstLanes << 3) == 0;
   }
 
-  // A correction may be above 1.
-  template <int kColumns>
-  TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, Exponent& exponent,
-                                WeightRange range, RowPair& correction) {
-    const RowPair largest = row_maxima(scores);
-    if (keeps_shifts(largest, exponent, range)) return false;
-    TS_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float top = quad_max(largest[row]);
-      const float level = unshifted(top, row, exponent);
-      const float rest = unshifted(-quad_max(-largest[row]), row, exponent);
-      const float lifted = level - rest > kPeak ? kHighestLift : range.lifted;
-      const float anew = fabsf(level) > kHuge ? level : level - lifted;
-      const bool follows = exponent_of(top, row, exponent) > range.highest ||
-                           fabsf(shift_[row]) > kHuge ||
-                           (is_faint(top, row, exponent) && top > -kInfinity);
-      const float shift = follows ? hw::max(anew, floor_[row]) : shift_[row];
-      floor_[row] = hw::max(floor_[row], fabsf(shift) > kHuge - kDepth ? shift : shift - kDepth);
-      correction[row] = hw::exp2(shift_[row] - shift);
-      sum_[row] *= correction[row];
-      shift_[row] = shift;
-    }
-    has_huge_ = hw::warp_any(is_huge(shift_[0]) || is_huge(shift_[1]));
-    if (has_huge_) [[unlikely]] {
-      round_before_shifting(scores, exponent);
-    }
-    return true;
+  TS_DEVICE float next(int row, float shift, float largest, const Exponent& exponent,
+                       WeightRange range) {
+    const float top = quad_max(largest);
+    const float level = exponent.unshifted(top, row);
+    const float rest = exponent.unshifted(-quad_max(-largest), row);
+    const float anew = shift_for(level, level - rest > kPeak ? kHighestLift : range.lifted);
+    const float shifted = exponent.shifted(top, row, shift);
+    const bool follows = shifted > range.highest || fabsf(shift) > kHugeShift ||
+                         (is_faint(shifted, row, shift) && top > -kInfinity);
+    const float next = follows ? hw::max(anew, floor_[row]) : shift;
+    floor_[row] = hw::max(floor_[row], fabsf(next) > kHugeShift - kDepth ? next : next - kDepth);
+    return next;
   }
 
  private:
@@ -72,11 +50,13 @@ class Fp8Softmax : public OnlineSoftmax {
   static constexpr float kFaint = 0;
   static constexpr float kDepth = 40;
 
-  [[nodiscard]] TS_DEVICE bool is_faint(float score, int row, const Exponent& exponent) const {
-    return exponent_of(score, row, exponent) < kFaint && shift_[row] > floor_[row];
+  [[nodiscard]] TS_DEVICE bool is_faint(float shifted, int row, float shift) const {
+    return shifted < kFaint && shift > floor_[row];
   }
 
   RowPair floor_{kNoShift, kNoShift};  // kDepth below the highest shift so far: sums stay finite
 };
+
+using Fp8Softmax = BasicOnlineSoftmax<Fp8Shifts>;
 
 }  // namespace tilesieve::attn::sm90
