@@ -39,7 +39,7 @@ struct AttentionGradients {
 };
 
 /// The 8-bit modes take ordinary tensors and quantize them inside the call. They are forward only,
-/// at head dims up to 128.
+/// at head dims up to 256.
 enum class Precision {
   kNative,
   kInt8,     ///< QK in int8

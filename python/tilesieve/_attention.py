@@ -52,7 +52,7 @@ def attention(
         return_lse: Also return each row's log-sum-exp, fp32 [batch, heads, q_len].
         deterministic: False permits results that vary from run to run. Today none does.
         precision: "native"; "int8" for QK in INT8; "int8_fp8" for PV in FP8 as well. The 8-bit
-            modes quantize inside the call. They are forward only, at head dims up to 128.
+            modes quantize inside the call. They are forward only, at head dims up to 256.
         backend: "auto", "sm90", "sm80", "cpu" or "sim".
         bias: Broadcasts to [batch, heads, q_len, kv_len]; fp32 or q's dtype. It is added after
             `scale` and `softcap`, and -inf hides a pair.

@@ -30,6 +30,12 @@ def precision(request):
     return request.param
 
 
+@pytest.fixture(params=[128, 256])
+def width(request):
+    """The kernel for head dims above 128 has tiles of 64 keys, and totals in two parts."""
+    return request.param
+
+
 def attend(backend, precision, *arguments, **options):
     with oracle.poisoned_allocations():
         return ts.attention(
@@ -56,7 +62,7 @@ def check(backend, precision, q, k, v, mask=None, rule=None, *, slack=1, **optio
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("dims", [64, 128, (72, 40), (20, 100)])
+@pytest.mark.parametrize("dims", [64, 128, (72, 40), (20, 100), 256, (192, 128), (40, 200)])
 def test_head_dims(backend, precision, dims, dtype):
     error = check(backend, precision, *inputs(backend, 1, 130, 200, dims=dims, dtype=dtype))
     assert error > LIMITS[precision] / 3, "this is too exact for 8 bits"
@@ -66,6 +72,13 @@ def test_head_dims(backend, precision, dims, dtype):
 def test_every_mask(backend, precision, name):
     mask, rule = MASKS[name](2, 270, device_of(backend))
     check(backend, precision, *inputs(backend, 2, 270, heads=1), mask, rule)
+
+
+@pytest.mark.parametrize("name", list(MASKS)[::3])
+def test_masks_at_head_dim_256(backend, precision, name):
+    mask, rule = MASKS[name](1, 270, device_of(backend))
+    q, k, v = inputs(backend, 1, 270, heads=2, kv_heads=1, dims=256)
+    check(backend, precision, q, k, v, mask, rule, softcap=20.0)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +116,8 @@ def test_varlen(backend, precision):
     assert relative_error(out, want[0]) <= LIMITS[precision]
 
 
-def test_no_keys(backend, precision):
-    out, lse = attend(backend, precision, *inputs(backend, 1, 5, 0))
+def test_no_keys(backend, precision, width):
+    out, lse = attend(backend, precision, *inputs(backend, 1, 5, 0, dims=width))
     assert not out.any()
     assert (lse == -math.inf).all()
 
@@ -126,7 +139,7 @@ def test_an_offset_in_v_costs_no_accuracy(backend):
     assert relative_error(out - offset, want - offset) <= LIMITS["int8_fp8"]
 
 
-@pytest.mark.parametrize("dims", [64, 128])
+@pytest.mark.parametrize("dims", [64, 128, 256])
 @pytest.mark.parametrize("operand", ["q", "k"])
 def test_outlier_channels_that_cancel_cost_no_accuracy(backend, precision, operand, dims):
     q, k, v = inputs(backend, 1, 130, 300, heads=2, kv_heads=1, dims=dims)
@@ -147,6 +160,24 @@ def test_outlier_channels(backend, precision, operand, channels):
     assert relative_error(out, want) <= {"int8": 0.03, "int8_fp8": 0.045}[precision]
 
 
+def alike_within_tiles(backend, tokens, dims, **options):
+    """As in GPT-2's early layers, most of a query and of a key tells its position."""
+    q, k, v = inputs(backend, 1, tokens, heads=2, kv_heads=1, dims=dims, **options)
+    position = v[:, ::TILE].repeat_interleave(TILE, 1)[:, :tokens]
+    return position + q / 5, 4 * position + k, v
+
+
+@pytest.mark.parametrize("dims", [64, 80, 128, 256])
+def test_keys_are_rounded_to_suit_the_queries_beside_them(backend, dims):
+    """Rounded to nearest, they would be 0.025 off or more."""
+    q, k, v = alike_within_tiles(backend, 3 * TILE, dims)
+    want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
+    q[:, [-8, -4], 1, 7] = math.nan  # one of them is in the last tile's sample
+    out, _ = attend(backend, "int8", q, k, v)
+    assert relative_error(out[:, :-TILE], want[:, :-TILE]) <= 0.02
+    assert out.isnan().any(-1).sum() <= 2
+
+
 @pytest.mark.parametrize("value", [1e4, math.nan])
 def test_a_wild_query_leaves_the_others_accurate(backend, precision, value):
     q, k, v = inputs(backend, 1, 300, heads=1, dims=128)
@@ -156,11 +187,11 @@ def test_a_wild_query_leaves_the_others_accurate(backend, precision, value):
     assert relative_error(out[:, :-1], want[:, :-1]) <= 1.3 * LIMITS[precision]
 
 
-def behind_a_sink(backend, keys, position, logit):
+def behind_a_sink(backend, keys, position, logit, dims=128):
     """The sink's value is zero, so the output is all tail."""
-    q, k, v = inputs(backend, 1, 16, keys, heads=1, dims=128)
+    q, k, v = inputs(backend, 1, 16, keys, heads=1, dims=dims)
     q[..., 0], k[..., 0], k[:, position], v[:, position] = 8, 0, 0, 0
-    k[:, position, :, 0] = logit * math.sqrt(128) / 8
+    k[:, position, :, 0] = logit * math.sqrt(dims) / 8
     exact = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
     return attend(backend, "int8_fp8", q, k, v), exact
 
@@ -173,10 +204,10 @@ def test_the_tail_behind_a_sink(backend, position, logit):
 
 
 @pytest.mark.parametrize("logit", [12, 25])
-def test_a_long_tail_behind_a_sink(fast_backend, logit):
+def test_a_long_tail_behind_a_sink(fast_backend, logit, width):
     """The error of the sink's own score scales a whole row, and shows in lse. Apart from that, a
     sink of 25 leaves nothing of the other keys in its tile, which costs sqrt(1 / 1024)."""
-    (out, lse), (want, want_lse) = behind_a_sink(fast_backend, 131072, 0, logit)
+    (out, lse), (want, want_lse) = behind_a_sink(fast_backend, 131072, 0, logit, width)
     excess = (lse - want_lse).transpose(1, 2)[..., None]
     assert excess.abs().max() <= 0.01 * logit
     assert relative_error(out * excess.exp(), want) <= 0.06
@@ -191,19 +222,21 @@ def test_a_sinks_small_value_survives_an_offset_in_the_others(backend):
     assert relative_error(out, want) <= LIMITS["int8_fp8"]
 
 
-def test_a_faint_tail_is_not_swallowed_by_the_sum(backend):
-    q, k, v = inputs(backend, 1, 16, 16 * TILE, heads=1)
-    q.zero_()[..., 0], k[..., 0], k[:, 0, :, 0] = 8, 0, 11
+@pytest.mark.parametrize("dims", [64, 256])
+def test_a_faint_tail_is_not_swallowed_by_the_sum(backend, dims):
+    q, k, v = inputs(backend, 1, 16, 16 * TILE, heads=1, dims=dims)
+    q.zero_()[..., 0], k[..., 0], k[:, 0, :, 0] = math.sqrt(dims), 0, 11
     v.fill_(1)[:, 0], v[:, 1:TILE] = -1, -1
     out, _ = attend(backend, "int8_fp8", q, k, v)
     want, _ = oracle.exact_forward(q, k, v, oracle.visibility(q, k))
     assert (out - want).abs().max() <= 0.01
 
 
-@pytest.mark.parametrize("marked_by", ["offsets", "a mask"])
-def test_a_sequence_has_the_same_bits_beside_any_other(backend, precision, marked_by):
+@pytest.mark.parametrize(("marked_by", "dims"), [("offsets", 64), ("a mask", 64), ("offsets", 256)])
+def test_a_sequence_has_the_same_bits_beside_any_other(backend, precision, marked_by, dims):
     offsets = [0, 3, 204, 205, 1330, 1400]
-    q, k, v = (x[0] for x in inputs(backend, 1, 1410, heads=2, kv_heads=1))
+    q, k, v = (x[0] for x in inputs(backend, 1, 1410, heads=2, kv_heads=1, dims=dims))
+    q[:700] += q[0].clone()  # so that some tiles are steered
 
     def packed(q, k, v, offsets):
         bounds = torch.tensor(offsets, device=q.device)
@@ -256,15 +289,16 @@ def test_a_long_sum_of_ones(fast_backend, precision):
     assert (lse - math.log(131072)).abs().max() <= 1e-3
 
 
-def test_a_long_sum_that_the_mean_does_not_hold(fast_backend):
+@pytest.mark.parametrize("dims", [8, (8, 136)])
+def test_a_long_sum_that_the_mean_does_not_hold(fast_backend, dims):
     """Left in the tensor cores, a sum of equal FP8 terms stops growing."""
-    q, k, v = inputs(fast_backend, 1, 2, 131072, heads=1, dims=8)
+    q, k, v = inputs(fast_backend, 1, 2, 131072, heads=1, dims=dims)
     v.fill_(1)[:, 65536:] = -1
     rows = torch.zeros(131072, dtype=torch.int32, device=q.device)
     rows[:65536], rows[65536:] = 2, 1  # row 0 sees all keys, and row 1 the first half
     mask = ts.Mask.from_row_indices(torch.stack([rows, rows * 0], -1)[None, None], causal=False)
     out, _ = attend(fast_backend, "int8_fp8", q.zero_(), k, v, mask)
-    assert (out[0, :, 0, 0].float().cpu() - torch.tensor([0, 1])).abs().max() <= 0.04
+    assert (out[0, :, 0].float().cpu() - torch.tensor([[0], [1]])).abs().max() <= 0.04
 
 
 @pytest.mark.parametrize("hidden_by", ["bitmaps", "padding", "window", "every head of the group"])
@@ -296,26 +330,28 @@ def test_keys_hidden_from_all_rows_change_no_bit(backend, precision, hidden_by):
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 3, 4, 5, 8, 9, 17, 32])
-def test_every_depth_of_the_pipeline(backend, precision, tiles):
+def test_every_depth_of_the_pipeline(backend, precision, tiles, width):
     """Scores grow along the keys, so that a stale or misplaced tile shows."""
     on_gpu = backend == "sm90"
-    q, k, v = inputs(
-        backend, 1, 1024 if on_gpu else TILE, tiles * TILE, 40 if on_gpu else 1, dims=128
-    )
+    keys, scale = tiles * TILE * 128 // width, 0.1 * math.sqrt(128 / width)
+    q, k, v = inputs(backend, 1, 1024 if on_gpu else TILE, keys, 40 if on_gpu else 1, dims=width)
     q[..., 0] = 3
-    k[..., 0] = torch.linspace(-3, 3, tiles * TILE, device=k.device)[:, None]
-    out, lse = attend(backend, precision, q, k, v, scale=0.1)
-    want, _ = oracle.exact_forward(q[:, :TILE], k, v, oracle.visibility(q[:, :TILE], k), scale=0.1)
+    k[..., 0] = torch.linspace(-3, 3, keys, device=k.device)[:, None]
+    out, lse = attend(backend, precision, q, k, v, scale=scale)
+    want, _ = oracle.exact_forward(
+        q[:, :TILE], k, v, oracle.visibility(q[:, :TILE], k), scale=scale
+    )
     assert relative_error(out[:, :TILE], want) <= 1.1 * LIMITS[precision]
     for _ in range(1000 if on_gpu else 1):
         again = ts.attention(
-            q, k, v, scale=0.1, return_lse=True, backend=backend, precision=precision
+            q, k, v, scale=scale, return_lse=True, backend=backend, precision=precision
         )
         assert all(map(torch.equal, again, (out, lse)))
 
 
-def test_a_shift_after_a_run_of_tiles_was_stored(backend, precision):
-    q, k, v = inputs(backend, 1, 64, 36 * TILE, heads=1)
+@pytest.mark.parametrize("dims", [64, (64, 256)])
+def test_a_shift_after_a_run_of_tiles_was_stored(backend, precision, dims):
+    q, k, v = inputs(backend, 1, 64, 36 * TILE, heads=1, dims=dims)
     q[..., 0] = 4
     k[:, 16 * TILE + 5, :, 0], k[:, 21 * TILE, :, 0], k[:, 32 * TILE, :, 0] = 9, 12, 15
     check(backend, precision, q, k, v, slack=2)
@@ -328,8 +364,10 @@ def test_huge_logits_stay_finite(backend, precision):
     assert out.float().abs().max() <= 1.1 * v.abs().max()
 
 
-def test_the_cpu_rounds_as_the_kernel_does():
-    q, k, v = inputs("cpu", 1, 130, 300, dims=128, dtype=FP16)
+@pytest.mark.parametrize("steered", [False, True])
+def test_the_cpu_rounds_as_the_kernel_does(width, steered):
+    q, k, v = inputs("cpu", 1, 130, 300, dims=width, dtype=FP16)
+    q += steered * q[:, :1].clone()
     on_cpu, simulated = (attend(backend, "int8", q, k, v)[0] for backend in ("cpu", "sim"))
     assert relative_error(on_cpu, simulated.double()) <= 0.001
 
@@ -339,8 +377,8 @@ def test_fp32_on_the_cpu(precision):
 
 
 def test_refusals(backend, precision):
-    q, k, v = inputs(backend, dims=(192, 128))
-    with pytest.raises(ValueError, match=f"'{precision}' accepts head dims up to 128, got 192"):
+    q, k, v = inputs(backend, dims=(264, 128))
+    with pytest.raises(ValueError, match=f"'{precision}' accepts head dims up to 256, got 264"):
         attend(backend, precision, q, k, v)
     q, k, v = inputs(backend, q_len=4)
     v.requires_grad_()

@@ -20,17 +20,21 @@ class CpuScales {
  private:
   friend class CpuRounding;
 
+  // Of one sequence.
   struct Channels {
-    std::array<ChannelScale, kMaxChannels> balances;
-    std::array<ChannelScale, kMaxChannels> values;
+    ChannelScale* balances;
+    ChannelScale* values;
   };
 
+  [[nodiscard]] Channels channels_of(std::int64_t slot, int sequence) const;
+  [[nodiscard]] float* key_scales_of(std::int64_t slot) const;
   void measure(const cpu::Heads& heads, const SlotSequences& sequences, int kv_head,
                int index) const;
 
   Room room_;
-  Channels* channels_;  // by Room::entry
-  float* key_scales_;   // [slots, tiles], by piece_number
+  int width_;
+  ChannelScale* channels_;  // [Room::entry, 2, width]
+  float* key_scales_;       // [slots, tiles], by piece_number
 };
 
 // The steps that the 8-bit modes add to the CPU's forward pass, for one item.
@@ -50,12 +54,14 @@ class CpuRounding {
   void restore_value_means(int block, const cpu::Line& weight_sums, cpu::Panel& output) const;
 
  private:
+  const CpuScales& scales_;
+  cpu::Heads heads_;
   const Extents& size_;
+  int kv_head_;
+  std::int64_t slot_;
   SlotSequences sequences_;
   bool rounds_values_;
-  const CpuScales::Channels* channels_;  // of the slot's sequences
-  const float* key_scales_;
-  std::array<const CpuScales::Channels*, cpu::kBlocksPerItem> of_block_{};
+  std::array<CpuScales::Channels, cpu::kBlocksPerItem> of_block_{};
   std::array<cpu::Line, cpu::kBlocksPerItem> offsets_{};  // each row's product with K's mean
 };
 

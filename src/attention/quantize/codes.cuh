@@ -1,9 +1,9 @@
 // Four numbers as the four bytes of a word, the first at the lowest address.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
+#include "attention/quantize/format.hpp"
 #include "core/float16.hpp"
 #include "hw/hw.cuh"
 
@@ -18,20 +18,21 @@ TS_DEVICE Four unpack_four(std::uint32_t low, std::uint32_t high) {
   return {first[0], first[1], second[0], second[1]};
 }
 
-TS_DEVICE float largest_magnitude(float so_far, const Four& numbers) {
-  TS_UNROLL
-  for (int i = 0; i < 4; ++i) so_far = hw::max(so_far, fabsf(numbers[i]));
-  return so_far;
+TS_DEVICE hw::Vector<ChannelScale, 4> load_four(const ChannelScale* first) {
+  return hw::load_constant(reinterpret_cast<const hw::Vector<ChannelScale, 4>*>(first));
 }
 
-// Rounds the products, which must lie within [-127, 127], to nearest even. Adding 1.5 * 2^23 leaves
-// the integer in the lowest byte, and spares the slow conversion unit.
+// Of codes that have had kWholeNumbers added, which spares the slow conversion unit.
+TS_DEVICE std::uint32_t lowest_bytes(const Four& codes) {
+  const auto bits = [&](int i) { return same_bits<std::uint32_t>(codes[i]); };
+  return hw::permute_bytes(hw::permute_bytes(bits(0), bits(1), 0x40),
+                           hw::permute_bytes(bits(2), bits(3), 0x40), 0x5410);
+}
+
+// Rounds the products, which must lie within [-127, 127].
 TS_DEVICE std::uint32_t int8_codes(const Four& numbers, float factor) {
-  const auto code = [&](int i) {
-    return same_bits<std::uint32_t>(hw::fma(numbers[i], factor, 0x1.8p23F));
-  };
-  return hw::permute_bytes(hw::permute_bytes(code(0), code(1), 0x40),
-                           hw::permute_bytes(code(2), code(3), 0x40), 0x5410);
+  const auto code = [&](int i) { return hw::fma(numbers[i], factor, kWholeNumbers); };
+  return lowest_bytes({code(0), code(1), code(2), code(3)});
 }
 
 TS_DEVICE std::uint32_t e4m3_codes(const Four& numbers) {

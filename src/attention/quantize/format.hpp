@@ -10,19 +10,26 @@
 
 namespace tilesieve::attn::eight_bit {
 
-inline constexpr int kMaxChannels = 128;
+inline constexpr int kMaxChannels = 256;
 
-// The keys that share a scale.
-inline constexpr int kTileKeys = 128;
+// The bytes in a row of the tensor cores' operands.
+inline constexpr int kRowBytes = 128;
 
 inline constexpr float kLargestInt8 = 127;
 inline constexpr float kLargestE4M3 = 448;
 
+// A sum with this is a whole number, whose lowest byte is the other term's, rounded to nearest
+// even.
+inline constexpr float kWholeNumbers = 0x1.8p23F;
+
 // Q and K are padded with zeros to this many channels, and rotated.
 TS_HOST_DEVICE int rotated_width(const Extents& size) {
-  return max_of(size.head_dim, size.value_dim) <= kMaxChannels / 2 ? kMaxChannels / 2
-                                                                   : kMaxChannels;
+  const int channels = max_of(size.head_dim, size.value_dim);
+  return channels <= 64 ? 64 : round_up(channels, kRowBytes);
 }
+
+// The keys that share a scale: those of one step of the kernel.
+TS_HOST_DEVICE constexpr int tile_keys_of(int width) { return width <= kRowBytes ? 128 : 64; }
 
 // What one unit of a rounded number is worth. Never so small that its inverse overflows.
 TS_HOST_DEVICE float scale_for(float largest_magnitude, float largest_code) {

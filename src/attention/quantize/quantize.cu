@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "attention/quantize/codes.cuh"
+#include "attention/quantize/direction.cuh"
 #include "attention/quantize/quantized.hpp"
 #include "attention/quantize/rotation.cuh"
 #include "hw/for_each.cuh"
@@ -14,7 +15,8 @@ namespace {
 
 constexpr int kPatchKeys = 16;
 constexpr int kPatchChannels = 8;
-constexpr int kPatchesAcross = kMaxChannels / kPatchChannels;
+constexpr int kPatchesAcross = kRowBytes / kPatchChannels;
+constexpr int kPatchesDown = kRowBytes / kPatchKeys;
 
 struct Job {
   ForwardProblem problem;
@@ -44,27 +46,38 @@ struct Place {
 
   [[nodiscard]] TS_DEVICE bool is_seen(int key) const { return sequences.is_seen(sequence, key); }
 
-  [[nodiscard]] TS_DEVICE std::int64_t first_channel(const Room& room) const {
-    return room.entry(slot, piece.sequence) * kMaxChannels;
+  [[nodiscard]] TS_DEVICE std::int64_t first_channel(const Quantized& quantized) const {
+    return quantized.room.entry(slot, piece.sequence) * quantized.width;
   }
 };
 
-// A thread's 16 keys by 8 channels of a tile. What does not exist, or no row sees, reads as zeros.
+// Where a thread's 16 keys by 8 channels lie in a tile. A tile of 64 keys has its channels from 128
+// on in the place of keys 64 to 127.
+struct PatchPlace {
+  int voted_key;  // the thread says whether this one is seen
+  int first_key;
+  int first_channel;
+
+  TS_DEVICE explicit PatchPlace(int tile_keys)
+      : voted_key(hw::thread_index() & (tile_keys - 1)),
+        first_key(voted_key / kPatchesAcross * kPatchKeys),
+        first_channel(first_row() + (hw::thread_index() < tile_keys ? 0 : kRowBytes)) {}
+
+  // In the transposed tile.
+  static TS_DEVICE int first_row() { return hw::thread_index() % kPatchesAcross * kPatchChannels; }
+  static TS_DEVICE int first_byte() { return hw::thread_index() / kPatchesAcross * kPatchKeys; }
+};
+
+// What does not exist, or no row sees, reads as zeros.
 template <class Element>
 class Patch {
  public:
-  static TS_DEVICE int first_key() { return hw::thread_index() / kPatchesAcross * kPatchKeys; }
-  static TS_DEVICE int first_channel() {
-    return hw::thread_index() % kPatchesAcross * kPatchChannels;
-  }
-
-  // Each thread says whether one of the tile's keys is seen.
-  TS_DEVICE Patch(const Operand& operand, int channels, int batch, int head, int tile_begin,
-                  bool is_seen) {
+  TS_DEVICE Patch(const PatchPlace& at, const Operand& operand, int channels, int batch, int head,
+                  int tile_begin, bool is_seen) {
     const std::uint32_t seen_in_warp = hw::ballot(is_seen);
-    seen_ = first_channel() < channels ? seen_in_warp >> first_key() % hw::kWarpSize : 0;
+    seen_ = at.first_channel < channels ? seen_in_warp >> at.first_key % hw::kWarpSize : 0;
     const Element* first =
-        operand.row<Element>(batch, tile_begin + first_key(), head) + first_channel();
+        operand.row<Element>(batch, tile_begin + at.first_key, head) + at.first_channel;
     TS_UNROLL
     for (int key = 0; key < kPatchKeys; ++key) {
       const auto* row = reinterpret_cast<const Row*>(first + key * operand.row_stride);
@@ -99,7 +112,7 @@ class Patch {
 // What the kernels with a patch to each thread have in common.
 struct TileKernel {
   using Params = Job;
-  static constexpr int kThreads = kTileKeys;
+  static constexpr int kThreads = kPatchesDown * kPatchesAcross;
   static constexpr int kBlocksPerMultiprocessor = 4;
 };
 
@@ -109,7 +122,7 @@ template <class Element>
 struct Summarise : TileKernel {
   struct SharedMemory {
     // Padded, so that neither the patches' stores nor the channels' loads meet in a bank.
-    hw::Shared<ChannelSummary> parts[kTileKeys / kPatchKeys][kPatchesAcross][kPatchChannels + 1];
+    hw::Shared<ChannelSummary> parts[kPatchesDown][kPatchesAcross][kPatchChannels + 1];
   };
   using Summaries = hw::Array<ChannelSummary, kPatchChannels>;
   static constexpr const char* kName = "attention_summarise";
@@ -120,37 +133,50 @@ struct Summarise : TileKernel {
     const int tensor = hw::block_index() / per_tensor;
     const Place place(job, hw::block_index() % per_tensor, quantized.chunks, kChunkKeys);
     if (place.piece.keys.empty()) return;
-    const Summaries own = tensor == Quantized::kQ ? of_queries(job.problem, place)
-                                                  : of_keys(job.problem, place, tensor);
+    const Summaries own =
+        tensor == Quantized::kQ ? of_queries(job, place) : of_keys(job, place, tensor);
 
     const int thread = hw::thread_index();
     auto& own_parts = shared.parts[thread / kPatchesAcross][thread % kPatchesAcross];
     TS_UNROLL
     for (int c = 0; c < kPatchChannels; ++c) hw::store_shared(hw::address_of(own_parts[c]), own[c]);
     hw::sync_block();
+    if (thread >= quantized.width) return;
+    ChannelSummary* to = quantized.summaries_of(place.slot, tensor, place.number) + thread;
     ChannelSummary whole;
-    for (const auto& part : shared.parts) {
+    TS_UNROLL
+    for (int down = 0; down < kPatchesDown; ++down) {
+      if (down * kPatchKeys == quantized.tile_keys) {
+        hw::store_global(to, whole);
+        to += kRowBytes;
+        whole = {};
+      }
       whole.add(hw::load_shared<ChannelSummary>(
-          hw::address_of(part[thread / kPatchChannels][thread % kPatchChannels])));
+          hw::address_of(shared.parts[down][thread / kPatchChannels][thread % kPatchChannels])));
     }
-    hw::store_global(quantized.summaries_of(place.slot, tensor, place.number) + thread, whole);
+    hw::store_global(to, whole);
   }
 
-  static TS_DEVICE Summaries of_keys(const ForwardProblem& problem, const Place& place,
-                                     int tensor) {
+  static TS_DEVICE Summaries of_keys(const Job& job, const Place& place, int tensor) {
+    const ForwardProblem& problem = job.problem;
+    const int tile_keys = job.quantized.tile_keys;
+    const PatchPlace at(tile_keys);
     const bool is_k = tensor == Quantized::kK;
     Summaries own;
     TS_NO_UNROLL
-    for (int key = place.piece.keys.begin; key < place.piece.keys.end; key += kTileKeys) {
-      const Patch<Element> patch(is_k ? problem.k : problem.v,
+    for (int key = place.piece.keys.begin; key < place.piece.keys.end; key += tile_keys) {
+      const Patch<Element> patch(at, is_k ? problem.k : problem.v,
                                  is_k ? problem.size.head_dim : problem.size.value_dim, place.batch,
-                                 place.head, key, place.is_seen(key + hw::thread_index()));
+                                 place.head, key, place.is_seen(key + at.voted_key));
       patch.for_each_seen([&](int c, float element) { own[c].add(element); });
     }
     return own;
   }
 
-  static TS_DEVICE Summaries of_queries(const ForwardProblem& problem, const Place& place) {
+  static TS_DEVICE Summaries of_queries(const Job& job, const Place& place) {
+    const ForwardProblem& problem = job.problem;
+    const int tile_keys = job.quantized.tile_keys;
+    const PatchPlace at(tile_keys);
     const mask::Sequence& sequence = place.sequence;
     const auto row_at = [&](int key) {
       const std::int64_t before = key - sequence.keys.begin;
@@ -161,11 +187,11 @@ struct Summarise : TileKernel {
     const int group = problem.size.group_size();
     Summaries own;
     TS_NO_UNROLL
-    for (int row = rows.begin; row < rows.end; row += kTileKeys) {
+    for (int row = rows.begin; row < rows.end; row += tile_keys) {
       TS_NO_UNROLL
       for (int head = place.head * group; head < (place.head + 1) * group; ++head) {
-        const Patch<Element> patch(problem.q, problem.size.head_dim, place.batch, head, row,
-                                   row + hw::thread_index() < rows.end);
+        const Patch<Element> patch(at, problem.q, problem.size.head_dim, place.batch, head, row,
+                                   row + at.voted_key < rows.end);
         patch.for_each_seen([&](int c, float element) { own[c].add_query(element); });
       }
     }
@@ -181,8 +207,8 @@ struct ChooseScales {
   TS_DEVICE void operator()(std::int64_t index) const {
     const Quantized& quantized = job.quantized;
     const Extents& size = job.problem.size;
-    const int channel = static_cast<int>(index % kMaxChannels);
-    const int entry = static_cast<int>(index / kMaxChannels);
+    const int channel = static_cast<int>(index % quantized.width);
+    const int entry = static_cast<int>(index / quantized.width);
     const int slot = entry / (quantized.room.sequences + 1);
     const int sequence = entry % (quantized.room.sequences + 1);
     const SlotSequences sequences(job.plan, size, slot / size.kv_heads, slot % size.kv_heads);
@@ -213,42 +239,57 @@ struct ChooseScales {
 template <class Element, int kWidth>
 struct RoundKeys {
   static constexpr int kParts = kWidth / 16;
-  static constexpr int kKeysPerQuad = 2 * kMaxChannels / kWidth;
+  static constexpr int kTileKeys = tile_keys_of(kWidth);
+  static constexpr int kKeysPerQuad = kMaxChannels / kWidth;
   static constexpr int kQuads = kTileKeys / kKeysPerQuad;
   static constexpr int kThreads = 4 * kQuads;
   static constexpr int kBlocksPerMultiprocessor = 512 / kThreads;
   static constexpr const char* kName = "attention_round_keys";
   using Params = Job;
   using Keys = hw::Array<hw::Array<Four, kParts>, kKeysPerQuad>;
+  using Words = hw::Vector<std::uint32_t, 4>;
+  struct Loaded {
+    hw::Array<hw::Array<Words, kParts / 2>, kKeysPerQuad> words;
+    std::uint32_t seen_in_quad;
+
+    [[nodiscard]] TS_DEVICE bool seen(int index) const { return (seen_in_quad & 1U << index) != 0; }
+  };
   struct SharedMemory {
+    SharedDirection<kWidth> direction;
     hw::Shared<int> largest[kThreads / hw::kWarpSize];
   };
 
   static TS_DEVICE int key_of(const Place& place, int index) {
     return place.piece.keys.begin + hw::thread_index() / 4 + index * kQuads;
   }
-  static TS_DEVICE int channel_of(int part) {
-    return part / 2 * 32 + hw::thread_index() % 4 * 8 + part % 2 * 4;
-  }
+  // A lane's channels are one chain of the error diffusion.
+  static TS_DEVICE int channel_of(int part) { return own_channel() + offset_of(part); }
+  static TS_DEVICE int own_channel() { return hw::lane_index() % 4 * 8; }
+  static TS_DEVICE int offset_of(int part) { return part / 2 * 32 + part % 2 * 4; }
 
   static TS_DEVICE void run(const Job& job, SharedMemory& shared) {
     const Quantized& quantized = job.quantized;
     const Place place(job, hw::block_index(), quantized.tiles, kTileKeys);
     if (place.piece.keys.empty()) return;
-    Keys keys = balanced(job, place);
+    const ChannelScale* balances = quantized.balances + place.first_channel(quantized);
+    // The keys are on their way while the direction is found.
+    const Loaded loaded = load(job, place);
+    if (hw::warp_index() == 0) {
+      shared.direction.template find<Element>(job.problem, place.batch, place.head, place.sequence,
+                                              place.piece.keys.begin, balances);
+    }
+    Keys keys = balanced(loaded, balances);
     float largest = 0;
     TS_UNROLL
     for (int index = 0; index < kKeysPerQuad; ++index) {
-      rotate(keys[index], hw::lane_index());
-      TS_UNROLL
-      for (int part = 0; part < kParts; ++part)
-        largest = largest_magnitude(largest, keys[index][part]);
+      rotate<4>(keys[index], hw::lane_index());
+      largest = hw::max(largest, largest_magnitude<1>(keys[index]));
     }
     const float scale = scale_for(largest_in_block(largest, shared), kLargestInt8);
     if (hw::thread_index() == 0)
       hw::store_global(quantized.key_scales_of(place.slot) + place.number, scale);
 
-    const float factor = hw::reciprocal(scale);
+    round(keys, scale, shared.direction);
     TS_UNROLL
     for (int index = 0; index < kKeysPerQuad; ++index) {
       const int key = key_of(place, index);
@@ -258,52 +299,81 @@ struct RoundKeys {
       TS_UNROLL
       for (int part = 0; part < kParts; part += 2) {
         using Codes = hw::Vector<std::uint32_t, 2>;
-        hw::store_global(reinterpret_cast<Codes*>(to + channel_of(part)),
-                         Codes{int8_codes(keys[index][part], factor),
-                               int8_codes(keys[index][part + 1], factor)});
+        hw::store_global(
+            reinterpret_cast<Codes*>(to + own_channel() + offset_of(part)),
+            Codes{lowest_bytes(keys[index][part]), lowest_bytes(keys[index][part + 1])});
       }
     }
   }
 
-  // What does not exist, or no row sees, is zero.
-  static TS_DEVICE Keys balanced(const Job& job, const Place& place) {
-    using Words = hw::Vector<std::uint32_t, 4>;
-    const std::uint32_t seen_in_quad =
+  static TS_DEVICE Loaded load(const Job& job, const Place& place) {
+    Loaded loaded;
+    loaded.seen_in_quad =
         hw::ballot(place.is_seen(key_of(place, hw::lane_index() % kKeysPerQuad))) >>
         hw::lane_index() / 4 * 4;
-    const auto seen = [&](int index) { return (seen_in_quad & 1U << index) != 0; };
-    hw::Array<hw::Array<Words, kParts / 2>, kKeysPerQuad> words;
     TS_UNROLL
     for (int index = 0; index < kKeysPerQuad; ++index) {
       const Element* row =
           job.problem.k.row<Element>(place.batch, key_of(place, index), place.head);
       TS_UNROLL
       for (int part = 0; part < kParts; part += 2) {
-        const bool exists = seen(index) && channel_of(part) < job.problem.size.head_dim;
-        words[index][part / 2] =
-            exists ? hw::load_constant(reinterpret_cast<const Words*>(row + channel_of(part)))
-                   : Words{};
+        const bool exists = loaded.seen(index) && channel_of(part) < job.problem.size.head_dim;
+        loaded.words[index][part / 2] = exists ? hw::load_constant(reinterpret_cast<const Words*>(
+                                                     row + own_channel() + offset_of(part)))
+                                               : Words{};
       }
     }
+    return loaded;
+  }
 
+  // What does not exist, or no row sees, is zero.
+  static TS_DEVICE Keys balanced(const Loaded& loaded, const ChannelScale* balances) {
     Keys keys;
-    const ChannelScale* balances = job.quantized.balances + place.first_channel(job.quantized.room);
     TS_UNROLL
     for (int part = 0; part < kParts; ++part) {
-      const auto four = hw::load_constant(
-          reinterpret_cast<const hw::Vector<ChannelScale, 4>*>(balances + channel_of(part)));
+      const auto four = load_four(balances + own_channel() + offset_of(part));
       TS_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float factor = hw::reciprocal(four[i].scale);
         TS_UNROLL
         for (int index = 0; index < kKeysPerQuad; ++index) {
           const float element =
-              hw::unpack<Element>(words[index][part / 2][part % 2 * 2 + i / 2])[i % 2];
-          keys[index][part][i] = seen(index) ? (element - four[i].mean) * factor : 0;
+              hw::unpack<Element>(loaded.words[index][part / 2][part % 2 * 2 + i / 2])[i % 2];
+          const float centred = hw::fma(four[i].mean, loaded.seen(index) ? -1.F : 0.F, element);
+          // A plain product might be fused into the rotation, or not, as the compiler likes.
+          keys[index][part][i] = hw::fma(centred, factor, 0);
         }
       }
     }
     return keys;
+  }
+
+  // Leaves the codes, plus kWholeNumbers.
+  static TS_DEVICE void round(Keys& keys, float scale, const SharedDirection<kWidth>& direction) {
+    const float inverse = hw::reciprocal(scale);
+    const auto replace = [&](int part, auto code_of) {
+      TS_UNROLL
+      for (int i = 0; i < 4 * kKeysPerQuad; ++i) {
+        float& element = keys[i / 4][part][i % 4];
+        element = code_of(element, i / 4, i % 4);
+      }
+    };
+    if (direction.exists()) {
+      hw::Array<float, kKeysPerQuad> drifts{};
+      TS_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const Four along = direction.from(channel_of(part));
+        replace(part, [&](float element, int index, int i) {
+          return steered_code(element, along[i], scale, inverse, drifts[index]);
+        });
+      }
+    } else {
+      TS_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        replace(part,
+                [&](float element, int, int) { return hw::fma(element, inverse, kWholeNumbers); });
+      }
+    }
   }
 
   // Magnitudes order as their bits do.
@@ -327,22 +397,23 @@ struct RoundValues : TileKernel {
 
   static TS_DEVICE void run(const Job& job, SharedMemory& /*shared*/) {
     const Quantized& quantized = job.quantized;
-    const int channels = job.problem.size.value_dim;
-    const Place place(job, hw::block_index(), quantized.tiles, kTileKeys);
+    const Place place(job, hw::block_index(), quantized.tiles, quantized.tile_keys);
     if (place.piece.keys.empty()) return;
     const int first_key = place.piece.keys.begin;
-    const Patch<Element> patch(job.problem.v, channels, place.batch, place.head, first_key,
-                               place.is_seen(first_key + hw::thread_index()));
-    if (patch.first_channel() >= channels) return;
+    const PatchPlace at(quantized.tile_keys);
+    const Patch<Element> patch(at, job.problem.v, job.problem.size.value_dim, place.batch,
+                               place.head, first_key, place.is_seen(first_key + at.voted_key));
+    if (PatchPlace::first_row() >= quantized.value_rows) return;
     const auto scales =
         hw::load_constant(reinterpret_cast<const hw::Vector<ChannelScale, kPatchChannels>*>(
-            quantized.value_scales + place.first_channel(quantized.room) + patch.first_channel()));
+            quantized.value_scales + place.first_channel(quantized) + at.first_channel));
     const std::int64_t tile = place.slot * quantized.tiles + place.number;
-    std::uint8_t* to = quantized.values + (tile * channels + patch.first_channel()) * kTileKeys +
-                       patch.first_key();
+    std::uint8_t* to = quantized.values +
+                       (tile * quantized.value_rows + PatchPlace::first_row()) * kRowBytes +
+                       PatchPlace::first_byte();
 
     TS_UNROLL
-    for (int c = 0; c < kPatchChannels; ++c, to += kTileKeys) {
+    for (int c = 0; c < kPatchChannels; ++c, to += kRowBytes) {
       const float factor = hw::reciprocal(scales[c].scale);
       const auto scaled = [&](int position) {
         return (patch.at(key_at(position), c) - scales[c].mean) * factor;
@@ -362,12 +433,14 @@ void launch_all(const Job& job, Stream stream) {
   const Quantized& quantized = job.quantized;
   const int slots = job.problem.size.batch * job.problem.size.kv_heads;
   hw::launch<Summarise<Element>>(slots * quantized.tensors * quantized.chunks, job, stream);
-  hw::for_each(quantized.room.entry(slots, 0) * kMaxChannels, ChooseScales{job}, stream);
+  hw::for_each(quantized.room.entry(slots, 0) * quantized.width, ChooseScales{job}, stream);
   const int tiles = slots * quantized.tiles;
-  if (quantized.width == kMaxChannels) {
-    hw::launch<RoundKeys<Element, kMaxChannels>>(tiles, job, stream);
+  if (quantized.width == 64) {
+    hw::launch<RoundKeys<Element, 64>>(tiles, job, stream);
+  } else if (quantized.width == 128) {
+    hw::launch<RoundKeys<Element, 128>>(tiles, job, stream);
   } else {
-    hw::launch<RoundKeys<Element, kMaxChannels / 2>>(tiles, job, stream);
+    hw::launch<RoundKeys<Element, kMaxChannels>>(tiles, job, stream);
   }
   if (quantized.tensors > Quantized::kV) hw::launch<RoundValues<Element>>(tiles, job, stream);
 }

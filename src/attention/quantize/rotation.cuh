@@ -1,14 +1,35 @@
-// The Hadamard rotation of a row of Q or K, which spreads each channel over all of them.
+// A row of Q or K that kLanes neighbouring lanes hold, and its Hadamard rotation, which spreads
+// each channel over all of them.
 #pragma once
+
+#include <cmath>
 
 #include "attention/quantize/codes.cuh"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn::eight_bit {
 
-// A quad holds the row. Any two bits of a channel's number may pick the lane, and the others the
-// element: the matrix treats all bits alike. It grows a product of two rows by their width.
-template <int kParts>
+template <int kLanes>
+TS_DEVICE float sum_over(float value) {
+  TS_UNROLL
+  for (int bit = 1; bit < kLanes; bit *= 2) value += hw::shuffle_xor(value, bit);
+  return value;
+}
+
+template <int kLanes, int kParts>
+TS_DEVICE float largest_magnitude(const hw::Array<Four, kParts>& parts) {
+  float largest = 0;
+  TS_UNROLL
+  for (int i = 0; i < 4 * kParts; ++i) largest = hw::max(largest, fabsf(parts[i / 4][i % 4]));
+  TS_UNROLL
+  for (int bit = 1; bit < kLanes; bit *= 2)
+    largest = hw::max(largest, hw::shuffle_xor(largest, bit));
+  return largest;
+}
+
+// Any bits of a channel's number may pick the lane, and the others the element: the matrix treats
+// all bits alike. It grows a product of two rows by their width.
+template <int kLanes, int kParts>
 TS_DEVICE void rotate(hw::Array<Four, kParts>& parts, int lane) {
   TS_UNROLL
   for (int bit = 1; bit < 4 * kParts; bit *= 2) {
@@ -23,7 +44,7 @@ TS_DEVICE void rotate(hw::Array<Four, kParts>& parts, int lane) {
     }
   }
   TS_UNROLL
-  for (int bit = 1; bit < 4; bit *= 2) {
+  for (int bit = 1; bit < kLanes; bit *= 2) {
     const float sign = (lane & bit) != 0 ? -1.F : 1.F;
     TS_UNROLL
     for (int i = 0; i < 4 * kParts; ++i) {

@@ -181,6 +181,13 @@ inline constexpr std::array kEightBitShapes{
                  .key_stages = 3,
                  .sent_panels = 1,
                  .queries_in_registers = true},
+    ForwardShape{.head_dim = 256,
+                 .value_dim = 256,
+                 .keys = 64,
+                 .query_stages = 1,
+                 .bit_stages = 2,
+                 .sent_panels = 1,
+                 .support_registers = 40},
 };
 
 // Rows are as many as the registers hold beside dK and dV; stages, as many as shared memory holds.

@@ -20,4 +20,14 @@ TS_DEVICE void wgmma(Accumulator<128, int>& d, const Fragment<std::int8_t>& a,
         "r"(static_cast<int>(accumulate)));
 }
 
+// D[64, 64] (+)= A[64, 32] B[32, 64].
+TS_DEVICE void wgmma(Accumulator<64, int>& d, SharedOperand<std::int8_t, Major::kK> a,
+                     SharedOperand<std::int8_t, Major::kK> b, bool accumulate, Site = {}) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
+      " wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" TS_REGISTERS_64 "}, %32, %33, p; }"
+      : TS_OPERANDS_64("+r", d.registers)
+      : "l"(a.descriptor), "l"(b.descriptor), "r"(static_cast<int>(accumulate)));
+}
+
 }  // namespace tilesieve::hw

@@ -340,9 +340,9 @@ const RegisterKernels kAttention([] {
   for (const auto& [kernel, precision] :
        {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-      for (const int dim : {64, 128}) {
+      for (const int dim : {64, 128, 256}) {
         all.push_back(attention_under_test(kernel, &Call::forward, {dtype, dim, dim, precision}));
-        all.back().distinct &= dim == 128;
+        all.back().distinct &= dim > 64;
       }
     }
   }

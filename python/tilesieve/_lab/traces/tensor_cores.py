@@ -37,6 +37,8 @@ def _compiled_head_dims(problem: str, multiple: int) -> tuple[int, int] | None:
 def _cycles_a_step(kernel: str, problem: str, warpgroups: int, multiple: int) -> dict[str, int]:
     """For each product, over all math warpgroups; nothing if `problem` does not tell the tile."""
     dims, tile = _compiled_head_dims(problem, multiple), re.search(r"(\d+)x(\d+)_stages", problem)
+    if kernel.startswith("int8") and dims == (192, 128):
+        dims = (256, 256)
     work: dict[str, int] = {}
     if kernel == "fp8" and tile:
         work["product"] = int(tile[1]) * int(tile[2]) * _FP8_STEP_DEPTH // 2

@@ -11,29 +11,34 @@ namespace tilesieve::attn::sm90 {
 
 // The tensor cores keep about 14 bits of an FP8 sum, so a long sum would drop its later terms. They
 // sum only a run of tiles. Registers have no room for the fp32 total of the earlier runs, so each
-// thread keeps its part of that in shared memory.
+// thread keeps its share of that in shared memory. Where only 16 bits of each total fit there, the
+// rest stays in the registers as the start of the next run.
 template <class Element, ForwardShape kShape>
 class Fp8Output {
  public:
-  static_assert(kShape.keys == eight_bit::kTileKeys);
-  using ValueTile = hw::Tile<std::uint8_t, kShape.value_dim, kShape.keys>;  // transposed
+  static_assert(kShape.keys == eight_bit::tile_keys_of(kShape.value_dim));
+  // V is transposed. With fewer keys than a row has bytes, parts of its channels lie side by side.
+  static constexpr int kParts = eight_bit::kRowBytes / kShape.keys;
+  using Part = hw::Accumulator<kShape.value_dim / kParts>;
+  using ValueTile = hw::Tile<std::uint8_t, kShape.value_dim / kParts, eight_bit::kRowBytes>;
   using Output = hw::Accumulator<kShape.value_dim>;
   using Softmax = Fp8Softmax;
+  using Words = hw::Vector<std::uint32_t, 4>;
   static constexpr int kMathThreads = kShape.math_groups * hw::kWarpgroupSize;
-  using Scratch = hw::Shared<eight_bit::Four>[Output::kSize / 4][kMathThreads];
+  using Scratch = hw::Shared<Words>[Part::kSize / 4][kMathThreads];
 
   static RowMap map_values(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
-    const int rows = quantized.tiles * size.value_dim;
+    const int rows = quantized.tiles * quantized.value_rows;
     return RowMap::of<ValueTile>(
-        head_after_head(quantized.values, size.kv_heads, rows, kShape.keys), size.batch, rows,
-        size.kv_heads, kShape.keys);
+        head_after_head(quantized.values, size.kv_heads, rows, eight_bit::kRowBytes), size.batch,
+        rows, size.kv_heads, eight_bit::kRowBytes);
   }
 
   static TS_DEVICE RowsAt values_of(const ForwardParams& params, const RowsAt& at, int sequence) {
-    const int channels = params.results.size.value_dim;
-    const int first = eight_bit::piece_number(sequence, at.rows.begin, kShape.keys) * channels;
-    return RowsAt{at.batch, {first, at.rows.empty() ? 0 : first + channels}, at.head};
+    const int rows = params.quantized.value_rows;
+    const int first = eight_bit::piece_number(sequence, at.rows.begin, kShape.keys) * rows;
+    return RowsAt{at.batch, {first, at.rows.empty() ? 0 : first + rows}, at.head};
   }
 
   static TS_DEVICE void fill(Scratch&) {}
@@ -54,13 +59,13 @@ class Fp8Output {
 
   TS_DEVICE void start(const ValueTile& values, bool /*first*/) {
     const auto channels = values.rows_from(0);
-    const bool run_has_begun = tiles_ % kRunTiles != 0;
+    const bool run_has_begun = kSplitsTotals ? tiles_ != 0 : tiles_ % kRunTiles != 0;
     pin();
     hw::wgmma_fence();
     TS_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      hw::wgmma_fp8<Float8E4M3, Float8E4M3>(run_, weights_[step], channels[step],
-                                            run_has_begun || step > 0);
+    for (int slice = 0; slice < kParts * kSteps; ++slice) {
+      hw::wgmma_fp8<Float8E4M3, Float8E4M3>(run_[slice / kSteps], weights_[slice % kSteps],
+                                            channels[slice], run_has_begun || slice % kSteps > 0);
     }
     hw::wgmma_commit();
     ++tiles_;
@@ -74,72 +79,98 @@ class Fp8Output {
     if (tiles_ % kRunTiles == 0 || fades) {
       hw::stamp(hw::Stage::kRescale);
       add_total();
-      TS_UNROLL
-      for (int i = 0; i < run_.kSize; i += 4) {
-        hw::store_shared(total_at(i),
-                         eight_bit::Four{run_[i], run_[i + 1], run_[i + 2], run_[i + 3]});
-      }
+      store_total();
       total_factor_ = {1, 1};
       has_total_ = true;
     }
     if (shifted) {
       hw::stamp(hw::Stage::kRescale);
-      scale_rows(run_, fades ? RowPair{0, 0} : correction);
+      const RowPair factors = fades && !kSplitsTotals ? RowPair{0, 0} : correction;
+      TS_UNROLL
+      for (int part = 0; part < kParts; ++part) scale_rows(run_[part], factors);
       total_factor_ = {total_factor_[0] * correction[0], total_factor_[1] * correction[1]};
     }
   }
 
   // Gives each channel its scale and its mean back.
-  TS_DEVICE const Output& finish(const ForwardParams& params, const ForwardQueue& queue,
-                                 const RowPair& weight_sums) {
+  TS_DEVICE Output finish(const ForwardParams& params, const ForwardQueue& queue,
+                          const RowPair& weight_sums) {
     using Pair = hw::Vector<eight_bit::ChannelScale, 2>;
     const ItemKeys item = queue.keys.load(finished_);
     const std::int64_t slot =
         eight_bit::slot_of(params.results.size, queue.rows.load(finished_++).batch, item.kv_head);
+    add_total();
     const eight_bit::ChannelScale* scales =
         params.quantized.value_scales +
-        params.quantized.room.entry(slot, item.sequence) * eight_bit::kMaxChannels +
-        late_lane() % 4 * 2;
-    add_total();
+        params.quantized.room.entry(slot, item.sequence) * kShape.value_dim + late_lane() % 4 * 2;
     tiles_ = 0;
     has_total_ = false;
+    Output output;
     TS_UNROLL
-    for (int first = 0; first < run_.kSize; first += 4) {
+    for (int first = 0; first < Output::kSize; first += 4) {
       const Pair pair = hw::load_constant(reinterpret_cast<const Pair*>(scales + 2 * first));
       TS_UNROLL
       for (int i = first; i < first + 4; ++i) {
-        run_[i] =
-            hw::fma(run_[i], pair[i % 2].scale, pair[i % 2].mean * weight_sums[row_of_element(i)]);
+        // In place, since the compiler holds the sums for the next product anyway.
+        float& sum = run_[i / Part::kSize][i % Part::kSize];
+        sum = hw::fma(sum, pair[i % 2].scale, pair[i % 2].mean * weight_sums[row_of_element(i)]);
+        output[i] = sum;
       }
     }
-    return run_;
+    return output;
   }
 
  private:
   static constexpr int kSteps = kShape.keys / hw::kWgmmaDepthBytes;
   // At the end of a run of equal terms, each still adds its leading three bits or so.
-  static constexpr unsigned kRunTiles = 16;
+  static constexpr unsigned kRunTiles = 2048 / kShape.keys;
+  // A word then holds a bf16 total of each part.
+  static constexpr bool kSplitsTotals = kParts == 2;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress total_at(int element) const {
     return hw::address_of(totals_[element / 4][hw::thread_index() - hw::kWarpgroupSize]);
+  }
+
+  static TS_DEVICE float total_in(std::uint32_t word, int part) {
+    return kSplitsTotals ? hw::unpack<BFloat16>(word)[part] : same_bits<float>(word);
   }
 
   // Adds the earlier runs to this one.
   TS_DEVICE void add_total() {
     if (!has_total_) return;
     TS_UNROLL
-    for (int first = 0; first < run_.kSize; first += 4) {
-      const auto total = hw::load_shared<eight_bit::Four>(total_at(first));
+    for (int first = 0; first < Part::kSize; first += 4) {
+      const auto words = hw::load_shared<Words>(total_at(first));
+      TS_UNROLL
+      for (int each = 0; each < 4 * kParts; ++each) {
+        const int i = first + each % 4;
+        float& sum = run_[each / 4][i];
+        sum = hw::fma(total_in(words[i % 4], each / 4), total_factor_[row_of_element(i)], sum);
+      }
+    }
+  }
+
+  TS_DEVICE void store_total() {
+    TS_UNROLL
+    for (int first = 0; first < Part::kSize; first += 4) {
+      Words words;
       TS_UNROLL
       for (int i = first; i < first + 4; ++i) {
-        run_[i] = hw::fma(total[i % 4], total_factor_[row_of_element(i)], run_[i]);
+        if constexpr (kSplitsTotals) {
+          words[i % 4] = hw::pack<BFloat16>(run_[0][i], run_[1][i]);
+          run_[0][i] -= total_in(words[i % 4], 0);
+          run_[1][i] -= total_in(words[i % 4], 1);
+        } else {
+          words[i % 4] = same_bits<std::uint32_t>(run_[0][i]);
+        }
       }
+      hw::store_shared(total_at(first), words);
     }
   }
 
   Scratch& totals_;
   hw::Array<hw::Fragment<std::uint8_t>, kSteps> weights_;
-  Output run_;
+  hw::Array<Part, kParts> run_;
   RowPair total_factor_{};  // the corrections since the total was stored
   bool has_total_ = false;
   unsigned finished_ = 0;  // items

@@ -122,6 +122,8 @@ class ForwardMath {
       if constexpr (F::kQueriesInRegisters) {
         score_product_.hold_queries(params_, shared_.queue, tile, first_row());
         queries_.release_as_warp();
+      } else if constexpr (F::kQuantized) {
+        score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
       }
     }
   }
@@ -134,7 +136,7 @@ class ForwardMath {
       score_product_.start(scores_, keys, step.first_key);
     } else {
       score_product_.start(scores_, shared_.queries[queries_.stage()],
-                           slab_index() / hw::kWarpsPerWarpgroup, keys);
+                           slab_index() / hw::kWarpsPerWarpgroup, keys, step.first_key);
     }
   }
 

@@ -44,7 +44,8 @@ class NativeScores {
 
   // On one warpgroup's queries in shared memory.
   template <class QueryTile>
-  TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys) {
+  TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys,
+                       int /*first_key*/) {
     hw::start_product<kSteps>(scores, queries.rows_from(group * kWarpgroupRows), keys.rows_from(0),
                               false);
   }

@@ -21,4 +21,10 @@ inline void wgmma(Accumulator<128, int>& d, const Fragment<std::int8_t>& a,
                    sim::erase(b), accumulate, site);
 }
 
+inline void wgmma(Accumulator<64, int>& d, SharedOperand<std::int8_t, Major::kK> a,
+                  SharedOperand<std::int8_t, Major::kK> b, bool accumulate, Site site = {}) {
+  d.guard.lend(site);
+  sim::issue_wgmma(d.registers, 64, sim::erase(a), sim::erase(b), accumulate, site);
+}
+
 }  // namespace tilesieve::hw
