@@ -61,12 +61,21 @@ struct HeadPacking {
 
 enum class Axis : std::uint8_t { kRows, kKeys };
 
+// Where a sequence's key tiles count from. A window hides the first keys from a later chunk of
+// rows, and its tiles must not move with it if its bits are to be those of the whole.
+enum class KeyOrigin : std::uint8_t {
+  kFirstSeen,
+  kWithoutBand,  // the first key that the intervals alone let its first row see
+  kNextSlice,    // likewise, for intervals that hold the window: another slice follows without it
+};
+
 // What a kernel asks of a plan.
 struct Tiling {
   TileShape tile{};
   HeadPacking packing{};
   Axis items = Axis::kRows;  // whether work items are row blocks or key tiles
   bool by_sequence = true;   // if not, all the rows and all the keys that they see are one sequence
+  KeyOrigin origin = KeyOrigin::kFirstSeen;  // only plans of intervals follow it
   friend constexpr bool operator==(const Tiling&, const Tiling&) = default;
 };
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+import oracle
 import tilesieve as ts
-from oracle import BF16, FP16, FP32, among_nans, device_of
+from oracle import BF16, FP16, FP32, among_nans, device_of, inputs
 from serving_support import E4M3, assert_equal, batch_of, check, integers, paged
 
 # Decoding, a chunk, a whole prompt, no new token, no key, and more rows than keys.
@@ -231,6 +232,35 @@ def test_the_same_bits_in_training_prefill_and_decoding(backend, heads, dims, dt
         keys, values = ([x[1][:end] for _, end in step] for x in (whole.keys, whole.values))
         batch = paged(q[rows], keys, values, [end - begin for begin, end in step], page_size)
         assert_equal(batch.attend(backend, **options), (trained[0][rows], trained[1][:, rows]))
+
+
+@pytest.mark.parametrize("window", [None, (70, 0), (0, 0)])
+def test_the_same_bits_in_chunks_without_pages(backend, window):
+    q, k, v = inputs(backend, q_len=300, heads=1)
+    options = {"causal": True, "window": window, "batch_invariant": True, "backend": backend}
+    whole = ts.attention(q, k, v, **options)[0]
+    nans = torch.full_like(k[:, :21], math.nan)
+    for begin, end in ((217, 260), (299, 300)):
+        rows, keys, values = q[:, begin:end], k[:, :end], v[:, :end]
+        assert torch.equal(ts.attention(rows, keys, values, **options)[0], whole[begin:end])
+
+        keys, values = (torch.cat([nans, x], 1) for x in (keys, values))
+        padding = ts.Mask.padding(torch.arange(21 + end, device=q.device)[None] >= 21)
+        out = ts.attention(rows, keys, values, padding, **options)
+        assert torch.equal(out[0], whole[begin:end])
+
+        offsets = [integers(x, q.device) for x in ([0, 2, 2 + end - begin], [0, 21, 21 + end])]
+        rows = torch.cat([q[0, :2], rows[0]])
+        out = ts.attention_varlen(rows, keys[0], values[0], *offsets, **options)
+        assert torch.equal(out[2:], whole[begin:end])
+
+
+def test_an_invariant_chunk_under_a_window_has_gradients(backend):
+    tensors = inputs(backend, batch=2, q_len=40, kv_len=250, heads=1)
+    options = {"causal": True, "window": (30, 0), "d_out": torch.randn_like(tensors[0])}
+    results = oracle.run(backend, *tensors, batch_invariant=True, **options)
+    visible = oracle.visibility(*tensors[:2], causal=True, window=(30, 0))
+    oracle.assert_accurate(results, *tensors, visible, options["d_out"])
 
 
 def test_a_long_chunk_has_its_own_bits_in_any_batch(backend):

@@ -37,9 +37,10 @@ Execution::Execution(const Call& call, void* workspace)
     return;
   }
   lay_out_forward_tensors();
-  if (call.packing && call.size.kv_len > 0) {
-    packed_rows_ = static_cast<mask::HiddenRows*>(
-        staging_.reserve(sizeof(mask::HiddenRows) * call.size.kv_len));
+  if (!call.options.mask && problem_.forward.masking.form == Masking::kIntervals) {
+    const int slices = key_origin() == mask::KeyOrigin::kNextSlice ? 2 : 1;
+    own_rows_ = static_cast<mask::HiddenRows*>(
+        staging_.reserve(sizeof(mask::HiddenRows) * slices * call.size.kv_len));
   }
   if (call.gradients == nullptr) {
     forward_problem_ = problem_.forward;
@@ -50,9 +51,20 @@ Execution::Execution(const Call& call, void* workspace)
       lay_out_repeat();
   }
   if (forward_problem_) {
-    forward_ = lay_out_pass(engine.forward_tiling(*forward_problem_),
-                            engine.forward_workspace(*forward_problem_));
+    mask::Tiling tiling = engine.forward_tiling(*forward_problem_);
+    tiling.origin = key_origin();
+    forward_ = lay_out_pass(tiling, engine.forward_workspace(*forward_problem_));
   }
+}
+
+mask::KeyOrigin Execution::key_origin() const {
+  const Extents& size = call_.size;
+  const std::int64_t most_earlier_keys = size.kv_len - (call_.has_one_band ? size.q_len : 1);
+  // Under a mask, a document may have more keys than rows even if the call has not.
+  const bool hides_first_keys =
+      call_.reach.left < (call_.options.mask ? size.kv_len - 1 : most_earlier_keys);
+  if (!call_.options.batch_invariant || !hides_first_keys) return mask::KeyOrigin::kFirstSeen;
+  return call_.has_one_band ? mask::KeyOrigin::kWithoutBand : mask::KeyOrigin::kNextSlice;
 }
 
 Masking Execution::masking() const {
@@ -69,6 +81,8 @@ Masking Execution::masking() const {
     // Only a window of one key cuts sequences further.
     if (call_.reach.left > 0 || call_.reach.right > 0)
       masking.sequences = std::max(call_.packing->count, 1);
+  } else if (key_origin() != mask::KeyOrigin::kFirstSeen) {
+    masking.form = Masking::kIntervals;  // that hide nothing
   }
   return masking;
 }
@@ -178,8 +192,8 @@ Execution::Pass Execution::lay_out_pass(const mask::Tiling& tiling, std::size_t 
   pass.outline.most_sequences = problem_.forward.precision == Precision::kNative
                                     ? problem_.forward.masking.sequences.value_or(mask::kFar)
                                     : eight_bit::Room::of(problem_.forward).sequences;
-  if (call_.packing && call_.size.kv_len > 0) {
-    pass.outline.hidden = packed_rows_;
+  if (own_rows_ != nullptr) {
+    pass.outline.hidden = own_rows_;
     pass.plan_storage = staging_.reserve(mask::plan_bytes(pass.outline));
   }
   return pass;
@@ -190,7 +204,7 @@ void Execution::with_plan(const Pass& pass, Stream stream, Run run) const {
   const std::optional<Mask>& mask = call_.options.mask;
   if (problem_.forward.masking.form == Masking::kBand) {
     run(pass.outline);
-  } else if (call_.packing) {
+  } else if (own_rows_ != nullptr) {
     run(ops_.masks.plan(pass.outline, pass.plan_storage, stream));
   } else {
     run(mask::State::of(*mask)
@@ -199,12 +213,23 @@ void Execution::with_plan(const Pass& pass, Stream stream, Run run) const {
   }
 }
 
+void Execution::fill_own_rows(Stream stream) const {
+  const int keys = call_.size.kv_len;
+  const auto fill = [&](const mask::Rule& rule, int slice) {
+    ops_.masks.fill(rule, {own_rows_ + slice * keys, 1, 1, keys}, nullptr, stream);
+  };
+  if (!call_.packing) return fill(mask::rule::OffsetBand{}, 0);
+  fill(*call_.packing, 0);
+  if (key_origin() != mask::KeyOrigin::kNextSlice) return;
+  mask::rule::Sequences whole = *call_.packing;
+  whole.reach = {};
+  fill(whole, 1);
+}
+
 void Execution::run(Stream stream) const {
   const DeviceGuard guard(call_.tensors.q.device);
   for (const Transfer& copy : staging_.copies_in()) ops_.transfer(copy, stream);
-  if (packed_rows_ != nullptr) {
-    ops_.masks.fill(*call_.packing, {packed_rows_, 1, 1, call_.size.kv_len}, nullptr, stream);
-  }
+  if (own_rows_ != nullptr) fill_own_rows(stream);
   if (forward_problem_) {
     with_plan(forward_, stream, [&](const mask::Plan& plan) {
       ops_.engine.forward(*forward_problem_, plan, forward_.workspace, stream);

@@ -26,10 +26,11 @@ class Execution {
   struct Pass {
     mask::Plan outline;
     void* workspace = nullptr;     // the engine's
-    void* plan_storage = nullptr;  // a varlen call keeps its mask and plan in the workspace
+    void* plan_storage = nullptr;  // a call with intervals of its own plans in the workspace
   };
 
   [[nodiscard]] bool has_rows() const;
+  [[nodiscard]] mask::KeyOrigin key_origin() const;
   [[nodiscard]] Masking masking() const;
   void lay_out_forward_tensors();
   void lay_out_gradients();
@@ -37,14 +38,15 @@ class Execution {
   Pass lay_out_pass(const mask::Tiling& tiling, std::size_t workspace_bytes);
   Operand queries_for_forward(ForwardProblem& problem);
   void fill_results_without_rows();
+  void fill_own_rows(Stream stream) const;
   template <class Run>
   void with_plan(const Pass& pass, Stream stream, Run run) const;
 
   const Call& call_;
   const BackendOps& ops_;
   Staging staging_;
-  mask::HiddenRows* packed_rows_ = nullptr;
-  BackwardProblem problem_;  // a forward call fills in `forward` alone
+  mask::HiddenRows* own_rows_ = nullptr;  // intervals, of a call without a Mask
+  BackwardProblem problem_;               // a forward call fills in `forward` alone
   // What the forward pass solves. A backward call runs it only if it has no residual.
   std::optional<ForwardProblem> forward_problem_;
   Pass forward_;

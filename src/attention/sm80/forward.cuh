@@ -132,14 +132,23 @@ struct DenseSource {
     WarpBits<kShape.keys> bits_;
   };
 
-  static TS_DEVICE int tickets(const Params& params) {
-    return params.schedule.tickets(params.schedule.order(params.plan));
-  }
+  // What only the device knows of the schedule.
+  class Tickets {
+   public:
+    TS_DEVICE explicit Tickets(const Params& params)
+        : params_(params), order_(params.schedule.order(params.plan)) {}
 
-  // By a whole warp.
-  static TS_DEVICE Item item(const Params& params, int ticket) {
-    return params.schedule.item(params.plan, params.schedule.order(params.plan), ticket);
-  }
+    [[nodiscard]] TS_DEVICE int count() const { return params_.schedule.tickets(order_); }
+
+    // By a whole warp.
+    [[nodiscard]] TS_DEVICE Item item(int ticket) const {
+      return params_.schedule.item(params_.plan, order_, ticket);
+    }
+
+   private:
+    const Params& params_;
+    ForwardSchedule::Order order_;
+  };
 
   static TS_DEVICE int first_key(const Item& item) { return item.first_key; }
 
@@ -209,10 +218,11 @@ class ForwardKernel {
     hw::name_role("math");
     // There is a block for each ticket, unless the mask has many sequences.
     for (int ticket = hw::block_index();; ticket += hw::block_count()) {
-      if (ticket >= Source::tickets(params)) return;
+      const typename Source::Tickets tickets{params};
+      if (ticket >= tickets.count()) return;
       if (ticket != hw::block_index()) hw::sync_block();
       if (warp() == 0) {
-        const Item item = Source::item(params, ticket);
+        const Item item = tickets.item(ticket);
         if (hw::lane_index() == 0) shared.item.store(item);
       }
       hw::sync_block();

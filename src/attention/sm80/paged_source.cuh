@@ -59,13 +59,16 @@ class PagedSource {
     }
   };
 
-  static TS_DEVICE int tickets(const Params& params) {
-    return hw::load_global(&params.paged.summary->tickets);
-  }
+  struct Tickets {
+    const Params& params;
 
-  static TS_DEVICE Item item(const Params& params, int ticket) {
-    return params.paged.item<kShape.rows(), kKeys>(ticket);
-  }
+    [[nodiscard]] TS_DEVICE int count() const {
+      return hw::load_global(&params.paged.summary->tickets);
+    }
+    [[nodiscard]] TS_DEVICE Item item(int ticket) const {
+      return params.paged.item<kShape.rows(), kKeys>(ticket);
+    }
+  };
 
   static TS_DEVICE int first_key(const Item& item) { return item.tiles.begin * kKeys; }
 

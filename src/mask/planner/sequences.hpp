@@ -21,6 +21,25 @@ TS_DEVICE Range rows_seeing_in_any(const Plan& plan, int slice, int key) {
   return rows;
 }
 
+// Where the first tile begins of a sequence whose first `row` sees `key` first: see KeyOrigin.
+TS_DEVICE int first_tile_key(const Plan& plan, int slice, int row, int key, int keys_before) {
+  if (plan.tiling.origin == KeyOrigin::kFirstSeen) return key;
+  const int source = plan.tiling.origin == KeyOrigin::kNextSlice
+                         ? slice + 1
+                         : slice - slice % plan.slices_per_kv_head();
+  int origin = keys_before;
+  for (int seen = key; origin < seen;) {
+    const int middle = origin + (seen - origin) / 2;
+    const HiddenRows runs = plan.hidden_rows(source, middle);
+    if (runs.first.contains(row) || runs.second.contains(row)) {
+      origin = middle + 1;
+    } else {
+      seen = middle;
+    }
+  }
+  return key - (key - origin) % plan.tile().keys;
+}
+
 // Opens a sequence, and closes the one before it.
 template <hw::Team Team>
 TS_DEVICE void start_sequence(const Draft& draft, int slice, int index, int row, int key,
@@ -98,8 +117,9 @@ struct FindSequences {
         if (key < plan.kv_len) Team::store_each(stored, first_row);
         const int index = around.sequences + Team::count_before(starts);
         if (starts && index < most) {
-          start_sequence<Team>(draft, slice, index, apart ? first_row : 0, key, rows_before,
-                               keys_before);
+          start_sequence<Team>(draft, slice, index, apart ? first_row : 0,
+                               first_tile_key(plan, slice, first_row, key, keys_before),
+                               rows_before, keys_before);
         }
       }
       around.sequences += Team::sum(starts ? 1 : 0);
