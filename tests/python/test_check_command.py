@@ -85,7 +85,7 @@ def test_a_name_picks_variants(capsys):
     assert set(distinct) < set(every)
     assert all(name.startswith("forward/") for name in every)
     kinds = "forward", "backward", "int8", "int8_fp8"
-    kinds += "tall_forward", "sm80_forward", "sm80_backward"
+    kinds += "tall_forward", "sm80_forward", "sm80_backward", "paged", "sm80_paged"
     assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds}
 
 

@@ -25,6 +25,7 @@ struct Workload {
   int window = mask::kFar;
   int trimmed = 0;  // channels
   Spoiled spoiled = Spoiled::kNothing;
+  bool is_slow = false;  // so only the cheapest variant runs it
 };
 
 const std::vector<Workload>& workloads() {
@@ -43,7 +44,8 @@ const std::vector<Workload>& workloads() {
       {.name = "bad-length", .requests = {{1, 20}}, .spoiled = Spoiled::kLength},
       {.name = "bad-offset", .requests = {{2, 20}}, .trees = true, .spoiled = Spoiled::kOffset},
       {.name = "bad-parent", .requests = {{2, 20}}, .trees = true, .spoiled = Spoiled::kParent},
-      {.name = "long", .requests = {{1, 1700}, {1, 800}, {1, 750}}},
+      {.name = "long-items", .requests = {{1, 700}, {1, 650}, {1, 660}}},
+      {.name = "4-runs", .requests = {{1, 12500}}, .page_size = 128, .is_slow = true},
   };
   return all;
 }
@@ -140,8 +142,12 @@ KernelUnderTest paged_under_test(const char* kernel, const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
   KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
                                       'x', variant.value_dim, variant.group > 1 ? "" : "-narrow"),
-                         .distinct = is_bfloat16 && variant.head_dim != 64};
+                         .distinct = is_bfloat16};
   for (const Workload& workload : workloads()) {
+    // Other kernels deal with bad values, and the dtype matters only to the conversion from FP8.
+    if (workload.spoiled != Spoiled::kNothing && variant.head_dim != 128) continue;
+    if (!is_bfloat16 && !workload.fp8) continue;
+    if (workload.is_slow && (variant.head_dim > 64 || variant.group > 1)) continue;
     tested.cases.push_back(
         {workload.name, [=, &workload](Tensors& tensors) { attend(tensors, variant, workload); }});
   }

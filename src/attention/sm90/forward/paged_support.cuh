@@ -82,6 +82,7 @@ class PageLoader {
       if (turn == 0 && next.flags.stop()) {
         // The math warps wait for a step's keys before they look whether there is one.
         keys.acquire();
+        // Survives "skip sync_warp": no lane has written to the stage.
         keys.publish_as_warp();
       } else if (turn == 0 || (turn == 1 && before.items > 0)) {
         load(turn == 0, turn == 0 ? step : before, turn == 0 ? keys : values);
