@@ -44,6 +44,11 @@ def test_shapes(backend, heads, dims, dtype):
         check(backend, batch_of(backend, SHORT, heads, dims, page_size, dtype))
 
 
+@pytest.mark.parametrize(("heads", "requests"), [((24, 8), [(50, 60)]), ((130, 1), [(1, 300)])])
+def test_many_heads_over_several_blocks(backend, heads, requests):
+    check(backend, batch_of(backend, requests, heads, 16))
+
+
 def test_float32_on_the_cpu():
     check("cpu", batch_of("cpu", MIXED, dtype=FP32))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import resources
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -130,7 +130,7 @@ class _Batch:
         if method not in (VARLEN, DENSE):
             return self._paged(method)
         q, k, v = self.q, self.k.clone(), self.v.clone()
-        options = {"causal": True, "backend": self.backend}
+        options: dict[str, Any] = {"causal": True, "backend": self.backend}
         if method == VARLEN:
             return partial(ts.attention_varlen, q, k, v, self.rows, self.keys, **options)
         return lambda: ts.attention(q[None], k[None], v[None], **options)[0]
