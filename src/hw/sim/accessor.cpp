@@ -15,7 +15,7 @@ bool is_ordinary(Path path) { return path == Path::kThread || path == Path::kAsy
 // Nothing can follow the accesses of a block that ended without releasing any. So one of its reads
 // or atomics races with whatever a later one of the same kind would, and large grids need not keep
 // those.
-void drop_redundant(const Machine& machine, std::vector<Access>& accesses) {
+void drop_redundant(const Machine& machine, Accesses& accesses) {
   constexpr std::size_t kFew = 8;
   if (accesses.size() < kFew || accesses.size() < accesses.capacity()) return;
   std::uint16_t covered = 0;
@@ -47,18 +47,21 @@ bool fenced_since(Machine& machine, Moment write, const View& view, Space space)
 }
 
 Accessor::Accessor(Thread& thread, Effect effect, Site site)
-    : Accessor(thread,
-               {site, thread.view.now, thread.last_wait, static_cast<std::int16_t>(thread.index),
-                Path::kThread, effect},
-               {&thread.view, 1}) {}
+    : thread_(thread),
+      access_{.site = site,
+              .finished = thread.view.now,
+              .context = thread.last_wait,
+              .thread = static_cast<std::int16_t>(thread.index),
+              .effect = effect,
+              .block = thread.block->index},
+      views_(&thread.view, 1) {}
 
 Accessor Accessor::of_async_copy(Thread& thread, Effect effect, Site site) {
   if (!thread.copies) thread.copies = std::make_unique<CopyGroups>(thread.block->new_agent());
-  const Moment landed{thread.copies->agent, thread.copies->committed + 1};
-  return {thread,
-          {site, landed, thread.last_wait, static_cast<std::int16_t>(thread.index),
-           Path::kAsyncCopy, effect},
-          {&thread.view, 1}};
+  Accessor accessor(thread, effect, site);
+  accessor.access_.finished = {thread.copies->agent, thread.copies->committed + 1};
+  accessor.access_.path = Path::kAsyncCopy;
+  return accessor;
 }
 
 std::byte* Accessor::shared(Block& block, std::uint32_t address, int bytes, int alignment) {

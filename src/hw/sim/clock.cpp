@@ -2,7 +2,16 @@
 
 #include <algorithm>
 
+#include "hw/sim/vector_widths.hpp"
+
 namespace tilesieve::hw::sim {
+namespace {
+
+TS_FOR_EACH_VECTOR_WIDTH void raise_each(Epoch* to, const Epoch* from, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) to[i] = to[i] < from[i] ? from[i] : to[i];
+}
+
+}  // namespace
 
 std::vector<Epoch>& Clock::Part::edit(std::size_t size) {
   if (epochs.use_count() > 1) epochs = std::make_shared<std::vector<Epoch>>(*epochs);
@@ -31,9 +40,7 @@ void Clock::join(const Clock& other) {
       parts_.push_back(theirs);
     } else if (ours->epochs != theirs.epochs) {
       const std::vector<Epoch>& from = *theirs.epochs;
-      std::vector<Epoch>& to = ours->edit(from.size());
-      std::transform(from.begin(), from.end(), to.begin(), to.begin(),
-                     [](Epoch a, Epoch b) { return a < b ? b : a; });
+      raise_each(ours->edit(from.size()).data(), from.data(), from.size());
     }
   }
 }

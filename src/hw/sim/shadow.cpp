@@ -8,7 +8,7 @@
 namespace tilesieve::hw::sim {
 namespace {
 
-void overwrite(std::vector<Access>& accesses, std::uint16_t bytes) {
+void overwrite(Accesses& accesses, std::uint16_t bytes) {
   for (Access& access : accesses) access.bytes &= ~bytes;
   std::erase_if(accesses, [](const Access& access) { return access.bytes == 0; });
 }
@@ -20,7 +20,7 @@ auto source_of(const Access& access) {
 
 // Memory that is read for ever and never written must not grow: an agent's last access stands for
 // its earlier ones.
-void append(std::vector<Access>& accesses, const Access& access) {
+void append(Accesses& accesses, const Access& access) {
   constexpr std::size_t kLong = 1024;
   if (accesses.size() >= kLong && accesses.size() == accesses.capacity()) {
     std::ranges::reverse(accesses);
@@ -55,10 +55,13 @@ ThreadSet Shadow::Cell::readers_of_copy(std::uint16_t bytes) const {
 }
 
 Shadow::Shadow(std::string name, Space space, std::size_t bytes, bool written)
-    : name_(std::move(name)),
-      space_(space),
-      cells_(ceil_div<std::size_t>(bytes, kCellBytes),
-             {.written = static_cast<std::uint16_t>(written ? 0xffff : 0)}) {}
+    : name_(std::move(name)), space_(space) {
+  auto& [arena, cells] = *store_;
+  const auto count = ceil_div<std::size_t>(bytes, kCellBytes);
+  const std::uint16_t written_bytes = written ? 0xffff : 0;
+  cells.reserve(count);
+  while (cells.size() < count) cells.push_back({Accesses(&arena), Accesses(&arena), written_bytes});
+}
 
 void Shadow::mark_written(std::size_t offset, std::size_t bytes) {
   for_cells(offset, bytes,
@@ -66,7 +69,7 @@ void Shadow::mark_written(std::size_t offset, std::size_t bytes) {
 }
 
 void Shadow::forget_accesses() {
-  for (Cell& cell : cells_) {
+  for (Cell& cell : store_->cells) {
     cell.writes.clear();
     cell.reads.clear();
   }

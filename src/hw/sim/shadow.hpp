@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -53,13 +55,15 @@ struct Access {
   [[nodiscard]] bool is_strong() const { return relaxed || effect == Effect::kAtomic; }
 };
 
+using Accesses = std::pmr::vector<Access>;
+
 class Shadow {
  public:
   static constexpr int kCellBytes = 16;
 
   struct Cell {
-    std::vector<Access> writes;  // atomics too
-    std::vector<Access> reads;
+    Accesses writes;  // atomics too
+    Accesses reads;
     std::uint16_t written = 0;
 
     void record(const Access& access);
@@ -80,7 +84,7 @@ class Shadow {
     for (std::size_t start = offset / kCellBytes * kCellBytes; start < end; start += kCellBytes) {
       const std::uint32_t from = start < offset ? ~0U << (offset - start) : ~0U;
       const std::uint32_t past = end - start < kCellBytes ? ~0U << (end - start) : 0;
-      visit(cells_[start / kCellBytes], start, static_cast<std::uint16_t>(from & ~past));
+      visit(store_->cells[start / kCellBytes], start, static_cast<std::uint16_t>(from & ~past));
     }
   }
 
@@ -90,9 +94,15 @@ class Shadow {
   void forget_accesses();
 
  private:
+  // The cells' lists are many and short, and never give memory back, so they share an arena.
+  struct Store {
+    std::pmr::monotonic_buffer_resource arena;
+    std::vector<Cell> cells;
+  };
+
   std::string name_;
   Space space_;
-  std::vector<Cell> cells_;
+  std::unique_ptr<Store> store_ = std::make_unique<Store>();
 };
 
 }  // namespace tilesieve::hw::sim

@@ -9,12 +9,7 @@
 #include "hw/sim/layout.hpp"
 #include "hw/sim/seam/fp8.hpp"
 #include "hw/sim/seam/int8.hpp"
-
-#ifdef __x86_64__
-#define TS_FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define TS_FOR_EACH_VECTOR_WIDTH
-#endif
+#include "hw/sim/vector_widths.hpp"
 
 namespace tilesieve::hw::sim {
 namespace {
