@@ -19,12 +19,17 @@ def test_the_suite_on_a_gpu():
     assert cases["chat16"].live_bytes(serving.PAGED) == 63_244 * 2 * 8 * 128 * 2
 
 
+def test_operations_count_visible_pairs():
+    case = serving.Case("two", [5, 3], [2, 3], heads=4, head_dim=576, latent_dim=512)
+    assert case.flops() == 2 * (4 + 5 + 1 + 2 + 3) * 4 * (576 + 512)
+
+
 def test_every_method_is_checked_and_timed(tmp_path, capsys):
     path = tmp_path / "rows.csv"
     assert main([*SMALL, "--case=tp8,prefill,latent,training", "--json", "-o", str(path)]) == 0
     result = json.loads(capsys.readouterr().out)
     rows, summary = result["rows"], result["summary"]
-    assert [row["status"] for row in rows] == ["ok"] * 14
+    assert [row["status"] for row in rows] == ["ok"] * 16
     paged, unpaged = rows[:2]
     assert unpaged["speed"] == pytest.approx(paged["microseconds"] / unpaged["microseconds"])
     share = paged["terabytes_per_second"] / summary["copy_terabytes_per_second"]

@@ -57,7 +57,7 @@ def run(
         out.print_json({**where, "rows": list(map(asdict, rows)), "summary": summary})
     else:
         out.say(f"{platform.name}: a copy moves {out.significant(bandwidth / 1e6)} TB/s", "bold")
-        headings = ["case", "method", "microseconds", "speed", "TB/s", "of a copy"]
+        headings = ["case", "method", "microseconds", "speed", "TB/s", "of a copy", "TFLOP/s"]
         out.print_table(headings, map(_line, rows), left=(0, 1))
         if shares:
             out.say(f"Decoding on pages of 16: geometric mean {mean:.0%}, least {min(shares):.0%}")
@@ -74,4 +74,5 @@ def _line(row: serving.Row) -> list[object]:
         row.speed and f"{row.speed:.2f}",
         out.significant(row.terabytes_per_second),
         row.share_of_copy and f"{row.share_of_copy:.0%}",
+        out.significant(row.tflops),
     ]

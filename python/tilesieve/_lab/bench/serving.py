@@ -47,6 +47,12 @@ class Case(NamedTuple):
         channels = self.head_dim * (1 if self.latent_dim else 2)
         return sum(self.lengths) * self.kv_heads * channels * (1 if method == FP8 else 2)
 
+    def flops(self) -> int:
+        """Of a forward pass over the visible pairs."""
+        requests = zip(self.lengths, self.new_tokens, strict=True)
+        pairs = sum(new * keys - new * (new - 1) // 2 for keys, new in requests)
+        return 2 * pairs * self.heads * (self.head_dim + (self.latent_dim or self.head_dim))
+
 
 @dataclass
 class Row:
@@ -57,6 +63,7 @@ class Row:
     speed: float | None = None  # the time of the case's first method over this one's
     terabytes_per_second: float | None = None
     share_of_copy: float | None = None
+    tflops: float | None = None
     error: float | None = None
 
 
@@ -73,7 +80,8 @@ def cases_of(device: str, backend: str) -> list[Case]:
         Case("draft64", lengths, [4] * len(lengths)),
         Case("mixed64", lengths, [*ones[1:], 512 // divisor]),
         Case("prefill8k", prompt, prompt, methods=(PAGED, DENSE, SINGLES, FP8)),
-        Case("latent64", lengths, ones, 128, 1, 576, (PAGED, FP8), 512),
+        Case("latent-16", prompt * 64, ones, 16, 1, 576, (PAGED, FP8), 512),
+        Case("latent-128", prompt * 64, [2] * 64, 128, 1, 576, (PAGED, FP8), 512),
         Case("training-oss", documents, documents, 64, 8, 64, (STEP, INVARIANT)),
     ]
     return [case for case in cases if backend != "sm80" or not case.latent_dim]
@@ -205,6 +213,8 @@ def measure(case: Case, backend: str, device: str, rounds: int, bandwidth: float
     for (row, _), own in zip(timed, times, strict=True):
         row.microseconds = statistics.median(own)
         row.speed = rows[0].microseconds and rows[0].microseconds / row.microseconds
+        if STEP not in case.methods:
+            row.tflops = case.flops() / row.microseconds / 1e6
         if max(case.new_tokens) < max(case.lengths):  # else the tensor cores set the pace
             rate = case.live_bytes(row.method) / row.microseconds
             row.terabytes_per_second, row.share_of_copy = rate / 1e6, rate / bandwidth
