@@ -162,7 +162,9 @@ def test_outlier_channels(backend, precision, operand, channels):
 
 def alike_within_tiles(backend, tokens, dims, **options):
     """As in GPT-2's early layers, most of a query and of a key tells its position."""
-    q, k, v = inputs(backend, 1, tokens, heads=2, kv_heads=1, dims=dims, **options)
+    # The error follows the few positions that are drawn, so every back end gets the same.
+    drawn = inputs("cpu", 1, tokens, heads=2, kv_heads=1, dims=dims, **options)
+    q, k, v = (x.to(device_of(backend)) for x in drawn)
     position = v[:, ::TILE].repeat_interleave(TILE, 1)[:, :tokens]
     return position + q / 5, 4 * position + k, v
 

@@ -253,7 +253,7 @@ def test_whole_blocks_work_like_any_mask(device, name):
     keep.logical_not_()  # the mask is a snapshot
     assert mask.has_bitmaps == (device == "cuda")
     assert_shows(mask, dense)
-    assert_shows(pickle.loads(pickle.dumps(mask)).to(device), dense)
+    assert_shows(pickle.loads(pickle.dumps(mask.to("cpu"))).to(device), dense)
     speckles = patchwork(dense.shape, device, 9)
     assert_shows(mask & Mask.from_dense(speckles), dense & speckles)
     assert_shows(Mask.from_dense(speckles).copy_(mask), dense)
@@ -372,7 +372,7 @@ def test_scattered_blocks_of_64(backend, dims, causal):
 def test_hopper_skips_each_hidden_block_of_64(hopper, pickled):
     keep = scattered_blocks(device_of(hopper), 1, 8, 11)
     mask = Mask.from_blocks(keep, 512, 704, 64)
-    mask = pickle.loads(pickle.dumps(mask)) if pickled else mask
+    mask = pickle.loads(pickle.dumps(mask.to("cpu"))).to(keep.device) if pickled else mask
     q, k, v = inputs(hopper, 1, 512, 704, heads=1)
     clean = ts.attention(q, k, v, mask, backend=hopper)
     # A weight of zero would not keep this out, only not multiplying at all.
