@@ -92,7 +92,7 @@ def test_a_name_picks_variants(capsys):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["check", "sideways"], "no kernel matches 'sideways'; there are backward/"),
+        (["check", "sideways"], "no kernel matches 'sideways'; there are append_kv, "),
         (["check", "forward", "--case", "none"], "no case matches 'none'; there are 1-tile"),
         (["check", "--seed", "-1"], "--seed"),
         (["check", "--schedules", "0"], "--schedules"),
