@@ -164,7 +164,16 @@ def test_draft_trees(backend, window):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dims", "page_size"), [(BF16, 128, 16), (FP16, 64, 3), (BF16, (192, 128), 8)]
+    ("dtype", "dims", "page_size"),
+    [
+        (BF16, 128, 16),
+        (BF16, 64, 32),
+        (FP16, 64, 3),
+        (BF16, 80, 16),
+        (BF16, 72, 16),
+        (BF16, (192, 128), 8),
+        (FP16, (192, 128), 5),
+    ],
 )
 def test_fp8_caches(backend, dtype, dims, page_size):
     batch = batch_of(backend, [(1, 600), (20, 45)], (4, 2), dims, page_size, dtype, E4M3)
