@@ -76,6 +76,7 @@ struct Variant {
   const attn::Engine& (*engine)() = attn::sm90_engine;
   bool tall_tiles = false;  // which only packed heads get, at these lengths
   bool modified = false;
+  bool scattered = false;  // so that a tile is one cell
 };
 
 attn::Masking::Form form_of(Pattern pattern) {
@@ -142,6 +143,7 @@ class Call {
                   variant.value_dim - trimmed};
     call_.precision = variant.precision;
     call_.masking.form = form_of(workload.pattern);
+    call_.masking.scattered = variant.scattered;
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
     // The choice of a kernel must see the slopes, and the rest waits for the lengths.
@@ -267,6 +269,7 @@ KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                          .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
     if (variant.tall_tiles && (workload.decoding || workload.pattern == Pattern::kCells)) continue;
+    if (variant.scattered && (workload.decoding || workload.heads > 1)) continue;
     if (variant.modified && std::ranges::count(kModifiedWorkloads, workload.name) == 0) continue;
     tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                               (Call(tensors, variant, workload).*pass)();
@@ -336,6 +339,12 @@ const RegisterKernels kAttention([] {
     all.push_back(attention_under_test(
         "tall_forward", &Call::forward,
         {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
+    for (const int dim : {64, 128}) {
+      all.push_back(attention_under_test(
+          "one_cell_forward", &Call::forward,
+          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .scattered = true}));
+      all.back().distinct &= dim == 128;
+    }
   }
   for (const auto& [kernel, precision] :
        {std::pair{"int8", Precision::kInt8}, {"int8_fp8", Precision::kInt8Fp8}}) {
