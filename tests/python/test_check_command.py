@@ -86,13 +86,15 @@ def test_a_name_picks_variants(capsys):
     assert all(name.startswith("forward/") for name in every)
     kinds = "forward", "backward", "int8", "int8_fp8"
     kinds += "tall_forward", "sm80_forward", "sm80_backward", "paged", "sm80_paged"
+    kinds += ("one_cell_forward",)
     assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds}
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["check", "sideways"], "no kernel matches 'sideways'; there are append_kv, "),
+        (["check", "sideways"], "no kernel matches 'sideways'; there are append_kv, backward, "),
+        (["check", "int8/fp32"], "there are int8/bf16/64x64, "),
         (["check", "forward", "--case", "none"], "no case matches 'none'; there are 1-tile"),
         (["check", "--seed", "-1"], "--seed"),
         (["check", "--schedules", "0"], "--schedules"),

@@ -51,7 +51,12 @@ def _require_matches(patterns: Sequence[str], names: Iterable[str], what: str) -
     known = list(dict.fromkeys(names))
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in known):
-            raise ValueError(f"no {what} matches {pattern!r}; there are {', '.join(known)}")
+            # All variants would fill a screen, so they show only for the kernel that was named.
+            kernel = pattern.partition("/")[0] + "/"
+            shown = [name for name in known if name.startswith(kernel)] or dict.fromkeys(
+                name.partition("/")[0] for name in known
+            )
+            raise ValueError(f"no {what} matches {pattern!r}; there are {', '.join(shown)}")
 
 
 def select(kernels: Sequence[str], cases: Sequence[str], *, every_variant: bool) -> list[Case]:

@@ -154,7 +154,8 @@ class Call {
     const mask::TileShape tile = engine_.forward_tiling(call_).tile;
     // The keys of a lone row block would be split, and its pipeline would lose its depth.
     const int row_blocks = workload_.steps > 1 ? max_of(workload_.items, 2) : workload_.items;
-    add_inputs(tile, row_blocks, workload_.steps);
+    // Tiles of one cell serve only calls of many queries, and have twice the blocks to fill.
+    add_inputs(tile, row_blocks * (call_.masking.scattered ? 3 : 1), workload_.steps);
     const Extents& size = call_.size;
     const mask::Plan plan = make_plan(
         tensors_, workload_.pattern, size.q_len, size.kv_len, engine_.forward_tiling(call_),
