@@ -12,6 +12,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,9 +98,10 @@ def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int,
         faults += [f"{source}: {line}" for line in LOST_ASYNCHRONY.findall(report)]
         if TRACED_TARGET not in object_file.parts:
             kernels += [Kernel(object_file, f, int(n)) for f, n in PROPERTIES.findall(report)]
-    for kernel in kernels:
-        if kernel.spilled_bytes:
-            faults += spill_faults(kernel, allowances)
+    spilling = [kernel for kernel in kernels if kernel.spilled_bytes]
+    with ThreadPoolExecutor() as pool:
+        for found in pool.map(lambda kernel: list(spill_faults(kernel, allowances)), spilling):
+            faults += found
     if not kernels:
         faults.append("no report names a kernel")
     return len(kernels), faults
