@@ -81,3 +81,7 @@ def dropout_factors(
 def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
     groups = weights.unflatten(1, (v.shape[2], weights.shape[1] // v.shape[2]))
     return torch.einsum("bhgij,bjhd->bihgd", groups, v).flatten(2, 3)
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((got.double() - expected).norm() / expected.norm())

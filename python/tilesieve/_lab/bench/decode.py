@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import tilesieve as ts
 from tilesieve._lab.bench.methods import OURS
 from tilesieve._lab.bench.results import OK, REFUSED, WRONG
-from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
+from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, medians_in_turns, stopwatch
+from tilesieve._lab.torch_reference import relative_error
 
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # Llama 3 8B's
 _QUERIES = (1, 128)
@@ -97,7 +97,7 @@ def measure(shape: Shape, backend: str, device: str, rounds: int) -> list[Row]:
         try:
             with warnings.catch_warnings():  # PyTorch explains each back end that it turns down
                 warnings.simplefilter("ignore")
-                row.error = float((run(0)[-1] - expected).norm() / expected.norm())
+                row.error = relative_error(run(0)[-1], expected)
         except RuntimeError:
             if method == OURS:
                 raise
@@ -108,12 +108,7 @@ def measure(shape: Shape, backend: str, device: str, rounds: int) -> list[Row]:
         else:
             row.status = WRONG
 
-    names = list(watches)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for number, turn in product(range(rounds), range(len(names))):
-        name = names[(number + turn) % len(names)]
-        times[name].append(watches[name]())
-    medians = {name: statistics.median(own) for name, own in times.items()}
+    medians = medians_in_turns(watches, rounds)
     fastest = min((time for name, time in medians.items() if name != OURS), default=None)
     for name, time in medians.items():
         rows[name].microseconds, rows[name].speed = time, fastest and fastest / time

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilesieve as ts
 from tilesieve._lab.bench.features import OUR_METHODS, Work
+from tilesieve._lab.torch_reference import relative_error
 from tilesieve._lab.workloads.cases import sampled_rows
 
 _PEERS = {
@@ -154,9 +155,9 @@ class Call:
             if work.dropout:
                 errors = _dropout_errors(actual, weights, v, work.dropout)
             else:
-                errors = {name: _error(actual[name], expected[name]) for name in actual}
+                errors = {name: relative_error(actual[name], expected[name]) for name in actual}
             if work.max_logit:
-                errors["max_logit"] = _error(more[0][-1], self._max_logit())
+                errors["max_logit"] = relative_error(more[0][-1], self._max_logit())
         limits = {name: _NOISE_LIMIT if name == "noise" else _ERROR_LIMIT for name in errors}
         name = max(errors, key=lambda each: errors[each] / limits[each])
         fault = f"{name} is off by {errors[name]:.1e}; the limit is {limits[name]:.1e}"
@@ -171,17 +172,13 @@ class Call:
         ).max()
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).norm() / expected.norm())
-
-
 def _dropout_errors(
     actual: dict[str, Tensor], weights: Tensor, v: Tensor, dropout: float
 ) -> dict[str, float]:
     """Each method drops other pairs, so this tests what holds for any choice of them."""
     out = actual["out"]
     variance = dropout / (1 - dropout) * (weights.square() @ v.square()).sum()
-    errors = {"noise": _error((out - weights @ v).norm(), variance.sqrt())}
+    errors = {"noise": relative_error((out - weights @ v).norm(), variance.sqrt())}
     if "dv" in actual:  # out is linear in v, if both passes drop the same pairs; and d_out was out
-        errors["dv"] = _error((actual["dv"] * v).sum(), out.square().sum())
+        errors["dv"] = relative_error((actual["dv"] * v).sum(), out.square().sum())
     return errors

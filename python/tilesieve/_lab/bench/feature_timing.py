@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 import warnings
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import partial
 
 import torch
 
@@ -15,6 +14,7 @@ from tilesieve._lab.bench.features import OUR_METHODS, Feature
 from tilesieve._lab.bench.measure import keep_card_busy
 from tilesieve._lab.bench.methods import OURS
 from tilesieve._lab.bench.results import FAILED, OK, REFUSED, WRONG
+from tilesieve._lab.bench.stopwatch import medians_in_turns
 from tilesieve._lab.bench.worker import describe_error
 from tilesieve._lab.workloads.cases import BACKWARD_COST
 
@@ -47,13 +47,9 @@ def _checked(feature: Feature, method: str, backend: str, device: str) -> tuple[
 
 
 def _milliseconds(calls: dict[str, steady.Call], device: str, rounds: int) -> dict[str, float]:
-    names = list(calls)
     short = OURS in calls and steady.is_short(calls[OURS], device)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for number, turn in product(range(rounds), range(len(names))):
-        name = names[(number + turn) % len(names)]
-        times[name].append(steady.time_steadily(calls[name], device, short))
-    return {name: statistics.median(own) for name, own in times.items()}
+    watches = {name: partial(steady.time_steadily, calls[name], device, short) for name in calls}
+    return medians_in_turns(watches, rounds)
 
 
 def measure(feature: Feature, backend: str, device: str, rounds: int) -> list[Row]:

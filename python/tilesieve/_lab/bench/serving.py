@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 import tilesieve as ts
 from tilesieve._lab.bench.results import OK, WRONG
 from tilesieve._lab.bench.steady import time_steadily
-from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
+from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, medians_in_turns, stopwatch
 
 PAGED, UNPAGED, SINGLES, FP8, INVARIANT = "pages-16", "unpaged", "pages-1", "fp8", "invariant"
 VARLEN, DENSE, STEP = "varlen", "attention", "step"
@@ -205,13 +204,10 @@ def measure(case: Case, backend: str, device: str, rounds: int, bandwidth: float
     torch.manual_seed(0)
     batch = _Batch(case, backend, device)
     rows = [Row(case.name, method) for method in case.methods]
-    timed = [(row, watch) for row in rows if (watch := _watch(batch, row, device))]
-    times: list[list[float]] = [[] for _ in timed]
-    for number, turn in product(range(rounds), range(len(timed))):
-        index = (number + turn) % len(timed)
-        times[index].append(timed[index][1]())
-    for (row, _), own in zip(timed, times, strict=True):
-        row.microseconds = statistics.median(own)
+    watches = {row.method: watch for row in rows if (watch := _watch(batch, row, device))}
+    medians = medians_in_turns(watches, rounds)
+    for row in (row for row in rows if row.method in medians):
+        row.microseconds = medians[row.method]
         row.speed = rows[0].microseconds and rows[0].microseconds / row.microseconds
         if STEP not in case.methods:
             row.tflops = case.flops() / row.microseconds / 1e6

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -47,6 +49,16 @@ def stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[
         return float(start.elapsed_time(end)) * 1e3 / (times * calls)
 
     return partial(replay, math.ceil(_TURN_MICROSECONDS / (replay(1) * calls)))
+
+
+def medians_in_turns(watches: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each round starts one method further on, so that none is always the first."""
+    names = list(watches)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number, turn in product(range(rounds), range(len(names))):
+        name = names[(number + turn) % len(names)]
+        times[name].append(watches[name]())
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 @cache

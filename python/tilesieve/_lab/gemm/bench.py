@@ -19,9 +19,10 @@ from torch import Tensor
 from tilesieve import fp8
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
 from tilesieve._lab.gemm import experts
-from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours, relative_error
+from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours
 from tilesieve._lab.gemm.layers import shapes_of
 from tilesieve._lab.gemm.models import built_in
+from tilesieve._lab.torch_reference import relative_error
 from tilesieve.fp8._calls import BLOCK, Call, scale_shape
 from tilesieve.fp8._tuning import buckets_up_to
 

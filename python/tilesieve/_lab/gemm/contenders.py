@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from tilesieve import fp8
 from tilesieve.fp8._calls import Call
 
@@ -51,10 +49,6 @@ class Contender:
     run: Callable[[int], Any]  # with that copy of the rotated data
     error_of: Callable[[Any], float]  # given the result for copy 0
     is_baseline: bool = False  # of its accumulation mode; the fastest of several counts
-
-
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    return float((got.double() - expected).norm() / expected.norm())
 
 
 def ours(

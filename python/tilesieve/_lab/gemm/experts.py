@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES
-from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours, relative_error
+from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours
+from tilesieve._lab.torch_reference import relative_error
 from tilesieve.fp8._calls import Call, scale_shape
 from tilesieve.fp8._projection import dequantize
 
