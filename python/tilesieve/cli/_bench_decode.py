@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 
 import torch
@@ -16,9 +15,8 @@ from tilesieve._lab.bench.measure import find_platform
 from tilesieve._lab.bench.methods import OURS
 from tilesieve._lab.bench.results import WRONG
 from tilesieve._lab.bench.suites import Choices
-from tilesieve._lab.files import write_atomically
-from tilesieve._lab.tables import format_csv
 from tilesieve.cli import _output as out
+from tilesieve.cli._bench_table import SuiteTable
 
 _FORMAT_VERSION = 1
 
@@ -31,22 +29,21 @@ def run(choices: Choices, backend: str, rounds: int | None, output: Path, as_jso
         if shortage := machine.shortage(decode.bytes_needed(shape), platform.free_bytes):
             raise ValueError(f"batch {shape.batch} on {shape.keys} keys {shortage}")
     where = {"device": platform.name, "software": platform.software, "format": _FORMAT_VERSION}
-    columns = [*(field.name for field in fields(decode.Row)), *where]
+    table = SuiteTable(decode.Row, where, output)
     cells: list[list[decode.Row]] = []
     with out.progress(len(shapes)) as start:
         for shape in shapes:
             start(f"batch {shape.batch}, {shape.queries} queries on {shape.keys} keys")
             cells.append(decode.measure(shape, backend, platform.device, rounds or 5))
-            rows = [asdict(row) for cell in cells for row in cell]
-            write_atomically(output, format_csv(columns, [row | where for row in rows]))
+            table.add(cells[-1])
             torch.cuda.empty_cache()
 
-    ours = [row for cell in cells for row in cell if row.method == OURS]
+    ours = [row for row in table.rows if row.method == OURS]
     speeds = [row.speed for row in ours if row.speed is not None]
     mean = statistics.geometric_mean(speeds) if speeds else None
     if as_json:
         summary = {"speed": mean, "slowest": min(speeds, default=None)}
-        out.print_json({**where, "rows": rows, "summary": summary})
+        table.print_json(summary=summary)
     else:
         out.say(f"{platform.name}: microseconds a call", "bold")
         lines = map(_line, shapes, cells)

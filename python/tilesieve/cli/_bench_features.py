@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 
 import typer
@@ -13,10 +12,9 @@ from tilesieve._lab.bench.feature_timing import Row, measure
 from tilesieve._lab.bench.features import OUR_METHODS, features
 from tilesieve._lab.bench.measure import find_platform
 from tilesieve._lab.bench.results import OK
-from tilesieve._lab.files import write_atomically
-from tilesieve._lab.tables import format_csv
 from tilesieve.cli import _output as out
 from tilesieve.cli._bench_cases import named_by
+from tilesieve.cli._bench_table import SuiteTable
 
 _FORMAT_VERSION = 1
 
@@ -32,22 +30,20 @@ def run(
         if shortage := machine.shortage(needed, platform.free_bytes):
             raise ValueError(f"{feature.name} {shortage}; choose others with --case")
     where = {"device": platform.name, "software": platform.software, "format": _FORMAT_VERSION}
-    columns = [*(field.name for field in fields(Row)), *where]
-    rows: list[Row] = []
+    table = SuiteTable(Row, where, output)
     with out.progress(len(chosen)) as start:
         for feature in chosen:
             start(feature.name)
-            rows += measure(feature, backend, platform.device, rounds or 2)
-            write_atomically(output, format_csv(columns, [asdict(row) | where for row in rows]))
+            table.add(measure(feature, backend, platform.device, rounds or 2))
 
     if as_json:
-        out.print_json({**where, "rows": [asdict(row) for row in rows]})
+        table.print_json()
     else:
         out.say(platform.name, "bold")
         headings = ["case", "pass", "method", "ms", "TFLOP/s", "speed", "plan us", ""]
-        out.print_table(headings, map(_line, rows), left=(0, 1, 2, 7))
+        out.print_table(headings, map(_line, table.rows), left=(0, 1, 2, 7))
     out.note(f"The rows are in {output}")
-    if any(row.status != OK for row in rows if row.method in OUR_METHODS):
+    if any(row.status != OK for row in table.rows if row.method in OUR_METHODS):
         raise typer.Exit(out.CHECK_FAILED)
 
 

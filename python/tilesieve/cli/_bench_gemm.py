@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,12 @@ import torch
 import typer
 
 from tilesieve._lab import machine
-from tilesieve._lab.files import write_atomically
 from tilesieve._lab.gemm.bench import measure, seconds_to_tune, sizes_of
 from tilesieve._lab.gemm.contenders import Row
-from tilesieve._lab.tables import format_csv
+from tilesieve.cli._bench_table import SuiteTable
 from tilesieve.cli._output import (
     CHECK_FAILED,
     note,
-    print_json,
     print_table,
     progress,
     say,
@@ -44,24 +41,22 @@ def run(
         "torch": torch.__version__,
         "format": _FORMAT_VERSION,
     }
-    columns = [*(field.name for field in fields(Row)), *platform]
+    table = SuiteTable(Row, platform, output)
     cells = [(suite, sizes) for suite in suites for sizes in sizes_of(suite, device)]
-    rows: list[Row] = []
     with progress(len(cells)) as start:
         for suite, sizes in cells:
             start(f"{suite} {tuple(filter(None, sizes))}")
-            rows += measure(suite, sizes, device, backend, rounds or 5)
-            write_atomically(output, format_csv(columns, [asdict(r) | platform for r in rows]))
+            table.add(measure(suite, sizes, device, backend, rounds or 5))
             torch.cuda.empty_cache()
 
+    rows = table.rows
     costs = _costs(rows)
     if "gemm" in suites and device == "cuda":
         note(f"Tuning {_TUNED_MODEL}")
         costs["tuning_seconds"] = seconds_to_tune(_TUNED_MODEL, _TUNED_MAX_M, device, backend)
 
     if as_json:
-        table = [asdict(row) for row in rows]
-        print_json({**platform, "rows": table, "summary": _summary(rows), **costs})
+        table.print_json(summary=_summary(rows), **costs)
     else:
         say(name, "bold")
         for suite in suites:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 
 import torch
@@ -14,10 +13,9 @@ from tilesieve._lab import machine
 from tilesieve._lab.bench import serving
 from tilesieve._lab.bench.measure import find_platform
 from tilesieve._lab.bench.results import WRONG
-from tilesieve._lab.files import write_atomically
-from tilesieve._lab.tables import format_csv
 from tilesieve.cli import _output as out
 from tilesieve.cli._bench_cases import named_by
+from tilesieve.cli._bench_table import SuiteTable
 
 _FORMAT_VERSION = 1
 
@@ -34,17 +32,15 @@ def run(
         raise ValueError(f"the suite serving {shortage}")
     bandwidth = serving.copy_bandwidth(platform.device)
     where = {"device": platform.name, "software": platform.software, "format": _FORMAT_VERSION}
-    columns = [*(field.name for field in fields(serving.Row)), *where]
-    rows: list[serving.Row] = []
+    table = SuiteTable(serving.Row, where, output)
     shares: list[float] = []
     with out.progress(len(cases)) as start:
         for case in cases:
             start(case.name)
             own = serving.measure(case, backend, platform.device, rounds or 3, bandwidth)
-            rows += own
+            table.add(own)
             if case.is_decoding and own[0].share_of_copy:
                 shares.append(own[0].share_of_copy)
-            write_atomically(output, format_csv(columns, [asdict(row) | where for row in rows]))
             torch.cuda.empty_cache()
 
     mean = statistics.geometric_mean(shares) if shares else None
@@ -54,15 +50,15 @@ def run(
             "share_of_copy": mean,
             "least_share": min(shares, default=None),
         }
-        out.print_json({**where, "rows": list(map(asdict, rows)), "summary": summary})
+        table.print_json(summary=summary)
     else:
         out.say(f"{platform.name}: a copy moves {out.significant(bandwidth / 1e6)} TB/s", "bold")
         headings = ["case", "method", "microseconds", "speed", "TB/s", "of a copy", "TFLOP/s"]
-        out.print_table(headings, map(_line, rows), left=(0, 1))
+        out.print_table(headings, map(_line, table.rows), left=(0, 1))
         if shares:
             out.say(f"Decoding on pages of 16: geometric mean {mean:.0%}, least {min(shares):.0%}")
     out.note(f"The rows are in {output}")
-    if any(row.status == WRONG for row in rows):
+    if any(row.status == WRONG for row in table.rows):
         raise typer.Exit(out.CHECK_FAILED)
 
 
