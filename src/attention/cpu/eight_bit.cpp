@@ -195,15 +195,15 @@ void CpuScales::measure(const cpu::Heads& heads, const SlotSequences& sequences,
   for (float& tile : own) tile = scale_for(tile, kLargestInt8);
 }
 
-CpuRounding::CpuRounding(const CpuScales& scales, const ForwardProblem& problem,
-                         const mask::Plan& plan, const cpu::Item& item)
+CpuRounding::CpuRounding(const CpuScales& scales, const cpu::Heads& heads, const mask::Plan& plan,
+                         const cpu::Item& item)
     : scales_(scales),
-      heads_{cpu::chosen_tile_math(), problem, item.batch},
-      size_(problem.size),
+      heads_(heads),
+      size_(heads.problem.size),
       kv_head_(item.head / size_.group_size()),
       slot_(slot_of(size_, item.batch, kv_head_)),
       sequences_(plan, size_, item.batch, kv_head_),
-      rounds_values_(problem.precision == Precision::kInt8Fp8) {
+      rounds_values_(heads.problem.precision == Precision::kInt8Fp8) {
   for (int block = 0; block < item.blocks.size(); ++block) {
     const mask::Range tiles = plan.row_block(item.slice, item.blocks.begin + block).key_tiles.hull;
     of_block_[block] =

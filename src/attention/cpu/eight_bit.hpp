@@ -40,7 +40,7 @@ class CpuScales {
 // The steps that the 8-bit modes add to the CPU's forward pass, for one item.
 class CpuRounding {
  public:
-  CpuRounding(const CpuScales& scales, const ForwardProblem& problem, const mask::Plan& plan,
+  CpuRounding(const CpuScales& scales, const cpu::Heads& heads, const mask::Plan& plan,
               const cpu::Item& item);
 
   // `block` counts from the item's first.
@@ -55,7 +55,7 @@ class CpuRounding {
 
  private:
   const CpuScales& scales_;
-  cpu::Heads heads_;
+  const cpu::Heads& heads_;
   const Extents& size_;
   int kv_head_;
   std::int64_t slot_;

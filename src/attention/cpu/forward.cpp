@@ -33,7 +33,7 @@ void attend(const Heads& heads, const Plan& plan, const std::optional<eight_bit:
   TileModifiers modifiers(heads, item.head, InLanes::kRows, scratch.modifiers);
   const Scoring& scoring = modifiers.scoring();
   std::optional<eight_bit::CpuRounding> rounding;
-  if (scales) rounding.emplace(*scales, problem, plan, item);
+  if (scales) rounding.emplace(*scales, heads, plan, item);
 
   for (int block = 0; block < item.blocks.size(); ++block) {
     RowBlockState& state = scratch.blocks[block];
