@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "attention/fragments.cuh"
+#include "attention/lane_reduce.cuh"
 #include "core/float16.hpp"
 #include "hw/hw.cuh"
 
@@ -12,15 +13,8 @@ namespace tilesieve::attn {
 
 using RowPair = hw::Array<float, 2>;
 
-TS_DEVICE float quad_max(float value) {
-  value = hw::max(value, hw::shuffle_xor(value, 1));
-  return hw::max(value, hw::shuffle_xor(value, 2));
-}
-
-TS_DEVICE float quad_sum(float value) {
-  value += hw::shuffle_xor(value, 1);
-  return value + hw::shuffle_xor(value, 2);
-}
+TS_DEVICE float quad_max(float value) { return max_over<4>(value); }
+TS_DEVICE float quad_sum(float value) { return sum_over<4>(value); }
 
 template <int kColumns>
 TS_DEVICE void scale_rows(hw::Accumulator<kColumns>& values, const RowPair& factors) {

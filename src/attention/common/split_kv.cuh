@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/common/results.cuh"
+#include "attention/lane_reduce.cuh"
 
 namespace tilesieve::attn {
 
@@ -61,10 +62,7 @@ struct MergeKernel {
     for (int split = lane; split < splits; split += hw::kWarpSize) {
       shift = hw::max(shift, hw::load_global(&parts[split].shift));
     }
-    TS_UNROLL
-    for (int span = 1; span < hw::kWarpSize; span *= 2) {
-      shift = hw::max(shift, hw::shuffle_xor(shift, span));
-    }
+    shift = max_over<hw::kWarpSize>(shift);
 
     for (int column = lane * 4; column < size.value_dim; column += hw::kWarpSize * 4) {
       const Merged merged =

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "attention/lane_reduce.cuh"
 #include "attention/quantize/codes.cuh"
 #include "attention/quantize/rotation.cuh"
 #include "attention/quantize/steering.hpp"

@@ -21,8 +21,8 @@ struct Quantized {
   int chunks = 0;
   int width = 0;  // of a key
   int tile_keys = 0;
-  int value_rows =
-      0;            // of a tile. Its rows hold 128 keys of a channel, or 64 of channels 128 apart.
+  // Of a tile. Its rows hold 128 keys of a channel, or 64 of channels 128 apart.
+  int value_rows = 0;
   int tensors = 0;  // that are summarised: 3 if V is quantized too
 
   std::int8_t* keys = nullptr;           // [slots, kv_len, width]

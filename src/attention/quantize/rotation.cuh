@@ -4,27 +4,18 @@
 
 #include <cmath>
 
+#include "attention/lane_reduce.cuh"
 #include "attention/quantize/codes.cuh"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn::eight_bit {
-
-template <int kLanes>
-TS_DEVICE float sum_over(float value) {
-  TS_UNROLL
-  for (int bit = 1; bit < kLanes; bit *= 2) value += hw::shuffle_xor(value, bit);
-  return value;
-}
 
 template <int kLanes, int kParts>
 TS_DEVICE float largest_magnitude(const hw::Array<Four, kParts>& parts) {
   float largest = 0;
   TS_UNROLL
   for (int i = 0; i < 4 * kParts; ++i) largest = hw::max(largest, fabsf(parts[i / 4][i % 4]));
-  TS_UNROLL
-  for (int bit = 1; bit < kLanes; bit *= 2)
-    largest = hw::max(largest, hw::shuffle_xor(largest, bit));
-  return largest;
+  return max_over<kLanes>(largest);
 }
 
 // Any bits of a channel's number may pick the lane, and the others the element: the matrix treats

@@ -189,7 +189,7 @@ class Int8Scores {
     const float to_unit = params.scale.capped ? params.scale.to_tanh : params.scale.to_exponent;
     query.to_code = hw::reciprocal(scale);
     query.scale = scale * to_unit * (1.F / kShape.head_dim);
-    query.offset = eight_bit::sum_over<kLanes>(with_mean) * to_unit;
+    query.offset = sum_over<kLanes>(with_mean) * to_unit;
     return query;
   }
 
