@@ -23,18 +23,36 @@ struct alignas(16) KeyOwner {
 struct CacheSlot {
   int page;  // -1 for a key that is not to be read
   int offset;
-
-  // A bad page number adds to `complaints`.
-  static TS_DEVICE CacheSlot of(const Requests& requests, const KeyOwner& owner, int key,
-                                int* complaints) {
-    if (!owner.keys.contains(key)) return {-1, 0};
-    const auto column = static_cast<int>(static_cast<unsigned>(key) / requests.page_size);
-    const std::int64_t page = requests.page_table.at(column, owner.request);
-    if (requests.is_page(page)) return {static_cast<int>(page), key - column * requests.page_size};
-    hw::atomic_add(complaints, 1);
-    return {-1, 0};
-  }
 };
+
+// Of kCount keys, `apart` from each other. A bad page number adds to `complaints`.
+template <int kCount>
+TS_DEVICE hw::Array<CacheSlot, kCount> find_slots(const Requests& requests, const KeyOwner& owner,
+                                                  int first_key, int apart, int* complaints) {
+  hw::Array<std::int64_t, kCount> pages{};
+  hw::Array<CacheSlot, kCount> slots{};
+  // With no branch between them, the loads are in flight together.
+  const auto load_pages = [&](auto type) {
+    TS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int key = clamp_to(first_key + i * apart, owner.keys.begin, owner.keys.end - 1);
+      const auto column = static_cast<int>(static_cast<unsigned>(key) / requests.page_size);
+      pages[i] = requests.page_table.load<decltype(type)>(column, owner.request);
+      slots[i].offset = key - column * requests.page_size;
+    }
+  };
+  if (!owner.keys.empty())
+    requests.page_table.is_wide ? load_pages(std::int64_t{}) : load_pages(std::int32_t{});
+  bool any_bad = false;
+  TS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const bool is_seen = owner.keys.contains(first_key + i * apart);
+    slots[i].page = is_seen && requests.is_page(pages[i]) ? static_cast<int>(pages[i]) : -1;
+    any_bad |= is_seen && slots[i].page < 0;
+  }
+  if (any_bad) hw::atomic_add(complaints, 1);
+  return slots;
+}
 
 // Where a warp's rows go, in a tile of 16-bit elements: see hw::Tile.
 struct TileRows {
@@ -53,7 +71,8 @@ struct TileRows {
   }
 };
 
-// kRows rows of a tile that has kTileRows, and up to kPanels panels.
+// kRows rows of a tile that has kTileRows, and up to kPanels panels. Bytes arrive as they are
+// stored, 128 of a row to a panel. Those of e4m3 leave every second panel free for `widen`.
 template <class Element, int kRows, int kTileRows, int kPanels>
 class PagedRows {
  public:
@@ -62,12 +81,14 @@ class PagedRows {
                       int first_key, int* complaints)
       : cache_(cache) {
     const Strided::Index& strides = cache.tensor.strides;
+    const auto slots = find_slots<kRounds>(requests, owner, first_key + lane_ % kRoundRows,
+                                           kRoundRows, complaints);
     TS_UNROLL
     for (int round = 0; round < kRounds; ++round) {
-      const int key = first_key + round * kRoundRows + lane_ % kRoundRows;
-      const auto [page, offset] = CacheSlot::of(requests, owner, key, complaints);
-      offsets_[round] =
-          page < 0 ? kAbsent : page * strides[0] + offset * strides[1] + owner.kv_head * strides[2];
+      const auto [page, offset] = slots[round];
+      const std::int64_t elements =
+          page * strides[0] + offset * strides[1] + owner.kv_head * strides[2];
+      offsets_[round] = page < 0 ? kAbsent : elements * (cache.is_fp8() ? 1 : 2);
     }
   }
 
@@ -77,11 +98,11 @@ class PagedRows {
     for (int top = 0; top < kRows; top += kRoundRows) {
       const TileRows rows{tile.first + top * TileRows::kRowBytes, tile.panels};
       if (!cache_.is_aligned) [[unlikely]] {
-        copy_round</*kAligned=*/false>(rows, cache_.is_fp8() ? 1 : 2);
+        copy_round</*kAligned=*/false>(rows, cache_.panels_apart());
       } else if (cache_.is_fp8()) {
-        copy_round<true>(rows, 1);
-      } else {
         copy_round<true>(rows, 2);
+      } else {
+        copy_round<true>(rows, 1);
       }
       // An index that is not constant would move the array out of the registers.
       TS_UNROLL
@@ -90,31 +111,13 @@ class PagedRows {
     hw::commit_copies();
   }
 
-  // A lane has left each 16 bytes of e4m3 in the first of the two chunks that they become. So the
-  // conversion needs no other room and no barrier. It is exact.
+  // Converts e4m3 in place, exactly. The second half of a row's bytes goes to the next panel.
   static TS_DEVICE void widen(const Pages& cache, const TileRows& tile) {
     if (!cache.is_fp8()) return;
-    constexpr int kAtOnce = 2;  // whose loads are in flight together
-    const int lane = hw::opaque(hw::lane_index());
     TS_NO_UNROLL
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      const TileRows rows{tile.first + panel * kPanelBytes};
-      TS_NO_UNROLL
-      for (int top = lane / 4; top < kRows; top += 8 * kAtOnce) {
-        const hw::SharedAddress left = rows.at(top, lane % 4 * 2);
-        const hw::SharedAddress right = rows.at(top, lane % 4 * 2 + 1);
-        hw::Array<Chunk, kAtOnce> stored;
-        TS_UNROLL
-        for (int i = 0; i < kAtOnce; ++i)
-          stored[i] = hw::load_shared<Chunk>(left + 8 * i * TileRows::kRowBytes);
-        TS_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) {
-          const int down = 8 * i * TileRows::kRowBytes;
-          hw::store_shared(left + down, widened(stored[i][0], stored[i][1]));
-          hw::store_shared(right + down, widened(stored[i][2], stored[i][3]));
-        }
-      }
-    }
+    for (int panel = 0; panel + 1 < tile.panels; panel += 2)
+      widen_panels<2>({tile.first + panel * kPanelBytes});
+    if (tile.panels % 2 != 0) widen_panels<1>({tile.first + (tile.panels - 1) * kPanelBytes});
   }
 
  private:
@@ -126,21 +129,21 @@ class PagedRows {
   static constexpr std::int64_t kAbsent = INT64_MIN;
   static_assert(kRows % kRoundRows == 0 && kRows % 16 == 0);
 
+  // Eight lanes copy one row of a panel.
   template <bool kAligned>
-  TS_DEVICE void copy_round(const TileRows& tile, int element_bytes) const {
-    const int lanes = 4 * element_bytes;  // that copy one row of a panel
-    const int chunk = lane_ & (lanes - 1);
-    const int left = cache_.channels() * element_bytes - chunk * kChunkBytes;
-    const auto* const origin = static_cast<const std::uint8_t*>(cache_.tensor.data);
+  TS_DEVICE void copy_round(const TileRows& tile, int panels_apart) const {
+    const int chunk = lane_ % 8;
+    const int left = cache_.row_bytes() - chunk * kChunkBytes;
+    const auto* const origin =
+        static_cast<const std::uint8_t*>(cache_.tensor.data) + chunk * kChunkBytes;
     const auto copy_row = [&](int row) {
       const auto low = hw::shuffle(static_cast<std::uint32_t>(offsets_[0]), row);
       const auto high = hw::shuffle(static_cast<int>(offsets_[0] >> 32), row);
       const bool exists = high != static_cast<int>(kAbsent >> 32);
-      const std::int64_t offset = exists ? std::int64_t{high} << 32 | low : 0;
-      const std::uint8_t* const from = origin + (offset * element_bytes + chunk * kChunkBytes);
-      const hw::SharedAddress to = tile.at(row, chunk * (3 - element_bytes));
+      const std::uint8_t* const from = origin + (std::int64_t{exists ? high : 0} << 32 | low);
+      const hw::SharedAddress to = tile.at(row, chunk);
       const auto copy_panel = [&](int panel) {
-        const int passed = panel * lanes * kChunkBytes;
+        const int passed = panel / panels_apart * TileRows::kRowBytes;
         if constexpr (kAligned) {
           hw::copy_async(to + panel * kPanelBytes, from + passed, exists && passed < left);
         } else {
@@ -150,21 +153,19 @@ class PagedRows {
       };
       if constexpr (kAligned) {
         TS_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) {
+        for (int panel = 0; panel < kPanels; panel += panels_apart) {
           if (panel < tile.panels) copy_panel(panel);
         }
       } else {
         TS_NO_UNROLL
-        for (int panel = 0; panel < tile.panels; ++panel) copy_panel(panel);
+        for (int panel = 0; panel < tile.panels; panel += panels_apart) copy_panel(panel);
       }
     };
-    const int step = element_bytes == 1 ? 8 : 4;
-    const int first = element_bytes == 1 ? lane_ / 4 : lane_ / 8;
-    constexpr int kAtOnce = kAligned && kPanels <= 4 ? 2 : 1;
+    constexpr int kAtOnce = kAligned && kPanels <= 4 ? 4 : 1;
     TS_NO_UNROLL
-    for (int top = 0; top < kRoundRows; top += kAtOnce * step) {
+    for (int top = 0; top < kRoundRows; top += 4 * kAtOnce) {
       TS_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) copy_row(first + top + i * step);
+      for (int i = 0; i < kAtOnce; ++i) copy_row(lane_ / 8 + top + 4 * i);
     }
   }
 
@@ -178,6 +179,31 @@ class PagedRows {
     return words;
   }
 
+  // Four lanes share a row, and all read it before any writes.
+  template <int kCount>
+  static TS_DEVICE void widen_panels(const TileRows& rows) {
+    const int lane = hw::opaque(hw::lane_index());
+    const int chunk = lane / 8;
+    hw::sync_warp();
+    TS_NO_UNROLL
+    for (int top = 0; top < kRows; top += 16) {
+      const auto at = [&](int i, int place) {
+        return rows.at(lane % 8, place) + (top + i % 2 * 8) * TileRows::kRowBytes;
+      };
+      hw::Array<Chunk, 2 * kCount> stored;
+      TS_UNROLL
+      for (int i = 0; i < 2 * kCount; ++i)
+        stored[i] = hw::load_shared<Chunk>(at(i, i / 2 * 4 + chunk));
+      hw::sync_warp();
+      TS_UNROLL
+      for (int i = 0; i < 2 * kCount; ++i) {
+        const int over = i / 2 * kPanelBytes;
+        hw::store_shared(at(i, 2 * chunk) + over, widened(stored[i][0], stored[i][1]));
+        hw::store_shared(at(i, 2 * chunk + 1) + over, widened(stored[i][2], stored[i][3]));
+      }
+    }
+  }
+
   static TS_DEVICE Chunk widened(std::uint32_t first, std::uint32_t second) {
     Chunk words;
     TS_UNROLL
@@ -185,8 +211,10 @@ class PagedRows {
       words[i] =
           hw::unpack_e4m3(static_cast<std::uint16_t>((i < 2 ? first : second) >> i % 2 * 16));
       if constexpr (!std::is_same_v<Element, Float16>) {
+        // The floats' lower halves are zeros.
         const auto pair = hw::unpack<Float16>(words[i]);
-        words[i] = hw::pack<Element>(pair[0], pair[1]);
+        words[i] = hw::permute_bytes(same_bits<std::uint32_t>(pair[0]),
+                                     same_bits<std::uint32_t>(pair[1]), 0x7632);
       }
     }
     return words;
@@ -194,7 +222,7 @@ class PagedRows {
 
   const Pages& cache_;
   int lane_ = hw::opaque(hw::thread_index()) & (hw::kWarpSize - 1);
-  hw::Array<std::int64_t, kRounds> offsets_;  // of the rows, in elements
+  hw::Array<std::int64_t, kRounds> offsets_;  // of the rows, in bytes
 };
 
 }  // namespace tilesieve::attn

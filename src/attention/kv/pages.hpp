@@ -40,6 +40,9 @@ struct Pages {
 
   [[nodiscard]] TS_HOST_DEVICE bool is_fp8() const { return tensor.dtype == DType::kFloat8E4M3; }
   [[nodiscard]] TS_HOST_DEVICE int channels() const { return static_cast<int>(tensor.shape[3]); }
+  [[nodiscard]] TS_HOST_DEVICE int row_bytes() const { return channels() * (is_fp8() ? 1 : 2); }
+  // The panels of a 16-bit tile that 128 stored bytes fill.
+  [[nodiscard]] TS_HOST_DEVICE int panels_apart() const { return is_fp8() ? 2 : 1; }
 
   // As in latent attention.
   [[nodiscard]] bool lies_in(const Pages& keys) const {

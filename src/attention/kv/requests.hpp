@@ -18,10 +18,14 @@ struct Indices {
 
   [[nodiscard]] TS_HOST_DEVICE bool is_given() const { return data != nullptr; }
 
+  template <class Stored>
+  [[nodiscard]] TS_HOST_DEVICE Stored load(int index, int row) const {
+    return hw::load_constant(static_cast<const Stored*>(data) +
+                             (index * stride + row * row_stride));
+  }
+
   [[nodiscard]] TS_HOST_DEVICE std::int64_t at(int index, int row = 0) const {
-    const std::int64_t offset = index * stride + row * row_stride;
-    if (is_wide) return hw::load_constant(static_cast<const std::int64_t*>(data) + offset);
-    return hw::load_constant(static_cast<const std::int32_t*>(data) + offset);
+    return is_wide ? load<std::int64_t>(index, row) : load<std::int32_t>(index, row);
   }
 };
 

@@ -34,8 +34,16 @@ inline int splits_of(const ForwardProblem& problem, const mask::Tiling& tiling) 
   const int sequences = std::clamp(problem.masking.sequences.value_or(1), 1, size.q_len);
   const std::int64_t items = std::int64_t{size.batch} * size.heads / tiling.packing.heads() *
                              sequences * shape.blocks_for(ceil_div(size.q_len, sequences));
-  if (items >= 4 * kNominalBlocks) return 1;
   const int tiles = shape.tiles_for(ceil_div(size.kv_len, sequences));
+  int least = 1;
+  if (problem.masking.form == Masking::kIntervals && size.batch * sequences > 1) {
+    // Only the device knows the lengths. One of kSkew times the mean must not outlast the others.
+    constexpr int kSkew = 8;
+    constexpr int kLeastTiles = 4;
+    const auto wanted = static_cast<int>(ceil_div<std::int64_t>(kSkew * kNominalBlocks, items));
+    least = std::clamp(std::min(wanted, tiles / kLeastTiles), 1, kMostSplits);
+  }
+  if (items >= 4 * kNominalBlocks) return least;
   const auto cost = [&](int splits) {
     return ceil_div<std::int64_t>(items * splits, kNominalBlocks) *
                (ceil_div(tiles, splits) + kItemCost) +
@@ -45,7 +53,7 @@ inline int splits_of(const ForwardProblem& problem, const mask::Tiling& tiling) 
   for (int splits = 2; splits <= std::min(tiles, kMostSplits); ++splits) {
     if (cost(splits) < cost(best)) best = splits;
   }
-  return best;
+  return std::max(best, least);
 }
 
 // Where an item's rows lie.

@@ -36,6 +36,7 @@ const std::vector<Workload>& workloads() {
       {.name = "2-laps", .requests = {{1, 1150}}},
       {.name = "small-pages", .requests = {{1, 700}, {2, 100}}, .page_size = 3},
       {.name = "fp8", .requests = {{1, 700}, {2, 100}}, .fp8 = true},
+      {.name = "fp8-small-pages", .requests = {{1, 300}}, .page_size = 3, .fp8 = true},
       {.name = "splits", .requests = {{1, 90}, {3, 700}}, .splits = true},
       {.name = "windows", .requests = {{1, 400}, {5, 300}, {1, 700}}, .window = 140},
       {.name = "trees", .requests = {{20, 140}, {4, 9}}, .trees = true},

@@ -28,7 +28,7 @@ struct PagedKernel {
       hw::shrink_registers<F::kSupportRegisters>();
       if (warp < F::kLoaders) {
         hw::name_role("loader");
-        PageLoader<F>(params, shared).run(warp);
+        PageLoader<F>(params, shared, warp).run();
       } else if (warp == kSupportWarps - 1) {
         hw::name_role("scheduler");
         schedule_requests<F>(params, shared);
@@ -41,15 +41,16 @@ struct PagedKernel {
   }
 };
 
+// To TMA, two bytes of e4m3 are one 16-bit element.
 inline Operand operand_of(const Pages& cache) {
-  const Strided::Index& strides = cache.tensor.strides;
-  return {cache.tensor.data, strides[0], strides[1], strides[2]};
+  const auto stride = [&](int axis) { return cache.tensor.strides[axis] / cache.panels_apart(); };
+  return {cache.tensor.data, stride(0), stride(1), stride(2)};
 }
 
 // Whether a RowMap can take the pages for its batch entries.
 inline bool suits_row_map(const Pages& cache) {
   const Strided& tensor = cache.tensor;
-  return !cache.is_fp8() && cache.is_aligned && tensor.shape[0] > 0 &&
+  return cache.is_aligned && tensor.shape[0] > 0 &&
          RowSteps::can_address(tensor, size_of(tensor.dtype));
 }
 
@@ -63,7 +64,7 @@ template <class Tile>
 RowMap map_pages(const Pages& cache, int box_rows) {
   const Strided::Index& shape = cache.tensor.shape;
   return RowMap::of<Tile>(operand_of(cache), static_cast<int>(shape[0]), static_cast<int>(shape[1]),
-                          static_cast<int>(shape[2]), cache.channels(), 0, box_rows);
+                          static_cast<int>(shape[2]), cache.row_bytes() / 2, 0, box_rows);
 }
 
 template <class F>

@@ -28,8 +28,12 @@ struct PagedForward : Forward<ElementType, kShape> {
 
   struct SharedMemory : Base::SharedMemory {
     ItemSlots<PagedKeys, ForwardQueue::kSlots> paged_keys;
+    hw::Barrier landed[kLoaders];  // the e4m3 boxes that a loader is to convert
 
-    TS_DEVICE void init_barriers() { Base::SharedMemory::init_barriers(kLoaders); }
+    TS_DEVICE void init_barriers() {
+      Base::SharedMemory::init_barriers(kLoaders);
+      for (hw::Barrier& barrier : landed) hw::init_barrier(barrier, 1);
+    }
   };
 
   static TS_DEVICE HiddenScores<Base::kKeys> hidden(const Params& params, const PagedKeys& item,

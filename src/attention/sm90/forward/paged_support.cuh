@@ -61,18 +61,18 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
 template <class F>
 class PageLoader {
  public:
-  TS_DEVICE PageLoader(const PagedParams& params, typename F::SharedMemory& shared)
-      : params_(params), shared_(shared) {}
+  TS_DEVICE PageLoader(const PagedParams& params, typename F::SharedMemory& shared, int loader)
+      : params_(params), shared_(shared), loader_(loader) {}
 
-  TS_DEVICE void run(int loader) {
+  TS_DEVICE void run() {
     ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
     hw::RingWriter keys(shared_.key_ring);
     hw::RingWriter values(shared_.value_ring);
     Step before{};
     int until_lap = F::kKeyStages;
-    for (int turn = loader;; turn = turn < 2 ? turn + F::kLoaders - 2 : turn - 2) {
+    for (int turn = loader_;; turn = turn < 2 ? turn + F::kLoaders - 2 : turn - 2) {
       const ForwardStep next = steps.next();
-      if (loader == 0) steps.report_progress();
+      if (loader_ == 0) steps.report_progress();
       const Step step{before.items + (next.flags.first() ? 1 : 0), next.first_key};
       if constexpr (F::kLoaders == 2 * F::kKeyStages - 1) {
         // The first lap's last values tell nothing, since their stage is free from the start.
@@ -104,36 +104,53 @@ class PageLoader {
     int first_key;
   };
 
-  TS_DEVICE void load(bool is_keys, const Step& step, Writer ring) const {
+  TS_DEVICE void load(bool is_keys, const Step& step, Writer ring) {
     const PagedKeys item = shared_.paged_keys.load(step.items - 1);
+    const Pages& cache = is_keys ? params_.paged.keys : params_.paged.values;
     const int stage = ring.stage();
     const TileRows tile =
         is_keys ? TileRows::of(shared_.keys[stage]) : TileRows::of(shared_.values[stage]);
     // TMA can end a box with the keys, but not begin one with the window.
     if (params_.box_rows > 0 && step.first_key >= item.owner.keys.begin) {
       const bool is_last_use = item.has_one_reader != 0 && !(is_keys && params_.values_lie_in_keys);
-      load_boxes(is_keys ? params_.maps.k : params_.maps.v, item.owner, step.first_key, tile, ring,
+      const RowMap& map = is_keys ? params_.maps.k : params_.maps.v;
+      const RowCorner corner = find_box(map, item.owner, step.first_key);
+      ring.acquire();
+      load_boxes(map, corner, tile, cache.panels_apart(),
+                 cache.is_fp8() ? shared_.landed[loader_] : ring.filled(),
                  is_last_use ? hw::Eviction::kFirst : hw::Eviction::kNormal);
+      if (!cache.is_fp8()) return;
+      hw::wait(shared_.landed[loader_], parity_);
+      parity_ ^= 1;
     } else {
-      gather(is_keys ? params_.paged.keys : params_.paged.values, item.owner, step.first_key, tile,
-             ring);
+      Gathered rows(params_.paged.requests, cache, item.owner, step.first_key, complaints());
+      ring.acquire();
+      rows.copy_to(tile);
+      hw::wait_copies<0>();
     }
+    Gathered::widen(cache, tile);
+    hw::fence_async_shared();
+    ring.publish_as_warp();
   }
 
-  // A lane finds the page of a box.
-  TS_DEVICE void load_boxes(const RowMap& map, const KeyOwner& owner, int first_key,
-                            const TileRows& tile, Writer& ring, hw::Eviction eviction) const {
-    const PagedSchedule& schedule = params_.paged;
-    const int box_rows = params_.box_rows;
-    const int top = hw::lane_index() * box_rows;
-    const int key = top < F::kKeys ? first_key + top : -1;
-    const auto [page, offset] =
-        CacheSlot::of(schedule.requests, owner, key, &schedule.summary->complaints);
-    const int rows = page < 0 ? 0 : min_of(owner.keys.end - key, box_rows);
-    const RowCorner own = map.corner(max_of(page, 0), {offset, offset + rows}, owner.kv_head);
+  [[nodiscard]] TS_DEVICE int* complaints() const { return &params_.paged.summary->complaints; }
 
-    ring.acquire();
-    if (hw::elect_one()) hw::arrive_expecting(ring.filled(), tile.panels * F::KeyTile::kPanelBytes);
+  // Each lane finds one of the tile's boxes.
+  [[nodiscard]] TS_DEVICE RowCorner find_box(const RowMap& map, const KeyOwner& owner,
+                                             int first_key) const {
+    const int top = hw::lane_index() * params_.box_rows;
+    const int key = top < F::kKeys ? first_key + top : -1;
+    const CacheSlot slot = find_slots<1>(params_.paged.requests, owner, key, 0, complaints())[0];
+    const int offset = slot.page < 0 ? 0 : slot.offset;
+    const int rows = slot.page < 0 ? 0 : min_of(owner.keys.end - key, params_.box_rows);
+    return map.corner(max_of(slot.page, 0), {offset, offset + rows}, owner.kv_head);
+  }
+
+  TS_DEVICE void load_boxes(const RowMap& map, const RowCorner& own, const TileRows& tile,
+                            int panels_apart, hw::Barrier& landed, hw::Eviction eviction) const {
+    const int box_rows = params_.box_rows;
+    const int panels = panels_apart == 1 ? tile.panels : ceil_div(tile.panels, 2);
+    if (hw::elect_one()) hw::arrive_expecting(landed, panels * F::KeyTile::kPanelBytes);
     TS_NO_UNROLL
     for (int box = 0; box * box_rows < F::kKeys; ++box) {
       RowCorner at{0, hw::uniform(own[1]), hw::shuffle(own[2], box), hw::shuffle(own[3], box),
@@ -141,28 +158,18 @@ class PageLoader {
       if (!hw::elect_one()) continue;
       TS_UNROLL
       for (int panel = 0; panel < F::KeyTile::kPanels; ++panel) {
-        if (panel >= tile.panels) break;
+        if (panel >= panels) break;
         at[0] = panel * F::KeyTile::kPanelColumns;
-        hw::tma_load(tile.first + (panel * F::kKeys + box * box_rows) * TileRows::kRowBytes,
-                     map.map(), at, ring.filled(), eviction);
+        const int row = panel * panels_apart * F::kKeys + box * box_rows;
+        hw::tma_load(tile.first + row * TileRows::kRowBytes, map.map(), at, landed, eviction);
       }
     }
   }
 
-  TS_DEVICE void gather(const Pages& cache, const KeyOwner& owner, int first_key,
-                        const TileRows& tile, Writer& ring) const {
-    const PagedSchedule& schedule = params_.paged;
-    Gathered rows(schedule.requests, cache, owner, first_key, &schedule.summary->complaints);
-    ring.acquire();
-    rows.copy_to(tile);
-    hw::wait_copies<0>();
-    Gathered::widen(cache, tile);
-    hw::fence_async_shared();
-    ring.publish_as_warp();
-  }
-
   const PagedParams& params_;
   typename F::SharedMemory& shared_;
+  int loader_;
+  int parity_ = 0;  // of its barrier for e4m3
 };
 
 }  // namespace tilesieve::attn::sm90
