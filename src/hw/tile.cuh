@@ -67,6 +67,12 @@ class alignas(1024) Tile {
     return {descriptor_start(panel(0)) + first_column / kPanelColumns * (kPanelBytes / 16)};
   }
 
+  // The same for panels that lie `bytes_apart` from `first` on.
+  [[nodiscard]] static TS_DEVICE Slices<Major::kMN> columns_at(
+      SharedAddress first, std::uint32_t bytes_apart = kPanelBytes) {
+    return {descriptor_start(first) + ((bytes_apart / 16 - kPanelBytes / 16) << 16)};
+  }
+
  private:
   [[maybe_unused]] std::byte bytes_[kBytes];
 };

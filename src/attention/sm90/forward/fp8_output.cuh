@@ -26,6 +26,7 @@ class Fp8Output {
   using Words = hw::Vector<std::uint32_t, 4>;
   static constexpr int kMathThreads = kShape.math_groups * hw::kWarpgroupSize;
   using Scratch = hw::Shared<Words>[Part::kSize / 4][kMathThreads];
+  using Memory = OutputMemory<ValueTile, kShape.key_stages, Scratch, OutputStaging<Element, kShape>>;
 
   static RowMap map_values(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
@@ -45,7 +46,7 @@ class Fp8Output {
 
   static TS_DEVICE WeightRange weight_range() { return Fp8Shifts::range(); }
 
-  TS_DEVICE explicit Fp8Output(Scratch& totals) : totals_(totals) {}
+  TS_DEVICE explicit Fp8Output(Memory& memory) : memory_(memory) {}
 
   // The quantizer has ordered V's keys to match: see key_at.
   TS_DEVICE void take_weights(const hw::Accumulator<kShape.keys>& weights) {
@@ -57,8 +58,8 @@ class Fp8Output {
     }
   }
 
-  TS_DEVICE void start(const ValueTile& values, bool /*first*/) {
-    const auto channels = values.rows_from(0);
+  TS_DEVICE void start(int stage, bool /*first*/) {
+    const auto channels = memory_.values[stage].rows_from(0);
     const bool run_has_begun = kSplitsTotals ? tiles_ != 0 : tiles_ % kRunTiles != 0;
     pin();
     hw::wgmma_fence();
@@ -128,7 +129,7 @@ class Fp8Output {
   static constexpr bool kSplitsTotals = kParts == 2;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress total_at(int element) const {
-    return hw::address_of(totals_[element / 4][hw::thread_index() - hw::kWarpgroupSize]);
+    return hw::address_of(memory_.scratch[element / 4][hw::thread_index() - hw::kWarpgroupSize]);
   }
 
   static TS_DEVICE float total_in(std::uint32_t word, int part) {
@@ -168,7 +169,7 @@ class Fp8Output {
     }
   }
 
-  Scratch& totals_;
+  Memory& memory_;
   hw::Array<hw::Fragment<std::uint8_t>, kSteps> weights_;
   hw::Array<Part, kParts> run_;
   RowPair total_factor_{};  // the corrections since the total was stored

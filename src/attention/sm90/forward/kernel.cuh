@@ -24,7 +24,7 @@ struct ForwardKernel {
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::let_next_kernel_start();
-    F::OutputProduct::fill(shared.output_scratch);
+    F::OutputProduct::fill(shared.output.scratch);
     start_block(params.maps, shared);
     const int warp = hw::warp_index();
     if (warp < hw::kWarpsPerWarpgroup) {

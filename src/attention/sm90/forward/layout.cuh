@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "attention/common/tile_bits.cuh"
-#include "attention/sm90/epilogue.cuh"
 #include "attention/sm90/forward/params.cuh"
 #include "attention/sm90/forward/products.cuh"
 #include "hw/ring.cuh"
@@ -35,8 +34,6 @@ struct Forward {
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
   static constexpr int kEarlyKeys = kShape.early_keys;
-  static constexpr int kSentPanels =
-      min_of(ceil_div(kPartChannels, kStagedColumns), kShape.sent_panels);
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
@@ -64,9 +61,7 @@ struct Forward {
   struct SharedMemory {
     QueryTile queries[kQueryStages];
     KeyTile keys[kKeyStages];
-    ValueTile values[kKeyStages];
-    typename OutputProduct::Scratch output_scratch;  // must follow the values
-    SentPanel<Element> staging[kMathWarps][kSentPanels];
+    typename OutputProduct::Memory output;
     Bits bits[kBitStages];
 
     ForwardQueue queue;

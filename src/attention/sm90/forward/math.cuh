@@ -25,7 +25,7 @@ class ForwardMath {
         keys_to_score_(shared.key_ring),
         values_(shared.value_ring),
         bits_(shared.bit_ring),
-        output_(shared.output_scratch) {}
+        output_(shared.output) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps exponentiate the next step's scores, even if those are another
@@ -231,11 +231,10 @@ class ForwardMath {
 
   // output += weights V
   TS_DEVICE void start_output(StepFlags flags) {
-    const auto& values = shared_.values[values_.stage()];
     if constexpr (F::kValueParts == 1) {
-      output_.start(values, flags.first());
+      output_.start(values_.stage(), flags.first());
     } else {
-      output_.start(values, flags.first(), first_channel());
+      output_.start(values_.stage(), flags.first(), first_channel());
     }
   }
 
@@ -286,7 +285,7 @@ class ForwardMath {
             first_channel());
       }
     }
-    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout), shared_.staging[warp_],
+    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout), shared_.output.staging[warp_],
                                 params_.out_map, {slab.batch, slab.queries, slab.head},
                                 first_channel());
   }

@@ -109,7 +109,7 @@ class PageLoader {
     const Pages& cache = is_keys ? params_.paged.keys : params_.paged.values;
     const int stage = ring.stage();
     const TileRows tile =
-        is_keys ? TileRows::of(shared_.keys[stage]) : TileRows::of(shared_.values[stage]);
+        is_keys ? TileRows::of(shared_.keys[stage]) : TileRows::of(shared_.output.values[stage]);
     // TMA can end a box with the keys, but not begin one with the window.
     if (params_.box_rows > 0 && step.first_key >= item.owner.keys.begin) {
       const bool is_last_use = item.has_one_reader != 0 && !(is_keys && params_.values_lie_in_keys);

@@ -7,6 +7,7 @@
 
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/params.cuh"
+#include "attention/sm90/forward/output_memory.cuh"
 #include "hw/partial_wgmma.cuh"
 #include "hw/tile.cuh"
 
@@ -89,16 +90,21 @@ class NativeOutput {
   static constexpr int kColumns = kChannels + (kShape.keeps_residual ? 8 : 0);
   using Output = hw::Accumulator<kColumns>;
   using Softmax = OnlineSoftmax;
-  using Scratch = std::conditional_t<kShape.keeps_residual, hw::Tile<Element, kProductDepth, 64>,
+  using Scratch = std::conditional_t<kShape.keeps_residual, hw::Tile<Element, kShape.keys, 64>,
                                      hw::NoSharedMemory>;
+  using Staging = OutputStaging<Element, kShape>;
+  static constexpr bool kSpaced = kShape.keeps_residual && kShape.value_dim == 128 &&
+                                  kShape.key_stages == 2 && sizeof(Staging) == sizeof(ValueTile);
+  using Memory = std::conditional_t<kSpaced, SpacedOutputMemory<Scratch, Staging>,
+                                    OutputMemory<ValueTile, kShape.key_stages, Scratch, Staging>>;
 
   // By the whole block, at its start.
   static TS_DEVICE void fill(Scratch& ones) {
     if constexpr (kShape.keeps_residual) {
-      if (hw::thread_index() >= Scratch::kBytes / int{sizeof(Chunk)}) return;
+      constexpr int kThreads = (1 + kShape.math_groups) * hw::kWarpgroupSize;
       const std::uint32_t pair = hw::pack<Element>(1, 1);
-      hw::store_shared(ones.panel(0) + hw::thread_index() * int{sizeof(Chunk)},
-                       Chunk{pair, pair, pair, pair});
+      for (int row = hw::thread_index(); row < kShape.keys; row += kThreads)
+        hw::store_shared(ones.at(row, 0), Chunk{pair, pair, pair, pair});
       hw::fence_async_shared();
     }
   }
@@ -113,20 +119,19 @@ class NativeOutput {
 
   static TS_DEVICE WeightRange weight_range() { return weight_range_of<Element>(); }
 
-  TS_DEVICE explicit NativeOutput(Scratch& ones) : ones_(ones) {}
+  TS_DEVICE explicit NativeOutput(Memory& memory) : memory_(memory) {}
 
   TS_DEVICE void take_weights(const hw::Accumulator<kShape.keys>& weights) {
     round_to_fragments(weights, weights_);
   }
 
   // `first`: of its work item.
-  TS_DEVICE void start(const ValueTile& values, bool first, int first_channel = 0) {
-    const auto columns = values.columns_from(first_channel);
+  TS_DEVICE void start(int stage, bool first, int first_channel = 0) {
     pin();
     if constexpr (kShape.keeps_residual) {
-      start_with_sums(columns, first);
+      start_with_sums(stage, first, first_channel);
     } else {
-      hw::start_product<kSteps>(output_, weights_, columns, !first);
+      hw::start_product<kSteps>(output_, weights_, memory_.values[stage].columns_from(first_channel), !first);
     }
   }
 
@@ -154,32 +159,29 @@ class NativeOutput {
  private:
   static constexpr int kSteps = kShape.keys / kProductDepth;
 
-  // A product of eight columns takes as long as one of 32. So the ones join V's last panel where
-  // that is whole: a descriptor may put its next panel anywhere later.
-  template <class Columns>
-  TS_DEVICE void start_with_sums(const Columns& columns, bool first) {
+  // A product of eight columns takes as long as one of 32, and each reads the weights again. So the
+  // ones are the next panel of as many of V's whole panels as can be evenly spaced with them.
+  TS_DEVICE void start_with_sums(int stage, bool first, int first_channel) {
     constexpr int kPanel = ValueTile::kPanelColumns;
-    constexpr int kAlone = kChannels % kPanel == 0 ? kChannels - kPanel : kChannels;
-    // A descriptor's lower word holds its start, and above that the distance to its next panel.
-    auto rest = ones_.columns_from(0)[0];
-    const std::uint32_t start = columns.start + kAlone / kPanel * ValueTile::kPanelBytes / 16;
-    const std::uint32_t joined =
-        hw::opaque(start + ((hw::descriptor_start(ones_.panel(0)) - start) << 16));
+    constexpr int kJoined = kSpaced ? 2 : kChannels % kPanel == 0 ? 1 : 0;
+    constexpr int kAlone = kChannels - kJoined * kPanel;
+    const int first_panel = first_channel / kPanel;
+    const hw::SharedAddress ones = memory_.scratch.panel(0);
+    const auto alone = ValueTile::columns_at(memory_.value_panel(stage, first_panel));
+    const hw::SharedAddress from =
+        kJoined == 0 ? ones : memory_.value_panel(stage, first_panel + kAlone / kPanel);
+    const auto joined = ValueTile::columns_at(from, (ones.offset - from.offset) / max_of(kJoined, 1));
     hw::wgmma_fence();
     TS_UNROLL
     for (int k = 0; k < kSteps; ++k) {
       if constexpr (kAlone > 0)
-        hw::wgmma_on<0, kAlone>(output_, weights_[k], columns[k], !first || k > 0);
-      if constexpr (kAlone < kChannels) {
-        const std::uint32_t down = k * Scratch::kBytes / 16;
-        rest.descriptor = rest.descriptor >> 32 << 32 | (joined + (down - (down << 16)));
-      }
-      hw::wgmma_on<kAlone, kColumns - kAlone>(output_, weights_[k], rest, !first || k > 0);
+        hw::wgmma_on<0, kAlone>(output_, weights_[k], alone[k], !first || k > 0);
+      hw::wgmma_on<kAlone, kColumns - kAlone>(output_, weights_[k], joined[k], !first || k > 0);
     }
     hw::wgmma_commit();
   }
 
-  Scratch& ones_;
+  Memory& memory_;
   Fragments<Element, kShape.keys> weights_;
   Output output_;
 };

@@ -137,6 +137,19 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     return step.flags;
   };
   const auto load_keys = [&] { refill(keys, shared.keys, params.maps.k, at, params.eviction); };
+  const auto load_values = [&](const RowsAt& rows) {
+    hw::stamp(hw::Stage::kWaitForReaders);
+    const int stage = values.acquire();
+    hw::stamp(hw::Stage::kLoad);
+    hw::Barrier& filled = values.expect(F::ValueTile::kBytes);
+    RowCorner corner = rows.in(params.maps.v);
+    TS_UNROLL
+    for (int panel = 0; panel < F::ValueTile::kPanels; ++panel) {
+      corner[0] = panel * F::ValueTile::kPanelColumns;
+      hw::tma_load(shared.output.value_panel(stage, panel), params.maps.v.map(), corner, filled,
+                   params.eviction);
+    }
+  };
   const auto refill_queries = [&](bool again) {
     hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = queries.acquire();
@@ -163,7 +176,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     } else {
       load_keys();
     }
-    refill(values, shared.values, params.maps.v, value_rows, params.eviction);
+    load_values(value_rows);
     if (!kQueriesFirst && next.first()) refill_queries(true);
   }
 }
