@@ -35,22 +35,31 @@ class RingCursor {
  public:
   TS_DEVICE explicit RingCursor(Ring<kDepth>& ring) : ring_(ring) {}
 
-  [[nodiscard]] TS_DEVICE int stage() const { return static_cast<int>(position_ % kDepth); }
+  [[nodiscard]] TS_DEVICE int stage() const {
+    return static_cast<int>(kWraps ? position_ % kDepth : position_);
+  }
 
  protected:
-  [[nodiscard]] TS_DEVICE int lap() const { return static_cast<int>(position_ / kDepth % 2); }
+  [[nodiscard]] TS_DEVICE int lap() const {
+    return kWraps ? static_cast<int>(position_ / kDepth % 2) : lap_;
+  }
   [[nodiscard]] TS_DEVICE Barrier& filled() const { return ring_.filled[stage()]; }
   [[nodiscard]] TS_DEVICE Barrier& emptied() const { return ring_.emptied[stage()]; }
 
   TS_DEVICE void advance() {
     ++position_;
-    // With a power of two, overflow wraps to the same stage and lap.
-    if ((kDepth & (kDepth - 1)) != 0 && position_ == 2 * kDepth) position_ = 0;
+    if (kWraps || position_ != kDepth) return;
+    position_ = 0;
+    lap_ ^= 1;
   }
 
  private:
+  // With a power of two, one count holds stage and lap, and its overflow wraps to the same.
+  static constexpr bool kWraps = (kDepth & (kDepth - 1)) == 0;
+
   Ring<kDepth>& ring_;
   std::uint32_t position_ = 0;
+  int lap_ = 0;
 };
 
 template <int kDepth>

@@ -11,10 +11,16 @@
 
 namespace tilesieve::attn {
 
-// Not a plain product: ptxas 13.0 may move the integer multiplication that follows onto `factor`.
+// Residual::encode for two numbers at once, into bytes 1 and 3. What the first spills into the
+// second moves its rounding by at most a quarter of a unit.
 template <class Element>
-TS_DEVICE std::uint32_t encode_product(float sum, float factor) {
-  return Residual<Element>::encode(hw::fma(sum, factor, 0));
+TS_DEVICE std::uint32_t encode_pair(float first, float second) {
+  constexpr int kLowestBit = Residual<Element>::kLowestBit;
+  constexpr int kDropped = kLowestBit > 8 ? 8 : 0;
+  const std::uint32_t halves =
+      hw::permute_bytes(same_bits<std::uint32_t>(first), same_bits<std::uint32_t>(second),
+                        kDropped == 0 ? 0x5410 : 0x6521);
+  return halves * (1U << (8 + kDropped - kLowestBit)) + 0x00800080U;
 }
 
 // What a split of the keys leaves of a row, beside its sums of weighted values.
@@ -26,6 +32,17 @@ struct alignas(16) PartialRow {
 
 // The forward workspace holds the ticket counter, then any partial results.
 inline constexpr int kTicketBytes = 256;
+
+// Where a slab's first row goes.
+struct alignas(16) SlabPlace {
+  Slab slab;
+  float* totals;  // its lse, or null; with splits, its PartialRow
+  int per_query;  // floats from there to another row's
+  int per_head;
+  std::uint8_t* residual;
+  int splits;
+  int split;
+};
 
 struct RowResults {
   Extents size;
@@ -62,6 +79,21 @@ struct RowResults {
     return other;
   }
 
+  [[nodiscard]] TS_DEVICE SlabPlace place_of(const Slab& slab, int split, int count) const {
+    const std::int64_t index = index_of(slab.batch, slab.queries.begin, slab.head);
+    if (count > 1) {
+      const int floats = count * int{sizeof(PartialRow) / sizeof(float)};
+      return {slab, &partial_rows[index * count + split].shift, size.heads * floats, floats, nullptr, count, split};
+    }
+    return {slab,
+            lse == nullptr ? nullptr : lse + like_lse(slab.batch, slab.queries.begin, slab.head),
+            1,
+            size.q_len,
+            residual == nullptr ? nullptr : residual + index * size.value_dim,
+            1,
+            0};
+  }
+
   [[nodiscard]] TS_DEVICE RowPair sinks_of(const Slab& slab) const {
     if (sinks == nullptr) return {-kInfinity, -kInfinity};
     const int lane = late_lane();
@@ -70,20 +102,17 @@ struct RowResults {
   }
 
   // Writes lse, or a split's part of it.
-  TS_DEVICE void store_totals(const Slab& slab, int split,
-                              const OnlineSoftmax::Totals& totals) const {
-    // The first two lanes of each quad store one row each.
+  TS_DEVICE void store_totals(const SlabPlace& place, const OnlineSoftmax::Totals& totals, bool wanted = true) const {
+    // The first two lanes of each quad store one row each, and the others a split's sums.
+    static_assert(offsetof(PartialRow, sum) == sizeof(float));
     const int lane = late_lane();
     const auto own = [&](const RowPair& pair) { return lane % 2 == 0 ? pair[0] : pair[1]; };
-    const auto [query, head] = row_of(slab, lane / 4 + lane % 2 * 8);
-    if (lane % 4 >= 2 || query >= slab.queries.end) return;
-    if (splits > 1) [[unlikely]] {
-      PartialRow* const row = partial_rows + (index_of(slab.batch, query, head) * splits + split);
-      hw::store_global(&row->shift, own(totals.shift));
-      hw::store_global(&row->sum, own(totals.sum));
-    } else if (lse != nullptr) {
-      hw::store_global(lse + like_lse(slab.batch, query, head), own(totals.lse));
-    }
+    const auto [query, head] = packing.within_slab(lane / 4 + lane % 2 * 8);
+    const int word = lane / 2 % 2;
+    const float of_split = word == 0 ? own(totals.shift) : own(totals.sum);
+    hw::store_global_if(wanted & has_query(place, query) & (place.totals != nullptr) & (word < place.splits),
+                        place.totals + (query * place.per_query + head * place.per_head + word),
+                        place.splits > 1 ? of_split : own(totals.lse));
   }
 
   // To an array that is laid out like lse.
@@ -97,49 +126,53 @@ struct RowResults {
 
   // These two read the first kColumns of `sums`, which are the channels from `first_channel`.
   template <class Element, int kColumns, class Sums>
-  TS_DEVICE void store_residual(const Slab& slab, const Sums& sums, const RowPair& factors,
+  TS_DEVICE void store_residual(const SlabPlace& place, const Sums& sums, const RowPair& factors,
                                 int first_channel = 0) const {
     const int left = size.value_dim - first_channel;
-    for_each_row(slab, [&](int row, std::int64_t index, int quad_lane) {
-      std::uint8_t* const first = residual + (index * size.value_dim + first_channel);
-      const auto pair_at = [&](int column) {
-        const int i = column / 2 + 2 * row;
-        return hw::permute_bytes(encode_product<Element>(sums[i], factors[row]),
-                                 encode_product<Element>(sums[i + 1], factors[row]), 0x62);
-      };
-      const auto store_pair = [&](int column, int channels) {
-        hw::store_global(reinterpret_cast<std::uint16_t*>(
-                             first + residual_position(column + 2 * quad_lane, channels)),
-                         static_cast<std::uint16_t>(pair_at(column)));
-      };
-      constexpr int kInRuns = kColumns / kResidualRun * kResidualRun;
-      if (left < kInRuns) [[unlikely]] {
-        TS_UNROLL
-        for (int column = 0; column < kInRuns; column += 8) {
-          if (column < left) store_pair(column, left);
-        }
-        return;
-      }
+    const int lane = late_lane();
+    // Bytes 1 and 3 are those of two neighbouring channels.
+    const auto pair_at = [&](int row, int column) {
+      const int i = column / 2 + 2 * row;
+      return encode_pair<Element>(sums[i] * factors[row], sums[i + 1] * factors[row]);
+    };
+    hw::Array<std::uint8_t*, 2> starts;
+    hw::Array<bool, 2> exists;
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const auto [query, head] = packing.within_slab(lane / 4 + 8 * row);
+      exists[row] = has_query(place, query);
+      starts[row] = place.residual + first_channel +
+                    std::int64_t{query * size.heads + head} * size.value_dim;
       TS_UNROLL
-      for (int run = 0; run < kInRuns; run += kResidualRun) {
-        using Eight = hw::Vector<std::uint32_t, 2>;
-        hw::store_global(reinterpret_cast<Eight*>(first + run) + quad_lane,
-                         Eight{hw::permute_bytes(pair_at(run), pair_at(run + 8), 0x5410),
-                               hw::permute_bytes(pair_at(run + 16), pair_at(run + 24), 0x5410)});
+      for (int run = 0; run + kResidualRun <= kColumns; run += kResidualRun) {
+        const auto four_at = [&](int column) {
+          return hw::permute_bytes(pair_at(row, column), pair_at(row, column + 8), 0x7531);
+        };
+        hw::store_global_if(exists[row] & (run + kResidualRun <= left),
+                            starts[row] + run + lane % 4 * 8,
+                            hw::Vector<std::uint32_t, 2>{four_at(run), four_at(run + 16)});
       }
+    }
+    if (left % kResidualRun == 0) return;
+    TS_UNROLL
+    for (int column = 0; column < kColumns; column += 8) {
+      if (column % kResidualRun == kResidualRun - 8) continue;  // it would complete a run
+      if (column >= left || column < left / kResidualRun * kResidualRun) continue;
       TS_UNROLL
-      for (int column = kInRuns; column < kColumns; column += 8) {
-        if (column < left) store_pair(column, kColumns);
+      for (int row = 0; row < 2; ++row) {
+        if (!exists[row]) continue;
+        hw::store_global(reinterpret_cast<std::uint16_t*>(starts[row] + column) + lane % 4,
+                         static_cast<std::uint16_t>(hw::permute_bytes(pair_at(row, column), 0, 0x31)));
       }
-    });
+    }
   }
 
   template <int kColumns, class Sums>
-  TS_DEVICE void store_partial(const Slab& slab, int split, const Sums& sums,
+  TS_DEVICE void store_partial(const SlabPlace& place, const Sums& sums,
                                const RowPair& rounded_sums, int first_channel = 0) const {
-    for_each_row(slab, [&](int row, std::int64_t index, int quad_lane) {
+    for_each_row(place.slab, [&](int row, std::int64_t index, int quad_lane) {
       using Pair = hw::Vector<float, 2>;
-      index = index * splits + split;
+      index = index * place.splits + place.split;
       if (quad_lane == 0 && first_channel == 0) {
         hw::store_global(reinterpret_cast<Pair*>(&partial_rows[index].rounded_sum),
                          Pair{rounded_sums[row], 0});
@@ -159,6 +192,10 @@ struct RowResults {
  private:
   static std::int64_t partial_count(const Extents& size, int splits) {
     return splits == 1 ? 0 : std::int64_t{size.batch} * size.q_len * size.heads * splits;
+  }
+
+  static TS_DEVICE bool has_query(const SlabPlace& place, int query) {
+    return place.slab.queries.begin + query < place.slab.queries.end;
   }
 
   [[nodiscard]] TS_DEVICE mask::HeadPacking::Corner row_of(const Slab& slab, int row) const {

@@ -172,6 +172,14 @@ class BasicOnlineSoftmax {
   TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, const RowPair& largest,
                                 Exponent& exponent, WeightRange range, RowPair& correction) {
     if (keeps_shifts(largest, exponent, range)) return false;
+    move_shifts(scores, largest, exponent, range, correction);
+    return true;
+  }
+
+  // The same without asking whether any row needs it.
+  template <int kColumns>
+  TS_DEVICE void move_shifts(hw::Accumulator<kColumns>& scores, const RowPair& largest,
+                             Exponent& exponent, WeightRange range, RowPair& correction) {
     TS_UNROLL
     for (int row = 0; row < 2; ++row) {
       // Each row decides for itself, so that its bits do not depend on its neighbours.
@@ -184,7 +192,6 @@ class BasicOnlineSoftmax {
     if (has_huge_) [[unlikely]] {
       round_before_shifting(scores, exponent);
     }
-    return true;
   }
 
   // Makes the weights of the columns from kBegin to kEnd, given score(i) for each element.

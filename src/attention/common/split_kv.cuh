@@ -83,11 +83,13 @@ struct MergeKernel {
       const std::int64_t index = (std::int64_t{batch} * size.q_len + row) * size.heads + head;
       const float factor = rounded_normalizer(total.normalizer, merged.sum, merged.rounded_sum);
       TS_UNROLL
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4; i += 2) {
+        const std::uint32_t pair =
+            encode_pair<Element>(merged.values[i] * factor, merged.values[i + 1] * factor);
         hw::store_global(
-            results.residual +
-                (index * size.value_dim + residual_position(column + i, size.value_dim)),
-            static_cast<std::uint8_t>(encode_product<Element>(merged.values[i], factor) >> 16));
+            reinterpret_cast<std::uint16_t*>(results.residual +
+                (index * size.value_dim + residual_position(column + i, size.value_dim))),
+            static_cast<std::uint16_t>(hw::permute_bytes(pair, 0, 0x31)));
       }
     }
   }

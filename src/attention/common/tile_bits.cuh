@@ -131,7 +131,7 @@ struct HiddenScores {
     // The bits of the thread's keys from `key` on. Of every eight, it holds two.
     const auto from = [lane](int key) {
       const int shifted = max_of(key - lane % 4 * 2 + 6, 0);
-      return hw::ones_from(shifted / 8 * 2 + (shifted % 8 == 7 ? 1 : 0));
+      return hw::ones_from((shifted >> 3) + ((shifted + 1) >> 3));
     };
     return ~from(seen.begin) | from(seen.end);
   }

@@ -406,7 +406,8 @@ class ForwardKernel {
       const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
       OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
       totals.amplify(Source::gain(shared_.item));
-      results.store_totals(slab, rows.split, totals);
+      const SlabPlace place = results.place_of(slab, rows.split, results.splits);
+      results.store_totals(place, totals);
       if (kShape.modifies && params_.row_maxima != nullptr)
         results.store_numbers(slab, params_.row_maxima,
                               largest_.of_quad(params_.modifier.to_logit()));
@@ -414,12 +415,12 @@ class ForwardKernel {
       const auto own = hw::load_shared<SumPair>(rounded_sums(index));
       const RowPair rounded{quad_sum(own[0]), quad_sum(own[1])};
       if (results.splits > 1) {
-        results.store_partial<kShape.value_dim>(slab, rows.split, output_[index], rounded);
+        results.store_partial<kShape.value_dim>(place, output_[index], rounded);
         continue;
       }
       if (Source::kTrains && results.residual != nullptr) {
         results.store_residual<Element, kShape.value_dim>(
-            slab, output_[index], residual_factors(totals, rounded, dropout));
+            place, output_[index], residual_factors(totals, rounded, dropout));
       }
       store_rows<Element, Staged::kByWords>(
           output_[index], output_factors(totals, dropout), shared_.staging[warp()],

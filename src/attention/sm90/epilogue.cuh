@@ -11,10 +11,8 @@ namespace tilesieve::attn::sm90 {
 template <class Element>
 using SentPanel = hw::Tile<Element, kWarpRows, kStagedColumns>;
 
-// Before a warp ends, or reuses its staging.
-TS_DEVICE void await_sent_rows(hw::Site site = {}) {
-  if (hw::elect_one()) hw::wait_stores_read<0>(site);
-}
+// Before a warp ends, or reuses its staging. All lanes wait, which spares a branch.
+TS_DEVICE void await_sent_rows(hw::Site site = {}) { hw::wait_stores_read<0>(site); }
 
 // The first kChannels of `values`, to the channels from `first_channel`. The map clips rows and
 // channels that do not exist.

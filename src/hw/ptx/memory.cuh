@@ -32,7 +32,7 @@ TS_DEVICE T load_global(const T* address, Site = {}) {
   return detail::load_words<T>(address, [](const auto* word) { return *word; });
 }
 
-// One predicated 16-byte store. Written in C++, it may become a branch or four narrow stores.
+// Predicated stores. Written in C++, one may become a branch or several narrow stores.
 TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uint32_t, 4>& words,
                                Site = {}) {
   asm volatile(
@@ -42,11 +42,24 @@ TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uin
       : "memory");
 }
 
+TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uint32_t, 2>& words,
+                               Site = {}) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(address),
+               "r"(words[0]), "r"(words[1]), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+TS_DEVICE void store_global_if(bool wanted, void* address, float number, Site = {}) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address),
+               "f"(number), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
 template <class T>
 TS_DEVICE void store_global(T* address, const T& value, Site = {}) {
   detail::store_words(address, value, []<class Word>(Word* word, Word bits) {
     if constexpr (sizeof(Word) == 16) {
-      store_global_if(true, word, {bits.x, bits.y, bits.z, bits.w});
+      store_global_if(true, word, Vector<std::uint32_t, 4>{bits.x, bits.y, bits.z, bits.w});
     } else {
       *word = bits;
     }

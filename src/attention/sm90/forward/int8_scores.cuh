@@ -80,19 +80,20 @@ class Int8Scores {
   }
 
   // On the queries in registers.
-  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys, int first_key) {
-    load_key_scale(first_key);
+  TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys) {
     hw::pin(queries_);
     hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
   }
 
   // On one warpgroup's queries in shared memory.
   template <class QueryTile>
-  TS_DEVICE void start(Scores& /*scores*/, const QueryTile& queries, int group, const KeyTile& keys,
-                       int first_key) {
-    load_key_scale(first_key);
+  TS_DEVICE void start(Scores& /*scores*/, const QueryTile& queries, int group, const KeyTile& keys) {
     hw::start_product<kSteps>(sums_, codes_in(queries).rows_from(group * kWarpgroupRows),
                               keys.rows_from(0), false);
+  }
+
+  TS_DEVICE void prepare(int first_key) {
+    key_scale_ = hw::load_constant(key_scales_ + static_cast<unsigned>(first_key) / kShape.keys);
   }
 
   TS_DEVICE void pin(Scores& /*scores*/) { hw::pin(sums_); }
@@ -191,10 +192,6 @@ class Int8Scores {
     query.scale = scale * to_unit * (1.F / kShape.head_dim);
     query.offset = sum_over<kLanes>(with_mean) * to_unit;
     return query;
-  }
-
-  TS_DEVICE void load_key_scale(int first_key) {
-    key_scale_ = hw::load_constant(key_scales_ + static_cast<unsigned>(first_key) / kShape.keys);
   }
 
   hw::Array<hw::Fragment<std::int8_t>, kSteps> queries_;

@@ -64,6 +64,7 @@ struct Forward {
     typename OutputProduct::Memory output;
     Bits bits[kBitStages];
 
+    SlabPlaces<kSlabs> places;
     ForwardQueue queue;
     hw::Ring<kQueryStages> query_ring;
     hw::Ring<kKeyStages> key_ring;

@@ -20,6 +20,7 @@ class ForwardMath {
       : params_(params),
         shared_(shared),
         warp_(warp),
+        steps_(shared.queue),
         queries_(shared.query_ring),
         keys_(shared.key_ring),
         keys_to_score_(shared.key_ring),
@@ -31,66 +32,49 @@ class ForwardMath {
   // values to the output, the warps exponentiate the next step's scores, even if those are another
   // item's. The loop turns just after both products have started, where its branches cost nothing.
   TS_DEVICE void run() {
-    ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
-    ForwardStep next = steps.next();  // its QK is under way
-    StepFlags step{};                 // its PV is
-    if (next.flags.stop()) return;
+    if (!start_run()) return;
     const PingPong<F::kMathGroups> turns(group());
-    await_queries(next);
     keys_to_score_.wait_filled();
-    start_scores(next);
+    start_scores();
     hw::wgmma_commit();  // stands for a PV
 
-    for (bool opening = true;; opening = false) {
-      const ForwardStep after = steps.next();
+    bool first = false;  // the step is its item's
+    for (;;) {
+      steps_.advance();
+      score_product_.prepare(steps_.first_key());
       // Most steps are whole tiles inside an item that shift no row. Each branch that they take
       // costs them about 1%.
-      if (next.flags.bits != 0) [[unlikely]] {
-        if (step.last()) finish_softmax();
-        if constexpr (F::kPaged) to_exponent_ = shared_.paged_keys.load(finished_).to_exponent;
-        find_hidden(next);
+      const bool is_inner = !steps_.is_edge() && is_plain_;
+      ForwardStep step{};
+      if (!is_inner) [[unlikely]] {
+        step = approach_edge();
       }
-      const bool is_inner = next.flags.bits == 0 && !params_.scale.capped && is_plain_;
-      await_scores(next.flags);
+      await_scores(step.flags);
       if (is_inner && keeps_shifts()) [[likely]] {
+        first = false;
         exponentiate([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
         output_.take_weights(scores_);
         output_.carry_on(false, correction_);
       } else {
-        const bool shifted = follow_maximum(next);
-        exponentiate([&](int i) { return scores_[i]; }, opening);
-        if constexpr (F::kModifies) {
-          if (params_.modifier.dropout.drops())
-            drop_weights(params_.modifier, pairs(next), scores_);
-        }
-        output_.take_weights(scores_);
-        if (step.last()) {
-          store_output();
-        } else if (!opening) {
-          output_.carry_on(shifted, correction_);
-        }
-        if (after.flags.stop()) break;
-        await_queries(after);
+        first = step.flags.first();
+        take_edge(step);
+        if (steps_.run_has_ended() && !start_run()) break;
       }
 
       hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
       turns.take();
       stamp_detail(hw::Stage::kQk);
-      start_scores(after);
-      step = next.flags;
-      next = after;
-      values_.wait_filled();
-      start_output(step);
+      start_scores();
+      start_output(first);
       turns.pass();
     }
 
     hw::stamp(hw::Stage::kPv);
-    values_.wait_filled();
-    start_output(next.flags);
-    finish_softmax();
+    start_output(first);
+    finish_softmax(item_);
     hw::wgmma_wait<0>();
     output_.pin();
-    store_output();
+    store_output(item_);
     await_sent_rows();
     hw::stamp(hw::Stage::kEnd);
   }
@@ -108,60 +92,40 @@ class ForwardMath {
     return F::kValueParts == 1 ? 0 : warp_ / F::kSlabs * F::kPartChannels;
   }
 
-  // With the items before the step's all finished.
-  [[nodiscard]] TS_DEVICE RowPairs pairs(const ForwardStep& step) const {
-    const mask::HeadPacking& packing = params_.results.packing;
-    return pairs_of(Slab::of(shared_.queue.rows.load(finished_), packing, slab_index()), packing,
-                    step.first_key, late_lane());
+  [[nodiscard]] TS_DEVICE SlabPlace place_of(unsigned item) const {
+    return shared_.places.load(item, slab_index());
   }
 
-  TS_DEVICE void await_queries(const ForwardStep& step) {
-    if (step.flags.first()) {
-      hw::stamp(hw::Stage::kQk);
-      const auto& tile = shared_.queries[queries_.wait_filled()];
-      if constexpr (F::kQueriesInRegisters) {
-        score_product_.hold_queries(params_, shared_.queue, tile, first_row());
-        queries_.release_as_warp();
-      } else if constexpr (F::kQuantized) {
-        score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
-      }
+  [[nodiscard]] TS_DEVICE RowPairs pairs(const ForwardStep& step) const {
+    return pairs_of(place_of(item_).slab, params_.results.packing, step.first_key, late_lane());
+  }
+
+  // Returns false if the work has run out.
+  TS_DEVICE bool start_run() {
+    const StepFlags flags = steps_.start_run();
+    if (params_.scale.capped) steps_.make_all_edges();
+    if (!flags.first()) return !flags.stop();
+    hw::stamp(hw::Stage::kQk);
+    const auto& tile = shared_.queries[queries_.wait_filled()];
+    if constexpr (F::kQueriesInRegisters) {
+      score_product_.hold_queries(params_, shared_.queue, tile, first_row());
+      queries_.release_as_warp();
+    } else if constexpr (F::kQuantized) {
+      score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
     }
+    return true;
   }
 
   // scores = Q K^T
-  TS_DEVICE void start_scores(const ForwardStep& step) {
+  TS_DEVICE void start_scores() {
     const auto& keys = shared_.keys[keys_to_score_.stage()];
     keys_to_score_.skip();
     if constexpr (F::kQueriesInRegisters) {
-      score_product_.start(scores_, keys, step.first_key);
+      score_product_.start(scores_, keys);
     } else {
       score_product_.start(scores_, shared_.queries[queries_.stage()],
-                           slab_index() / hw::kWarpsPerWarpgroup, keys, step.first_key);
+                           slab_index() / hw::kWarpsPerWarpgroup, keys);
     }
-  }
-
-  // With the items before the step's all finished, but for their output.
-  TS_DEVICE void find_hidden(const ForwardStep& step) {
-    if (!step.flags.partial()) return;
-    if constexpr (F::kPaged) {
-      const Slab slab =
-          Slab::of(shared_.queue.rows.load(finished_), params_.results.packing, slab_index());
-      hidden_ = F::hidden(params_, shared_.paged_keys.load(finished_), slab, step.first_key);
-    } else if (step.flags.has(ForwardStep::kMasked)) {
-      hw::stamp(hw::Stage::kWaitForMask);
-      hidden_ =
-          Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(slab_index()), slab_index());
-      bits_.release_as_warp();
-    } else {
-      hw::stamp(hw::Stage::kMask);
-      const ItemRows rows = shared_.queue.rows.load(finished_);
-      const mask::HeadPacking& packing = params_.results.packing;
-      hidden_ =
-          Hidden::by_band(params_.plan.band, packing,
-                          Slab::of(rows, packing, slab_index()).queries.begin - step.first_key,
-                          shared_.queue.keys.load(finished_).key_end - step.first_key, late_lane());
-    }
-    hw::stamp(hw::Stage::kQk);
   }
 
   TS_DEVICE void await_scores(StepFlags flags) {
@@ -180,13 +144,74 @@ class ForwardMath {
     return softmax_.keeps_shifts(bounds, exponent_, output_.weight_range());
   }
 
-  // Returns whether the output needs `correction_`.
-  TS_DEVICE bool follow_maximum(const ForwardStep& step) {
+  // The cheap test, for an edge. Under modifiers it would mostly fail.
+  TS_DEVICE bool surely_keeps_shifts() {
+    if constexpr (F::kQuantized || F::kModifies) return false;
+    hw::pin(scores_);  // or the compiler keeps copies of them as integers
+    return keeps_shifts();
+  }
+
+  // What can be done before the step's scores are known.
+  TS_DEVICE ForwardStep approach_edge() {
+    const ForwardStep step = steps_.describe();
+    item_ += step.flags.first() ? 1 : 0;
+    if constexpr (F::kPaged) to_exponent_ = shared_.paged_keys.load(item_).to_exponent;
+    if (step.flags.partial()) find_hidden(step);
+    return step;
+  }
+
+  // Any step, from its scores to its weights.
+  TS_DEVICE void take_edge(const ForwardStep& step) {
+    const bool first = step.flags.first();
+    modify(step);
+
+    const bool opening = first && item_ == 0;
+    bool shifted = false;
+    if (first) {
+      finish_softmax(opening ? item_ : item_ - 1, /*stores=*/!opening);
+      softmax_.move_shifts(scores_, maxima(), exponent_, output_.weight_range(), correction_);
+    } else if (!surely_keeps_shifts()) {
+      shifted = softmax_.follow_maximum(scores_, maxima(), exponent_, output_.weight_range(),
+                                        correction_);
+    }
+    exponentiate([&](int i) { return scores_[i]; }, opening);
+    if constexpr (F::kModifies) {
+      if (params_.modifier.dropout.drops()) drop_weights(params_.modifier, pairs(step), scores_);
+    }
+    output_.take_weights(scores_);
+    if (!first) {
+      output_.carry_on(shifted, correction_);
+    } else if (!opening) {
+      store_output(item_ - 1);
+    }
+  }
+
+  TS_DEVICE void find_hidden(const ForwardStep& step) {
+    if constexpr (F::kPaged) {
+      hidden_ = F::hidden(params_, shared_.paged_keys.load(item_), place_of(item_).slab,
+                          step.first_key);
+    } else if (step.flags.has(ForwardStep::kMasked)) {
+      hw::stamp(hw::Stage::kWaitForMask);
+      hidden_ =
+          Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(slab_index()), slab_index());
+      bits_.release_as_warp();
+    } else {
+      hw::stamp(hw::Stage::kMask);
+      hidden_ = Hidden::by_band(params_.plan.band, params_.results.packing,
+                                place_of(item_).slab.queries.begin - step.first_key,
+                                shared_.queue.keys.load(item_).key_end - step.first_key,
+                                late_lane());
+    }
+    hw::stamp(hw::Stage::kQk);
+  }
+
+  // Applies the soft cap, the modifiers and the mask.
+  TS_DEVICE void modify(const ForwardStep& step) {
     const PairModifier& modifier = params_.modifier;
     if constexpr (!F::kPaged) {
       exponent_ = score_product_.finish(params_, scores_);
     } else if (params_.scale.capped) {
-      ScoreScale{.to_tanh = shared_.paged_keys.load(finished_).to_tanh}.cap(scores_);
+      ScoreScale{.to_tanh = shared_.paged_keys.load(item_).to_tanh}.cap(scores_);
     }
     if constexpr (F::kModifies) {
       if (modifier.adds()) modifier.add<Element>(scores_, pairs(step));
@@ -198,13 +223,16 @@ class ForwardMath {
         hw::set_to_sum_if(is_hidden, scores_[i], params_.scale.hidden, static_cast<float>(i + 1));
       });
     }
+  }
+
+  TS_DEVICE RowPair maxima() {
     if constexpr (F::kModifies) {
-      const RowPair maxima = largest_.follow(modifier, scores_);
-      is_plain_ = !modifier.any() && (params_.row_maxima == nullptr || largest_.reached_zero());
-      return softmax_.follow_maximum(scores_, maxima, exponent_, output_.weight_range(),
-                                     correction_);
+      const RowPair found = largest_.follow(params_.modifier, scores_);
+      is_plain_ =
+          !params_.modifier.any() && (params_.row_maxima == nullptr || largest_.reached_zero());
+      return found;
     } else {
-      return softmax_.follow_maximum(scores_, exponent_, output_.weight_range(), correction_);
+      return row_maxima(scores_);
     }
   }
 
@@ -230,70 +258,63 @@ class ForwardMath {
   }
 
   // output += weights V
-  TS_DEVICE void start_output(StepFlags flags) {
+  TS_DEVICE void start_output(bool first) {
+    const int stage = values_.wait_filled();
     if constexpr (F::kValueParts == 1) {
-      output_.start(values_.stage(), flags.first());
+      output_.start(stage, first);
     } else {
-      output_.start(values_.stage(), flags.first(), first_channel());
+      output_.start(stage, first, first_channel());
     }
   }
 
-  // A paged call splits each request's keys in its own way.
-  [[nodiscard]] TS_DEVICE decltype(auto) results_of([[maybe_unused]] unsigned item) const {
-    if constexpr (F::kPaged) {
-      return params_.results.with_splits(shared_.paged_keys.load(item).splits);
-    } else {
-      return (params_.results);
-    }
-  }
-
-  TS_DEVICE void finish_softmax() {
-    const RowResults& results = results_of(finished_);
-    const ItemRows rows = shared_.queue.rows.load(finished_++);
-    const Slab slab = Slab::of(rows, results.packing, slab_index());
-    totals_ = softmax_.finish(results.sinks_of(slab));
+  // Has no branch, so that its long chains run beside the search for the next item's maxima.
+  TS_DEVICE void finish_softmax(unsigned item, bool stores = true) {
+    const RowResults& results = params_.results;
+    const SlabPlace place = place_of(item);
+    totals_ = softmax_.finish(results.sinks_of(place.slab));
     softmax_.reset();
-    if (first_channel() != 0) return;
-    results.store_totals(slab, rows.split, totals_);
-    if (F::kModifies && params_.row_maxima != nullptr) {
-      results.store_numbers(slab, params_.row_maxima,
+    stores &= first_channel() == 0;
+    results.store_totals(place, totals_, stores);
+    if (F::kModifies && stores && params_.row_maxima != nullptr) {
+      results.store_numbers(place.slab, params_.row_maxima,
                             largest_.of_quad(params_.modifier.to_logit()));
       largest_ = {};
     }
   }
 
-  // The epilogue of the last finished item.
-  TS_DEVICE void store_output() {
+  // The epilogue.
+  TS_DEVICE void store_output(unsigned item) {
     hw::stamp(hw::Stage::kStore);
-    const RowResults& results = results_of(finished_ - 1);
+    const RowResults& results = params_.results;
     const auto& sums = output_.finish(params_, shared_.queue, totals_.sum);
-    const ItemRows rows = shared_.queue.rows.load(finished_ - 1);
-    const Slab slab = Slab::of(rows, results.packing, slab_index());
+    const SlabPlace place = place_of(item);
+    const Slab& slab = place.slab;
     if (slab.queries.empty()) return;
     if constexpr (F::kMaySplit) {
-      if (results.splits > 1) [[unlikely]] {
-        return results.store_partial<F::kPartChannels>(slab, rows.split, sums,
-                                                       output_.rounded_sums(), first_channel());
+      if (place.splits > 1) [[unlikely]] {
+        return results.store_partial<F::kPartChannels>(place, sums, output_.rounded_sums(),
+                                                       first_channel());
       }
     }
-    if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(finished_ - 1).gain);
+    if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);
     const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
     if constexpr (F::kKeepsResidual) {
       if (!F::kModifies || results.residual != nullptr) {
         results.store_residual<Element, F::kPartChannels>(
-            slab, sums, residual_factors(totals_, output_.rounded_sums(), dropout),
+            place, sums, residual_factors(totals_, output_.rounded_sums(), dropout),
             first_channel());
       }
     }
-    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout), shared_.output.staging[warp_],
-                                params_.out_map, {slab.batch, slab.queries, slab.head},
-                                first_channel());
+    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
+                                shared_.output.staging[warp_], params_.out_map,
+                                {slab.batch, slab.queries, slab.head}, first_channel());
   }
 
   const typename F::Params& params_;
   typename F::SharedMemory& shared_;
   int warp_;
-  unsigned finished_ = 0;  // items whose softmax is
+  unsigned item_ = -1;  // whose scores came last
+  ForwardSteps<Readers::kWarp, F::kKeys> steps_;
   hw::RingReader<F::kQueryStages> queries_;
   hw::RingReader<F::kKeyStages> keys_;
   hw::RingReader<F::kKeyStages> keys_to_score_;

@@ -17,7 +17,7 @@ template <class Tile, int kStages, class Scratch, class Staging>
 struct OutputMemory {
   Tile values[kStages];
   Staging staging;
-  Scratch scratch;
+  [[no_unique_address]] Scratch scratch;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress value_panel(int stage, int index) const {
     return values[stage].panel(index);

@@ -21,17 +21,16 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
   unsigned number = 0;
   for (int ticket = hw::block_index(); ticket < tickets; ++number) {
     const PagedItem item = schedule.item<F::kRows, F::kKeys>(ticket);
-    shared.queue.rows.store(number, item.rows);
+    shared.places.store(number, params.results, item.rows, item.keys.splits);
     shared.paged_keys.store(number, item.keys);
     // A ticket taken early might have gone to a block that is free sooner.
     const bool awaited = item.tiles.size() > TileRun::kStepsAhead;
     for (int base = item.tiles.begin; base < item.tiles.end; base += hw::kWarpSize) {
       const int tile = base + hw::lane_index();
-      TileRun run{StepFlags::of(base == item.tiles.begin, base + hw::kWarpSize >= item.tiles.end),
-                  hw::ballot(tile < item.tiles.end),
-                  hw::ballot(is_partial<F::kKeys>(tile, item.whole)), 0, base * F::kKeys};
+      TileRun run = TileRun::of(
+          StepFlags::of(base == item.tiles.begin, base + hw::kWarpSize >= item.tiles.end),
+          base * F::kKeys, tile < item.tiles.end, is_partial<F::kKeys>(tile, item.whole), false);
       if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
-      // Survives "skip sync_warp": the lane that writes a run also arrives.
       queue.push(run, hw::lane_index() == 0);
       if (!run.flags.first()) continue;
       // The item before may free its queries only once the math warps have seen this run.

@@ -38,20 +38,22 @@ class NativeScores {
   }
 
   // On the queries in registers.
-  TS_DEVICE void start(Scores& scores, const KeyTile& keys, int /*first_key*/) {
+  TS_DEVICE void start(Scores& scores, const KeyTile& keys) {
     hw::pin(queries_);
     hw::start_product<kSteps>(scores, queries_, keys.rows_from(0), false);
   }
 
   // On one warpgroup's queries in shared memory.
   template <class QueryTile>
-  TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys,
-                       int /*first_key*/) {
+  TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys) {
     hw::start_product<kSteps>(scores, queries.rows_from(group * kWarpgroupRows), keys.rows_from(0),
                               false);
   }
 
-  // After the wait for the product.
+  // While the product runs.
+  static TS_DEVICE void prepare(int /*first_key*/) {}
+
+  // After the wait for it.
   static TS_DEVICE void pin(Scores& scores) { hw::pin(scores); }
 
   // The next three serve a step without a soft cap, straight from the product.

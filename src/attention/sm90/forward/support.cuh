@@ -28,15 +28,14 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool
     // An item's first and last steps stay even if empty: they start its sums and store them.
     const bool live =
         kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
-    TileRun run{StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
-                hw::ballot(live), hw::ballot(kind != mask::TileClass::kWhole),
-                hw::ballot(cuts != 0), item.first_key + (base - tiles.begin) * F::kKeys};
+    TileRun run = TileRun::of(StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
+                              item.first_key + (base - tiles.begin) * F::kKeys, live,
+                              kind != mask::TileClass::kWhole, cuts != 0);
     TS_UNROLL
     for (std::uint32_t cut = mask::Cuts::kBand; cut <= mask::Cuts::kCells; cut *= 2) {
       if (hw::warp_any(live && (cuts & cut) != 0)) run.flags.bits |= cut << TileRun::kCutsShift;
     }
     if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
-    // Survives "skip sync_warp": the lane that writes a run also arrives.
     queue.push(run, run.live != 0 && hw::lane_index() == 0);
   }
 }
@@ -73,6 +72,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
         draws && item.closes && item.block.key_tiles.size() > TileRun::kStepsAhead + 1;
     if (draws && !awaited) ticket = draw_ticket(params.tickets);
     shared.queue.rows.store(number, item.rows);
+    shared.places.store(number, params.results, item.rows, params.results.splits);
     ItemKeys keys = item.keys;
     if constexpr (F::kQuantized) {
       keys.sequence = item.tiles.empty() ? params.quantized.room.sequences

@@ -53,9 +53,9 @@ void store_global(T* address, const T& value, Site site = {}) {
   sim::write_global(address, &value, sim::kShapeOf<T>, site);
 }
 
-inline void store_global_if(bool wanted, void* address, const Vector<std::uint32_t, 4>& words,
-                            Site site = {}) {
-  if (wanted) store_global(static_cast<Vector<std::uint32_t, 4>*>(address), words, site);
+template <class T>
+void store_global_if(bool wanted, void* address, const T& value, Site site = {}) {
+  if (wanted) store_global(static_cast<T*>(address), value, site);
 }
 
 Array<std::uint32_t, 4> load_matrices(SharedAddress row, Site site = {});
