@@ -1,4 +1,4 @@
-"""Fails if a GPU kernel was not compiled, lost its asynchrony, or spills registers.
+"""Fails if a GPU kernel was not compiled, lost its asynchrony, spills registers, or diverges.
 
 Reads a build that was configured with -DTILESIEVE_PTXAS_REPORT=ON.
 """
@@ -23,6 +23,10 @@ LOST_ASYNCHRONY = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 PROPERTIES = re.compile(r"Function properties for (\S+)\n.* (\d+) bytes spill stores")
 # Stamps take registers, so these kernels may spill. `tilesieve trace` measures what that costs.
 TRACED_TARGET = "tilesieve_trace.dir"
+# ptxas puts a YIELD into each wait that it takes for divergent, and a math warp has two at most.
+# More mean that a loader has lost its uniform registers, which costs these kernels 5%.
+UNIFORM_SOURCES = ("training.cu", "inference.cu")
+MOST_YIELDS = 2
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,13 @@ def spill_faults(kernel: Kernel, allowances: list[Allowance]) -> Iterator[str]:
         )
 
 
+def divergence_faults(object_file: Path) -> Iterator[str]:
+    listing = subprocess.check_output(["cuobjdump", "--dump-sass", str(object_file)], text=True)
+    for function in listing.split("Function : ")[1:]:
+        if (count := function.count("YIELD")) > MOST_YIELDS:
+            yield f"{function.split()[0]} has {count} divergent waits; {MOST_YIELDS} are allowed"
+
+
 def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int, list[str]]:
     """How many kernels there are, and what is wrong."""
     objects = cuda_objects(build)
@@ -101,6 +112,11 @@ def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int,
     spilling = [kernel for kernel in kernels if kernel.spilled_bytes]
     with ThreadPoolExecutor() as pool:
         for found in pool.map(lambda kernel: list(spill_faults(kernel, allowances)), spilling):
+            faults += found
+        uniform = [
+            file for file in {k.object_file for k in kernels} if file.stem in UNIFORM_SOURCES
+        ]
+        for found in pool.map(lambda file: list(divergence_faults(file)), uniform):
             faults += found
     if not kernels:
         faults.append("no report names a kernel")

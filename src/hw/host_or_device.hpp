@@ -15,6 +15,12 @@
 
 namespace tilesieve::hw {
 
+#ifdef TILESIEVE_SIM
+inline constexpr bool kSimulated = true;
+#else
+inline constexpr bool kSimulated = false;
+#endif
+
 // Reads memory that nothing writes while the kernel runs, as wide as T's alignment allows.
 #ifdef TILESIEVE_SIM
 template <class T>

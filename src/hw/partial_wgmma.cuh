@@ -5,8 +5,8 @@
 
 namespace tilesieve::hw {
 
-// wgmma on the kColumns columns of `d` from kFirst. 72 and 136 are whole panels and eight more. ptxas
-// serialises a kernel that cuts one accumulator in two different ways.
+// wgmma on the kColumns columns of `d` from kFirst. 72 and 136 are whole panels and eight more.
+// ptxas serialises a kernel that cuts one accumulator in two different ways.
 template <int kFirst, int kColumns, int kAll, class Element, Major kMajorB>
 TS_DEVICE void wgmma_on(Accumulator<kAll>& d, const Fragment<Element>& a,
                         SharedOperand<Element, kMajorB> b, bool accumulate,

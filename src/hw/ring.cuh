@@ -46,8 +46,8 @@ class RingCursor {
   [[nodiscard]] TS_DEVICE Barrier& filled() const { return ring_.filled[stage()]; }
   [[nodiscard]] TS_DEVICE Barrier& emptied() const { return ring_.emptied[stage()]; }
 
-  TS_DEVICE void advance() {
-    ++position_;
+  TS_DEVICE void advance(int stages = 1) {
+    position_ += stages;
     if (kWraps || position_ != kDepth) return;
     position_ = 0;
     lap_ ^= 1;
@@ -130,9 +130,13 @@ class RingReader : public RingCursor<kDepth> {
   }
 
   // For a stage that only wgmma read: wgmma_wait already speaks for the whole warp.
-  TS_DEVICE void release_after_wgmma(Site site = {}) {
-    if (elect_one(site)) arrive(this->emptied(), site);
-    this->advance();
+  TS_DEVICE void release_after_wgmma(Site site = {}) { release_after_wgmma_if(true, site); }
+
+  // The same or nothing, without a branch.
+  TS_DEVICE void release_after_wgmma_if(bool wanted, Site site = {}) {
+    const bool elected = elect_one(site);
+    if (elected && wanted) arrive(this->emptied(), site);
+    this->advance(wanted ? 1 : 0);
   }
 };
 

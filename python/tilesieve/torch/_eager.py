@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, empty_like, is_grad_enabled, uint8
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -106,20 +106,19 @@ def attend(
     differentiable = needs_gradients(q, k, v, sinks, bias, plain)
     lse = residual = saved = None
     try:
-        shape, value_dim = q.shape, v.shape[-1]
-        if shape[-1] == value_dim and q.is_contiguous():
-            out = torch.empty_like(q)
+        *leading, head_dim = q.shape
+        value_dim = v.shape[-1]
+        if head_dim == value_dim and q.is_contiguous():
+            out = empty_like(q)
         else:
-            *leading, _ = shape
             out = q.new_empty(*leading, value_dim)
         with_residual = differentiable and q.itemsize == 2
         if with_residual and not with_lse:
-            *leading, _ = shape
-            saved = q.new_empty(*leading, value_dim + _SAVED_FOR_LSE, dtype=torch.uint8)
+            saved = q.new_empty(*leading, value_dim + _SAVED_FOR_LSE, dtype=uint8)
         elif with_lse or differentiable:
-            *batch, tokens, heads, _ = shape
+            *batch, tokens, heads = leading
             lse = q.new_empty(*batch, heads, tokens, dtype=torch.float32)
-            residual = torch.empty_like(out, dtype=torch.int8) if with_residual else None
+            residual = empty_like(out, dtype=torch.int8) if with_residual else None
         mask_version = bound(*plain)(
             q,
             k,

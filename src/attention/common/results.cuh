@@ -83,7 +83,13 @@ struct RowResults {
     const std::int64_t index = index_of(slab.batch, slab.queries.begin, slab.head);
     if (count > 1) {
       const int floats = count * int{sizeof(PartialRow) / sizeof(float)};
-      return {slab, &partial_rows[index * count + split].shift, size.heads * floats, floats, nullptr, count, split};
+      return {slab,
+              &partial_rows[index * count + split].shift,
+              size.heads * floats,
+              floats,
+              nullptr,
+              count,
+              split};
     }
     return {slab,
             lse == nullptr ? nullptr : lse + like_lse(slab.batch, slab.queries.begin, slab.head),
@@ -102,7 +108,8 @@ struct RowResults {
   }
 
   // Writes lse, or a split's part of it.
-  TS_DEVICE void store_totals(const SlabPlace& place, const OnlineSoftmax::Totals& totals, bool wanted = true) const {
+  TS_DEVICE void store_totals(const SlabPlace& place, const OnlineSoftmax::Totals& totals,
+                              bool wanted = true) const {
     // The first two lanes of each quad store one row each, and the others a split's sums.
     static_assert(offsetof(PartialRow, sum) == sizeof(float));
     const int lane = late_lane();
@@ -110,9 +117,10 @@ struct RowResults {
     const auto [query, head] = packing.within_slab(lane / 4 + lane % 2 * 8);
     const int word = lane / 2 % 2;
     const float of_split = word == 0 ? own(totals.shift) : own(totals.sum);
-    hw::store_global_if(wanted & has_query(place, query) & (place.totals != nullptr) & (word < place.splits),
-                        place.totals + (query * place.per_query + head * place.per_head + word),
-                        place.splits > 1 ? of_split : own(totals.lse));
+    hw::store_global_if(
+        wanted & has_query(place, query) & (place.totals != nullptr) & (word < place.splits),
+        place.totals + (query * place.per_query + head * place.per_head + word),
+        place.splits > 1 ? of_split : own(totals.lse));
   }
 
   // To an array that is laid out like lse.
@@ -141,8 +149,8 @@ struct RowResults {
     for (int row = 0; row < 2; ++row) {
       const auto [query, head] = packing.within_slab(lane / 4 + 8 * row);
       exists[row] = has_query(place, query);
-      starts[row] = place.residual + first_channel +
-                    std::int64_t{query * size.heads + head} * size.value_dim;
+      starts[row] =
+          place.residual + first_channel + std::int64_t{query * size.heads + head} * size.value_dim;
       TS_UNROLL
       for (int run = 0; run + kResidualRun <= kColumns; run += kResidualRun) {
         const auto four_at = [&](int column) {
@@ -161,8 +169,9 @@ struct RowResults {
       TS_UNROLL
       for (int row = 0; row < 2; ++row) {
         if (!exists[row]) continue;
-        hw::store_global(reinterpret_cast<std::uint16_t*>(starts[row] + column) + lane % 4,
-                         static_cast<std::uint16_t>(hw::permute_bytes(pair_at(row, column), 0, 0x31)));
+        hw::store_global(
+            reinterpret_cast<std::uint16_t*>(starts[row] + column) + lane % 4,
+            static_cast<std::uint16_t>(hw::permute_bytes(pair_at(row, column), 0, 0x31)));
       }
     }
   }

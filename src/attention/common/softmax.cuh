@@ -36,18 +36,18 @@ TS_DEVICE RowPair row_maxima(const hw::Accumulator<kColumns>& values) {
   return {of_row(0), of_row(2)};
 }
 
-// Each row's largest element as an integer, or `least` if that is larger. Three integers take one
-// comparison, and floats above zero order as their bits do.
-template <int kColumns, class Number>
-TS_DEVICE hw::Array<int, 2> largest_bits(const hw::Accumulator<kColumns, Number>& values,
-                                         int least = 0) {
-  hw::Array<int, 4> chains{least, least, least, least};
+// Each row's largest element, or zero if that is larger. Three integers take one comparison, and
+// floats above zero order as their bits do.
+template <int kColumns>
+TS_DEVICE RowPair row_bounds(const hw::Accumulator<kColumns>& values) {
+  hw::Array<int, 4> chains{};
   TS_UNROLL
   for (int i = 0; i < values.kSize; i += 2) {
     int& chain = chains[i / 2 % 4];
     chain = hw::max_of_three(chain, same_bits<int>(values[i]), same_bits<int>(values[i + 1]));
   }
-  return {max_of(chains[0], chains[2]), max_of(chains[1], chains[3])};
+  return {same_bits<float>(max_of(chains[0], chains[2])),
+          same_bits<float>(max_of(chains[1], chains[3]))};
 }
 
 // A score's weight is 2^(factor * score + offset). Factors are positive.
@@ -194,14 +194,13 @@ class BasicOnlineSoftmax {
     }
   }
 
-  // Makes the weights of the columns from kBegin to kEnd, given score(i) for each element.
-  template <int kBegin, int kEnd, int kColumns, class Score>
-  TS_DEVICE void exponentiate(hw::Accumulator<kColumns>& weights, Score score,
-                              const Exponent& exponent) {
+  // Makes the weights of the columns from kBegin to kEnd, in the place of their scores.
+  template <int kBegin, int kEnd, int kColumns>
+  TS_DEVICE void exponentiate(hw::Accumulator<kColumns>& weights, const Exponent& exponent) {
     TS_UNROLL
     for (int i = kBegin / 2; i < kEnd / 2; ++i) {
       const int row = row_of_element(i);
-      weights[i] = hw::exp2(exponent_of(score(i), row, exponent));
+      weights[i] = hw::exp2(exponent_of(weights[i], row, exponent));
       sum_[row] += weights[i];
     }
   }

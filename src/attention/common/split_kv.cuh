@@ -86,10 +86,10 @@ struct MergeKernel {
       for (int i = 0; i < 4; i += 2) {
         const std::uint32_t pair =
             encode_pair<Element>(merged.values[i] * factor, merged.values[i + 1] * factor);
-        hw::store_global(
-            reinterpret_cast<std::uint16_t*>(results.residual +
-                (index * size.value_dim + residual_position(column + i, size.value_dim))),
-            static_cast<std::uint16_t>(hw::permute_bytes(pair, 0, 0x31)));
+        hw::store_global(reinterpret_cast<std::uint16_t*>(
+                             results.residual + (index * size.value_dim +
+                                                 residual_position(column + i, size.value_dim))),
+                         static_cast<std::uint16_t>(hw::permute_bytes(pair, 0, 0x31)));
       }
     }
   }

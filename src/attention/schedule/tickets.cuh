@@ -32,6 +32,11 @@ inline int checked_item_count(std::int64_t items) {
   return static_cast<int>(items);
 }
 
+// Of numbers that are not negative, in two thirds of the instructions.
+TS_DEVICE int quotient(unsigned dividend, unsigned divisor) {
+  return static_cast<int>(dividend / divisor);
+}
+
 // Draws the next number from a counter that all blocks share. Lane 0 gets it, and need not wait.
 TS_DEVICE int draw_ticket(int* counter) {
   return hw::lane_index() == 0 ? hw::atomic_add(counter, 1) : 0;
@@ -75,8 +80,8 @@ struct Replicas {
   };
 
   [[nodiscard]] TS_DEVICE Owner owner_of(int slice, int replica) const {
-    const int by_slice = slice_heads == 1 ? slice : slice / slice_heads;
-    const int by_replica = of_slice == per_batch ? 0 : replica / per_batch;
+    const int by_slice = slice_heads == 1 ? slice : quotient(slice, slice_heads);
+    const int by_replica = of_slice == per_batch ? 0 : quotient(replica, per_batch);
     return {by_slice + by_replica,
             (slice - by_slice * slice_heads - by_replica) * per_batch + replica};
   }
@@ -160,7 +165,7 @@ class ItemList {
 
   // Copies come in sets, whose members take turns. The last sets take one each of those left over.
   static TS_DEVICE Dealt deal(int ticket, int count, int copies, int together) {
-    const int passed = ticket / count;
+    const int passed = quotient(ticket, count);
     if (together == 1) return {ticket - passed * count, passed};
     const int sets = max_of((copies + together / 2) / together, 1);
     const int size = copies / sets;

@@ -368,8 +368,7 @@ class ForwardKernel {
   TS_DEVICE void exponentiate(Scores& scores, const Exponents& exponents, Weights& weights) {
     TS_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      softmax_[slab].template exponentiate<kBegin, kEnd>(
-          scores[slab], [&](int i) { return scores[slab][i]; }, exponents[slab]);
+      softmax_[slab].template exponentiate<kBegin, kEnd>(scores[slab], exponents[slab]);
       // Under modifiers, dropout comes before the rounding.
       TS_UNROLL
       for (int i = kBegin / 2; i < kEnd / 2 && !kShape.modifies; i += 2) {

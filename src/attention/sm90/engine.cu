@@ -27,7 +27,10 @@ class HopperEngine final : public Engine {
     if (problem.precision != Precision::kNative) {
       return kTicketBytes + eight_bit::Quantized::in(nullptr, problem).bytes;
     }
-    return RowResults::workspace_bytes(problem.size, splits_of(problem, forward_tiling(problem)));
+    const mask::Tiling tiling = forward_tiling(problem);
+    const int splits = splits_of(problem, tiling);
+    if (splits == 1 && !may_draw_tickets(problem, tiling)) return 0;
+    return RowResults::workspace_bytes(problem.size, splits);
   }
 
   void forward(const ForwardProblem& problem, const mask::Plan& plan, void* workspace,

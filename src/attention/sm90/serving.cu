@@ -13,6 +13,8 @@ namespace {
 constexpr ForwardShape paged(ForwardShape shape) {
   shape.keeps_residual = shape.modifies = false;
   shape.bit_stages = 1;
+  // Or ptxas would start most exponentials early, and leave their sums for last.
+  if (shape.head_dim == 128) shape.early_keys = 32;
   // The loaders need more registers than wide queries would leave them.
   shape.queries_in_registers = shape.head_dim <= 128;
   shape.support_registers = ForwardShape{}.support_registers;

@@ -26,17 +26,20 @@ class QueueWriter {
   TS_DEVICE explicit QueueWriter(Queue<Entry, kDepth>& queue)
       : queue_(queue), writer_(queue.ring) {}
 
+  // Queues one lane's entry.
+  TS_DEVICE void push(const Entry& entry, int lane = 0, hw::Site site = {}) {
+    hw::stamp(hw::Stage::kWaitForReaders);
+    const int stage = writer_.acquire(site);
+    hw::stamp(hw::Stage::kSchedule);
+    if (hw::lane_index() == lane)
+      hw::store_shared(hw::address_of(queue_.entries[stage]), entry, site);
+    writer_.publish_as_warp(site);
+  }
+
   // Queues the entries of the lanes that want it, from the lowest lane up.
-  TS_DEVICE void push(const Entry& entry, bool wanted, hw::Site site = {}) {
-    for (std::uint32_t lanes = hw::ballot(wanted); lanes != 0; lanes &= lanes - 1) {
-      hw::stamp(hw::Stage::kWaitForReaders);
-      const int stage = writer_.acquire(site);
-      hw::stamp(hw::Stage::kSchedule);
-      if (hw::lane_index() == hw::lowest_bit(lanes)) {
-        hw::store_shared(hw::address_of(queue_.entries[stage]), entry, site);
-      }
-      writer_.publish_as_warp(site);
-    }
+  TS_DEVICE void push_each(const Entry& entry, bool wanted, hw::Site site = {}) {
+    for (std::uint32_t lanes = hw::ballot(wanted); lanes != 0; lanes &= lanes - 1)
+      push(entry, hw::lowest_bit(lanes), site);
   }
 
  private:

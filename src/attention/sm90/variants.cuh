@@ -180,6 +180,7 @@ inline constexpr std::array kEightBitShapes{
                  .query_stages = 1,
                  .key_stages = 3,
                  .sent_panels = 1,
+                 .support_registers = 40,
                  .queries_in_registers = true},
     ForwardShape{.head_dim = 256,
                  .value_dim = 256,

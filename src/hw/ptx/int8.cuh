@@ -30,4 +30,22 @@ TS_DEVICE void wgmma(Accumulator<64, int>& d, SharedOperand<std::int8_t, Major::
       : "l"(a.descriptor), "l"(b.descriptor), "r"(static_cast<int>(accumulate)));
 }
 
+// D[64, N] = the bits of the floats A[64, 16] B[16, N], for later products to add to.
+template <int kColumns>
+TS_DEVICE void wgmma_as_bits(Accumulator<kColumns, int>& d, SharedOperand<BFloat16, Major::kK> a,
+                             SharedOperand<BFloat16, Major::kK> b, Site = {}) {
+  if constexpr (kColumns == 128) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" TS_REGISTERS_128
+                 "}, %64, %65, 0, 1, 1, 0, 0;"
+                 : TS_OPERANDS_128("=r", d.registers)
+                 : "l"(a.descriptor), "l"(b.descriptor));
+  } else {
+    static_assert(kColumns == 64);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TS_REGISTERS_64
+                 "}, %32, %33, 0, 1, 1, 0, 0;"
+                 : TS_OPERANDS_64("=r", d.registers)
+                 : "l"(a.descriptor), "l"(b.descriptor));
+  }
+}
+
 }  // namespace tilesieve::hw

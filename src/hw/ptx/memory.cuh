@@ -44,9 +44,10 @@ TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uin
 
 TS_DEVICE void store_global_if(bool wanted, void* address, const Vector<std::uint32_t, 2>& words,
                                Site = {}) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(address),
-               "r"(words[0]), "r"(words[1]), "r"(static_cast<int>(wanted))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(address),
+      "r"(words[0]), "r"(words[1]), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 TS_DEVICE void store_global_if(bool wanted, void* address, float number, Site = {}) {

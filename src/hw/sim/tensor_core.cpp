@@ -1,6 +1,7 @@
 #include "hw/sim/tensor_core.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -53,25 +54,43 @@ TS_FOR_EACH_VECTOR_WIDTH void multiply_add(Matrices& m, int columns, int depth) 
 int first_row_of(int thread) { return thread / kWarpSize * kRowsPerWarp + thread % kWarpSize / 4; }
 
 // Calls visit(a register, the element of D that it holds).
-template <class Number, class Visit>
-void for_registers_of(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+template <class Visit>
+void for_registers(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+  // An accumulator may hold the bits of the other type.
+  using Register = std::uint32_t __attribute__((may_alias));
   for (int thread = 0; thread < kWarpgroupSize; ++thread) {
     const PendingWgmma& wgmma = threads[thread].wgmmas[index];
-    auto* const registers = static_cast<Number*>(wgmma.d);
+    auto* const registers = static_cast<Register*>(wgmma.d);
     for (int i = 0; i < wgmma.columns / 2; i += 2) {
       float* const pair = &m.d[first_row_of(thread) + i / 2 % 2 * 8][i / 4 * 8 + thread % 4 * 2];
-      visit(registers[i], pair[0]);
-      visit(registers[i + 1], pair[1]);
+      registers[i] = visit(registers[i], pair[0]);
+      registers[i + 1] = visit(registers[i + 1], pair[1]);
     }
   }
 }
 
-template <class Visit>
-void for_registers(const Thread* threads, std::size_t index, Matrices& m, Visit visit) {
+// Integers are summed from zero, and only then added to what the registers hold.
+void start_chain(const Thread* threads, std::size_t index, Matrices& m) {
+  const PendingWgmma& wgmma = threads->wgmmas[index];
+  const bool integral = wgmma.b.format->integral;
+  if (!integral && wgmma.accumulate) {
+    return for_registers(threads, index, m, [](std::uint32_t held, float& sum) {
+      sum = std::bit_cast<float>(held);
+      return held;
+    });
+  }
+  for (auto& row : m.d) std::fill_n(row, wgmma.columns, 0.0F);
+  if (integral && !wgmma.accumulate)
+    for_registers(threads, index, m, [](std::uint32_t, float) { return 0U; });
+}
+
+void end_chain(const Thread* threads, std::size_t index, Matrices& m) {
   if (threads->wgmmas[index].b.format->integral) {
-    for_registers_of<int>(threads, index, m, visit);
+    for_registers(threads, index, m,
+                  [](std::uint32_t held, float sum) { return held + static_cast<int>(sum); });
   } else {
-    for_registers_of<float>(threads, index, m, visit);
+    for_registers(threads, index, m,
+                  [](std::uint32_t, float sum) { return std::bit_cast<std::uint32_t>(sum); });
   }
 }
 
@@ -205,19 +224,15 @@ void execute_wgmmas(Thread* first, Epoch group) {
   Matrices& m = *matrices;
   const std::vector<PendingWgmma>& wgmmas = first->wgmmas;
   // D stays out of the threads' registers for as long as wgmmas add to it.
+  const auto continues = [&](std::size_t i) {
+    return i > 0 && i < wgmmas.size() && wgmmas[i].accumulate && wgmmas[i].d == wgmmas[i - 1].d &&
+           wgmmas[i].b.format->integral == wgmmas[i - 1].b.format->integral;
+  };
   for (std::size_t i = 0; i < wgmmas.size(); ++i) {
-    const PendingWgmma& wgmma = wgmmas[i];
-    if (!wgmma.accumulate) {
-      for (auto& row : m.d) std::fill_n(row, wgmma.columns, 0.0F);
-    } else if (i == 0 || wgmmas[i - 1].d != wgmma.d) {
-      for_registers(first, i, m, [](auto held, float& sum) { sum = static_cast<float>(held); });
-    }
+    if (!continues(i)) start_chain(first, i, m);
     read_operands(first, i, group, m);
-    multiply_add(m, wgmma.columns, kDepthBytes / wgmma.b.format->bytes);
-    if (i + 1 == wgmmas.size() || wgmmas[i + 1].d != wgmma.d) {
-      for_registers(first, i, m,
-                    []<class Number>(Number& held, float sum) { held = static_cast<Number>(sum); });
-    }
+    multiply_add(m, wgmmas[i].columns, kDepthBytes / wgmmas[i].b.format->bytes);
+    if (!continues(i + 1)) end_chain(first, i, m);
   }
   for (Thread& thread : std::span(first, kWarpgroupSize)) {
     thread.wgmmas.clear();

@@ -1,12 +1,14 @@
 // wgmma on 8-bit integers: the fragment's layout, signs, and exact sums.
 #include <cstdint>
 
+#include "hw/constant_operand.cuh"
 #include "hw/tile.cuh"
 #include "suite.cuh"
 
 namespace tilesieve::conformance {
 namespace {
 
+constexpr float kRoot = 888;
 constexpr int kRows = 64;
 constexpr int kSide = 128;  // the columns, and the depth
 
@@ -19,15 +21,17 @@ int element(int operand, int row, int k) {
   return static_cast<std::int8_t>(word_of(operand, row, k / 4 * 4) >> k % 4 * 8);
 }
 
-// Twice A times B, in two groups. A is in registers for all of B's columns, and in shared memory
-// for half of them.
+// Twice A times B, in two groups, over the bits of a float or added to them. A is in registers for
+// all of B's columns, and in shared memory for half of them.
 template <int kColumns>
 struct IntegerProduct {
   struct Params {
     int* out;
+    bool keeps_float;
   };
   struct SharedMemory {
     hw::Tile<std::int8_t, kSide, kSide> a, b;
+    hw::ConstantOperand root;
   };
   static constexpr int kThreads = 128;
   static constexpr const char* kName = "integer_product";
@@ -39,12 +43,15 @@ struct IntegerProduct {
       hw::store_shared(shared.a.at(thread, k), word_of(0, thread, k));
       hw::store_shared(shared.b.at(thread, k), word_of(1, thread, k));
     }
+    shared.root.fill(kRoot);
     hw::fence_async_shared();
     hw::sync_block();
 
     hw::Accumulator<kColumns, int> d;
     const auto multiply = [&](const auto& a) {
-      hw::start_product<4>(d, a, shared.b.rows_from(0), false);
+      hw::wgmma_fence();
+      hw::wgmma_as_bits(d, shared.root.operand(), shared.root.operand());
+      hw::start_product<4>(d, a, shared.b.rows_from(0), /*accumulate=*/params.keeps_float);
       hw::start_product<4>(d, a, shared.b.rows_from(0), true);
       hw::wgmma_wait<0>();
     };
@@ -69,20 +76,23 @@ struct IntegerProduct {
 };
 
 template <int kColumns>
-void check_product() {
+void check_product(bool keeps_float) {
   auto* out = allocate<int>(kRows * kColumns);
-  run<IntegerProduct<kColumns>>({out});
+  run<IntegerProduct<kColumns>>({out, keeps_float});
+  const int start = keeps_float ? same_bits<int>(16 * kRoot * kRoot) : 0;
   for (int i = 0; i < kRows * kColumns; ++i) {
     int sum = 0;
     for (int k = 0; k < kSide; ++k)
       sum += element(0, i / kColumns, k) * element(1, i % kColumns, k);
-    expect_equal(out[i], 2 * sum, "the sum", i);
+    expect_equal(out[i], start + 2 * sum, "the sum", i);
   }
 }
 
 const Case kIntegers("wgmma on int8", [] {
-  check_product<kSide>();
-  check_product<kSide / 2>();
+  for (const bool keeps_float : {false, true}) {
+    check_product<kSide>(keeps_float);
+    check_product<kSide / 2>(keeps_float);
+  }
 });
 
 }  // namespace

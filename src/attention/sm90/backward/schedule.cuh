@@ -29,12 +29,12 @@ TS_DEVICE void schedule_key_tiles(const BackwardParams& params, typename B::Shar
       // An item's first and last steps stay even if empty: they start its sums and store them.
       const StepFlags ends = StepFlags::of(index == 0, index == count - 1);
       step.flags.bits |= ends.bits;
-      queue.push(step, base + hw::lane_index() < all &&
-                           (ends.bits != 0 || BackwardStep::has_share(step.flags)));
+      queue.push_each(step, base + hw::lane_index() < all &&
+                                (ends.bits != 0 || BackwardStep::has_share(step.flags)));
     }
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
-  queue.push({.flags = {StepFlags::kStop}}, hw::lane_index() == 0);
+  queue.push({.flags = {StepFlags::kStop}});
 }
 
 }  // namespace tilesieve::attn::sm90

@@ -26,7 +26,9 @@ class Fp8Output {
   using Words = hw::Vector<std::uint32_t, 4>;
   static constexpr int kMathThreads = kShape.math_groups * hw::kWarpgroupSize;
   using Scratch = hw::Shared<Words>[Part::kSize / 4][kMathThreads];
-  using Memory = OutputMemory<ValueTile, kShape.key_stages, Scratch, OutputStaging<Element, kShape>>;
+  using Memory =
+      WithScratch<OutputMemory<ValueTile, kShape.key_stages, OutputStaging<Element, kShape>>,
+                  Scratch>;
 
   static RowMap map_values(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
@@ -42,7 +44,7 @@ class Fp8Output {
     return RowsAt{at.batch, {first, at.rows.empty() ? 0 : first + rows}, at.head};
   }
 
-  static TS_DEVICE void fill(Scratch&) {}
+  static TS_DEVICE void fill(Memory&) {}
 
   static TS_DEVICE WeightRange weight_range() { return Fp8Shifts::range(); }
 

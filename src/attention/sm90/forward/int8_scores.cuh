@@ -7,6 +7,7 @@
 #include "attention/quantize/codes.cuh"
 #include "attention/quantize/rotation.cuh"
 #include "attention/sm90/forward/products.cuh"
+#include "hw/constant_operand.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -17,6 +18,14 @@ class Int8Scores {
   // A smaller head dim uses the first bytes of each row.
   using KeyTile = hw::Tile<std::int8_t, kShape.keys, max_of(kShape.head_dim, eight_bit::kRowBytes)>;
   using Scores = hw::Accumulator<kShape.keys>;
+
+  // Both operands of the product that makes kBias.
+  using Memory = hw::ConstantOperand;
+
+  // By the whole block, at its start.
+  static TS_DEVICE void fill(Memory& roots) { roots.fill(kRoot); }
+
+  TS_DEVICE explicit Int8Scores(const Memory& roots) : roots_(roots) {}
 
   static RowMap map_keys(const ForwardProblem& problem, const eight_bit::Quantized& quantized) {
     const Extents& size = problem.size;
@@ -82,43 +91,39 @@ class Int8Scores {
   // On the queries in registers.
   TS_DEVICE void start(Scores& /*scores*/, const KeyTile& keys) {
     hw::pin(queries_);
-    hw::start_product<kSteps>(sums_, queries_, keys.rows_from(0), false);
+    start_on(queries_, keys);
   }
 
   // On one warpgroup's queries in shared memory.
   template <class QueryTile>
-  TS_DEVICE void start(Scores& /*scores*/, const QueryTile& queries, int group, const KeyTile& keys) {
-    hw::start_product<kSteps>(sums_, codes_in(queries).rows_from(group * kWarpgroupRows),
-                              keys.rows_from(0), false);
+  TS_DEVICE void start(Scores& /*scores*/, const QueryTile& queries, int group,
+                       const KeyTile& keys) {
+    start_on(codes_in(queries).rows_from(group * kWarpgroupRows), keys);
   }
 
   TS_DEVICE void prepare(int first_key) {
     key_scale_ = hw::load_constant(key_scales_ + static_cast<unsigned>(first_key) / kShape.keys);
   }
 
-  TS_DEVICE void pin(Scores& /*scores*/) { hw::pin(sums_); }
+  TS_DEVICE void take(Scores& scores) {
+    hw::pin(sums_);
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = same_bits<float>(sums_[i]);
+  }
 
-  // The scales cost nothing: they ride on the multiply-add before the exponential.
+  // The scales and the bias cost nothing: they ride on the multiply-add before the exponential.
+  // That rounds the bias to less than one unit of the sum.
   [[nodiscard]] TS_DEVICE Exponent exponent(const ForwardParams& /*params*/) const {
-    return {{hw::fma(row_scale_[0], key_scale_, kLeastFactor),
-             hw::fma(row_scale_[1], key_scale_, kLeastFactor)},
-            offset_};
+    const RowPair factor = factors();
+    return {factor,
+            {hw::fma(factor[0], -kBias, offset_[0]), hw::fma(factor[1], -kBias, offset_[1])}};
   }
 
-  [[nodiscard]] TS_DEVICE float score(const Scores& /*scores*/, int i) const {
-    return static_cast<float>(sums_[i]);
-  }
-
-  // Exact, also below zero: Fp8Softmax looks for faint tiles.
-  [[nodiscard]] TS_DEVICE RowPair bounds(const Scores& /*scores*/) const {
-    const auto largest = largest_bits(sums_, INT32_MIN);
-    return {static_cast<float>(largest[0]), static_cast<float>(largest[1])};
-  }
-
+  // A step that may move the shifts takes the bias off exactly, since its factors may be huge.
   TS_DEVICE Exponent finish(const ForwardParams& params, Scores& scores) const {
     TS_UNROLL
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = score(scores, i);
-    const RowPair factor = exponent(params).factor;
+    for (int i = 0; i < scores.kSize; ++i) scores[i] -= kBias;
+    const RowPair factor = factors();
     if (!params.scale.capped) return {factor, offset_};
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
@@ -133,6 +138,13 @@ class Int8Scores {
   // A hidden score is -inf, which must not meet a factor that has underflowed to 0.
   static constexpr float kLeastFactor = std::numeric_limits<float>::min();
   static constexpr int kFirstBarrier = 1 + kShape.math_groups;  // after PingPong's
+  // The integer sums are added to the bits of this float, whose unit in the last place is 1. They
+  // then read as floats, and need no conversion.
+  static constexpr float kRoot = 888;
+  static constexpr float kBias = kProductDepth * kRoot * kRoot;
+  static constexpr float kLargestSum =
+      kShape.head_dim * eight_bit::kLargestInt8 * eight_bit::kLargestInt8;
+  static_assert(kBias - kLargestSum >= 0x1p23F && kBias + kLargestSum < 0x1p24F);
 
   // A lane's share of a row of Q, ready to be rounded with a scale of its own.
   template <int kLanes>
@@ -144,6 +156,18 @@ class Int8Scores {
     float scale;   // from its product with a key's codes to an exponent, but for the key's scale
     float offset;  // its product with K's mean, which the keys have lost
   };
+
+  template <class Queries>
+  TS_DEVICE void start_on(const Queries& queries, const KeyTile& keys) {
+    hw::wgmma_fence();
+    hw::wgmma_as_bits(sums_, roots_.operand(), roots_.operand());
+    hw::start_product<kSteps>(sums_, queries, keys.rows_from(0), true);
+  }
+
+  [[nodiscard]] TS_DEVICE RowPair factors() const {
+    return {hw::fma(row_scale_[0], key_scale_, kLeastFactor),
+            hw::fma(row_scale_[1], key_scale_, kLeastFactor)};
+  }
 
   template <class QueryTile>
   static TS_DEVICE const auto& codes_in(const QueryTile& tile) {
@@ -194,6 +218,7 @@ class Int8Scores {
     return query;
   }
 
+  const Memory& roots_;
   hw::Array<hw::Fragment<std::int8_t>, kSteps> queries_;
   hw::Accumulator<kShape.keys, int> sums_;
   const float* key_scales_ = nullptr;

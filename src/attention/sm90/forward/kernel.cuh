@@ -24,7 +24,8 @@ struct ForwardKernel {
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::let_next_kernel_start();
-    F::OutputProduct::fill(shared.output.scratch);
+    F::ScoreProduct::fill(shared.score_memory);
+    F::OutputProduct::fill(shared.output);
     start_block(params.maps, shared);
     const int warp = hw::warp_index();
     if (warp < hw::kWarpsPerWarpgroup) {
@@ -61,8 +62,9 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   const bool decodes =
       size.q_len <= kFewQueries && !plan.has_mask() && problem.precision == Precision::kNative;
   const bool reads_once = plan.blocks_for(size.q_len) == 1 && packing.heads() == size.group_size();
+  const bool has_counter = schedule.splits() > 1 || may_draw_tickets(problem, plan.tiling);
   const bool takes_tickets =
-      blocks < schedule.usual_tickets() * (plan.has_intervals() ? 2 : 1) && !decodes;
+      has_counter && blocks < schedule.usual_tickets() * (plan.has_intervals() ? 2 : 1) && !decodes;
   // Modifiers are read as constants, which the kernel before might still be writing.
   const bool starts_early = decodes && !problem.is_modified();
   const ScoreScale scale = ScoreScale::forward(problem);

@@ -37,6 +37,9 @@ struct Forward {
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
+  // With stages to spare, a step's values land on the barrier of the next step's keys. That is one
+  // wait less for the math warps.
+  static constexpr bool kJoinsLoads = kKeyStages > 2;
   static constexpr bool kPaged = false;  // see paged_layout.cuh
   static constexpr bool kMaySplit = !kQuantized;
 
@@ -64,6 +67,7 @@ struct Forward {
     typename OutputProduct::Memory output;
     Bits bits[kBitStages];
 
+    typename ScoreProduct::Memory score_memory;
     SlabPlaces<kSlabs> places;
     ForwardQueue queue;
     hw::Ring<kQueryStages> query_ring;

@@ -26,6 +26,7 @@ class ForwardMath {
         keys_to_score_(shared.key_ring),
         values_(shared.value_ring),
         bits_(shared.bit_ring),
+        score_product_(shared.score_memory),
         output_(shared.output) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
@@ -41,7 +42,6 @@ class ForwardMath {
     bool first = false;  // the step is its item's
     for (;;) {
       steps_.advance();
-      score_product_.prepare(steps_.first_key());
       // Most steps are whole tiles inside an item that shift no row. Each branch that they take
       // costs them about 1%.
       const bool is_inner = !steps_.is_edge() && is_plain_;
@@ -50,13 +50,12 @@ class ForwardMath {
         step = approach_edge();
       }
       await_scores(step.flags);
+      first = step.flags.first();
       if (is_inner && keeps_shifts()) [[likely]] {
-        first = false;
-        exponentiate([&](int i) { return score_product_.score(scores_, i); }, /*opening=*/false);
+        exponentiate(/*opening=*/false);
         output_.take_weights(scores_);
         output_.carry_on(false, correction_);
       } else {
-        first = step.flags.first();
         take_edge(step);
         if (steps_.run_has_ended() && !start_run()) break;
       }
@@ -120,6 +119,7 @@ class ForwardMath {
   TS_DEVICE void start_scores() {
     const auto& keys = shared_.keys[keys_to_score_.stage()];
     keys_to_score_.skip();
+    score_product_.prepare(steps_.next_first_key());
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys);
     } else {
@@ -133,13 +133,13 @@ class ForwardMath {
         F::kPaged ? Exponent{{to_exponent_, to_exponent_}} : score_product_.exponent(params_);
     hw::wgmma_wait<1>();
     hw::stamp(hw::Stage::kSoftmax);
-    score_product_.pin(scores_);
+    score_product_.take(scores_);
     keys_.release_after_wgmma();
     if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
   }
 
   TS_DEVICE bool keeps_shifts() {
-    const RowPair bounds = score_product_.bounds(scores_);
+    const RowPair bounds = row_bounds(scores_);
     if constexpr (F::kModifies) largest_.raise(bounds);
     return softmax_.keeps_shifts(bounds, exponent_, output_.weight_range());
   }
@@ -162,34 +162,37 @@ class ForwardMath {
 
   // Any step, from its scores to its weights.
   TS_DEVICE void take_edge(const ForwardStep& step) {
-    const bool first = step.flags.first();
-    modify(step);
-
-    const bool opening = first && item_ == 0;
-    bool shifted = false;
-    if (first) {
-      finish_softmax(opening ? item_ : item_ - 1, /*stores=*/!opening);
-      softmax_.move_shifts(scores_, maxima(), exponent_, output_.weight_range(), correction_);
-    } else if (!surely_keeps_shifts()) {
-      shifted = softmax_.follow_maximum(scores_, maxima(), exponent_, output_.weight_range(),
-                                        correction_);
-    }
-    exponentiate([&](int i) { return scores_[i]; }, opening);
+    const bool shifted = follow_maximum(step);
+    const bool opening = step.flags.first() && item_ == 0;
+    exponentiate(opening);
     if constexpr (F::kModifies) {
       if (params_.modifier.dropout.drops()) drop_weights(params_.modifier, pairs(step), scores_);
     }
     output_.take_weights(scores_);
-    if (!first) {
+    if (!step.flags.first()) {
       output_.carry_on(shifted, correction_);
     } else if (!opening) {
       store_output(item_ - 1);
     }
   }
 
+  // Returns whether the output needs `correction_`.
+  TS_DEVICE bool follow_maximum(const ForwardStep& step) {
+    modify(step);
+    const WeightRange range = output_.weight_range();
+    if (step.flags.first()) {
+      finish_softmax(max_of(item_, 1U) - 1, /*stores=*/item_ > 0);
+      softmax_.move_shifts(scores_, maxima(), exponent_, range, correction_);
+      return false;
+    }
+    return !surely_keeps_shifts() &&
+           softmax_.follow_maximum(scores_, maxima(), exponent_, range, correction_);
+  }
+
   TS_DEVICE void find_hidden(const ForwardStep& step) {
     if constexpr (F::kPaged) {
-      hidden_ = F::hidden(params_, shared_.paged_keys.load(item_), place_of(item_).slab,
-                          step.first_key);
+      hidden_ =
+          F::hidden(params_, shared_.paged_keys.load(item_), place_of(item_).slab, step.first_key);
     } else if (step.flags.has(ForwardStep::kMasked)) {
       hw::stamp(hw::Stage::kWaitForMask);
       hidden_ =
@@ -197,10 +200,10 @@ class ForwardMath {
       bits_.release_as_warp();
     } else {
       hw::stamp(hw::Stage::kMask);
-      hidden_ = Hidden::by_band(params_.plan.band, params_.results.packing,
-                                place_of(item_).slab.queries.begin - step.first_key,
-                                shared_.queue.keys.load(item_).key_end - step.first_key,
-                                late_lane());
+      hidden_ =
+          Hidden::by_band(params_.plan.band, params_.results.packing,
+                          place_of(item_).slab.queries.begin - step.first_key,
+                          shared_.queue.keys.load(item_).key_end - step.first_key, late_lane());
     }
     hw::stamp(hw::Stage::kQk);
   }
@@ -238,28 +241,28 @@ class ForwardMath {
 
   // The early keys fit beside the last step's PV. With that done, weights are rounded into its
   // registers between the remaining exponentials.
-  template <class Score>
-  TS_DEVICE void exponentiate(Score score, bool opening) {
-    softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, score, exponent_);
+  TS_DEVICE void exponentiate(bool opening) {
+    softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, exponent_);
     hw::stamp(hw::Stage::kWaitForOperands);
     // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
       hw::pin(scores_);
       keys_to_score_.wait_filled_after(softmax_.sum_so_far());
-    } else {
+    } else if constexpr (!F::kJoinsLoads) {
       keys_to_score_.wait_filled();
     }
     hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
     stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
-    if (!opening) values_.release_after_wgmma();
-    softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, score, exponent_);
+    values_.release_after_wgmma_if(!opening);
+    if constexpr (F::kEarlyKeys == 0 && F::kJoinsLoads) keys_to_score_.wait_filled();
+    softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
   }
 
   // output += weights V
   TS_DEVICE void start_output(bool first) {
-    const int stage = values_.wait_filled();
+    const int stage = F::kJoinsLoads ? values_.stage() : values_.wait_filled();
     if constexpr (F::kValueParts == 1) {
       output_.start(stage, first);
     } else {
@@ -298,6 +301,10 @@ class ForwardMath {
     }
     if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);
     const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
+    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
+                                shared_.output.staging[warp_], params_.out_map,
+                                {slab.batch, slab.queries, slab.head}, first_channel());
+    // After the fence of those rows, which would wait for these stores.
     if constexpr (F::kKeepsResidual) {
       if (!F::kModifies || results.residual != nullptr) {
         results.store_residual<Element, F::kPartChannels>(
@@ -305,9 +312,6 @@ class ForwardMath {
             first_channel());
       }
     }
-    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
-                                shared_.output.staging[warp_], params_.out_map,
-                                {slab.batch, slab.queries, slab.head}, first_channel());
   }
 
   const typename F::Params& params_;

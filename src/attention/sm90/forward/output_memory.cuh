@@ -9,23 +9,26 @@
 namespace tilesieve::attn::sm90 {
 
 template <class Element, ForwardShape kShape>
-using OutputStaging =
-    SentPanel<Element>[kShape.math_groups * hw::kWarpsPerWarpgroup]
-                      [min_of(ceil_div(kShape.part_channels(), kStagedColumns), kShape.sent_panels)];
+using OutputStaging = SentPanel<Element>[kShape.math_groups * hw::kWarpsPerWarpgroup][min_of(
+    ceil_div(kShape.part_channels(), kStagedColumns), kShape.sent_panels)];
 
-template <class Tile, int kStages, class Scratch, class Staging>
+template <class Tile, int kStages, class Staging>
 struct OutputMemory {
   Tile values[kStages];
   Staging staging;
-  [[no_unique_address]] Scratch scratch;
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress value_panel(int stage, int index) const {
     return values[stage].panel(index);
   }
 };
 
-// One wgmma reads panels that are evenly spaced. Here one panel of scratch follows the two of either
-// stage in that way: those of the first lie three apart, around the staging.
+template <class Memory, class Scratch>
+struct WithScratch : Memory {
+  Scratch scratch;
+};
+
+// One wgmma reads panels that are evenly spaced. Here one panel of scratch follows the two of
+// either stage in that way: those of the first lie three apart, around the staging.
 template <class Panel, class Staging>
 struct SpacedOutputMemory {
   static_assert(sizeof(Staging) == 2 * Panel::kBytes);

@@ -18,6 +18,7 @@ struct PagedForward : Forward<ElementType, kShape> {
   using Base = Forward<ElementType, kShape>;
   using Params = PagedParams;
   static constexpr bool kPaged = true;
+  static constexpr bool kJoinsLoads = false;
 
   // A block always has three warpgroups. One warp schedules, and the others that do no math load.
   static constexpr int kSupportGroups = 3 - kShape.math_groups;

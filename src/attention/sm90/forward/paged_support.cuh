@@ -1,6 +1,7 @@
 // The forward kernel's producers when keys and values come from pages.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "attention/sm90/forward/paged_layout.cuh"
@@ -31,7 +32,7 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
           StepFlags::of(base == item.tiles.begin, base + hw::kWarpSize >= item.tiles.end),
           base * F::kKeys, tile < item.tiles.end, is_partial<F::kKeys>(tile, item.whole), false);
       if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
-      queue.push(run, hw::lane_index() == 0);
+      queue.push(run);
       if (!run.flags.first()) continue;
       // The item before may free its queries only once the math warps have seen this run.
       const int stage = queries.acquire();
@@ -50,7 +51,7 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
     ticket = hw::block_count() + hw::shuffle(draw_ticket(&schedule.summary->drawn), 0);
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
-  queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
+  queue.push({.flags = {StepFlags::kStop}, .live = 1});
 }
 
 // The loaders take the tiles in rotation, in the order in which the math warps free them: a step's
@@ -96,6 +97,7 @@ class PageLoader {
  private:
   using Writer = hw::RingWriter<F::kKeyStages>;
   using Gathered = PagedRows<typename F::Element, F::kKeys, F::kKeys, F::KeyTile::kPanels>;
+  static_assert(F::kSupportGroups == 1 || std::has_single_bit(unsigned{F::kKeys}));
   static_assert(F::kLoaders >= 3 && F::KeyTile::kPanels >= F::ValueTile::kPanels);
 
   struct Step {
@@ -115,9 +117,14 @@ class PageLoader {
       const RowMap& map = is_keys ? params_.maps.k : params_.maps.v;
       const RowCorner corner = find_box(map, item.owner, step.first_key);
       ring.acquire();
-      load_boxes(map, corner, tile, cache.panels_apart(),
-                 cache.is_fp8() ? shared_.landed[loader_] : ring.filled(),
-                 is_last_use ? hw::Eviction::kFirst : hw::Eviction::kNormal);
+      hw::Barrier& landed = cache.is_fp8() ? shared_.landed[loader_] : ring.filled();
+      const auto eviction = is_last_use ? hw::Eviction::kFirst : hw::Eviction::kNormal;
+      // Only the loaders of narrow tiles have the registers.
+      if (F::kSupportGroups > 1 && 4 * params_.box_rows <= F::kKeys) {
+        load_boxes<4>(map, corner, tile, cache.panels_apart(), landed, eviction);
+      } else {
+        load_boxes<1>(map, corner, tile, cache.panels_apart(), landed, eviction);
+      }
       if (!cache.is_fp8()) return;
       hw::wait(shared_.landed[loader_], parity_);
       parity_ ^= 1;
@@ -145,22 +152,34 @@ class PageLoader {
     return map.corner(max_of(slot.page, 0), {offset, offset + rows}, owner.kv_head);
   }
 
+  // kAtOnce boxes at a time, since a shuffle and a branch take far longer than to issue a copy.
+  template <int kAtOnce>
   TS_DEVICE void load_boxes(const RowMap& map, const RowCorner& own, const TileRows& tile,
                             int panels_apart, hw::Barrier& landed, hw::Eviction eviction) const {
     const int box_rows = params_.box_rows;
     const int panels = panels_apart == 1 ? tile.panels : ceil_div(tile.panels, 2);
     if (hw::elect_one()) hw::arrive_expecting(landed, panels * F::KeyTile::kPanelBytes);
+    const int head = hw::uniform(own[1]);
     TS_NO_UNROLL
-    for (int box = 0; box * box_rows < F::kKeys; ++box) {
-      RowCorner at{0, hw::uniform(own[1]), hw::shuffle(own[2], box), hw::shuffle(own[3], box),
-                   own[4]};
+    for (int first = 0; first * box_rows < F::kKeys; first += kAtOnce) {
+      hw::Array<RowCorner, kAtOnce> corners;
+      TS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        corners[i] = {0, head, hw::shuffle(own[2], first + i), hw::shuffle(own[3], first + i),
+                      own[4]};
+      }
       if (!hw::elect_one()) continue;
       TS_UNROLL
       for (int panel = 0; panel < F::KeyTile::kPanels; ++panel) {
         if (panel >= panels) break;
-        at[0] = panel * F::KeyTile::kPanelColumns;
-        const int row = panel * panels_apart * F::kKeys + box * box_rows;
-        hw::tma_load(tile.first + row * TileRows::kRowBytes, map.map(), at, landed, eviction);
+        TS_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int top = (first + i) * box_rows;
+          corners[i][0] = panel * F::KeyTile::kPanelColumns;
+          const int row = panel * panels_apart * F::kKeys + top;
+          hw::tma_load(tile.first + row * TileRows::kRowBytes, map.map(), corners[i], landed,
+                       eviction);
+        }
       }
     }
   }

@@ -8,6 +8,7 @@
 #include "attention/score/scale.cuh"
 #include "attention/sm90/forward/steps.cuh"
 #include "attention/sm90/operands.cuh"
+#include "hw/host_or_device.hpp"
 #include "mask/plan.hpp"
 
 namespace tilesieve::attn::sm90 {
@@ -37,6 +38,16 @@ struct ForwardShape {
     return value_dim / value_parts;
   }
 };
+
+// Whether the call may have so many items that blocks draw tickets for them. If not, it needs no
+// workspace for their counter, which spares a small call an allocation.
+inline bool may_draw_tickets(const ForwardProblem& problem, const mask::Tiling& tiling) {
+  constexpr int kFewestBlocks = hw::kSimulated ? 0 : 114;  // an H100 PCIe's SMs
+  const Extents& size = problem.size;
+  return std::int64_t{size.batch} * size.heads / tiling.packing.heads() *
+             mask::Plan{.tiling = tiling}.blocks_for(size.q_len) * 2 >
+         kFewestBlocks;
+}
 
 struct ForwardParams {
   InputMaps maps;

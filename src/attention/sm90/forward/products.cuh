@@ -6,8 +6,8 @@
 #include <type_traits>
 
 #include "attention/common/softmax.cuh"
-#include "attention/sm90/forward/params.cuh"
 #include "attention/sm90/forward/output_memory.cuh"
+#include "attention/sm90/forward/params.cuh"
 #include "hw/partial_wgmma.cuh"
 #include "hw/tile.cuh"
 
@@ -19,6 +19,12 @@ class NativeScores {
  public:
   using KeyTile = hw::Tile<Element, kShape.keys, in_panels(kShape.head_dim)>;
   using Scores = hw::Accumulator<kShape.keys>;
+
+  using Memory = hw::NoSharedMemory;
+
+  static TS_DEVICE void fill(Memory&) {}
+
+  TS_DEVICE explicit NativeScores(const Memory&) {}
 
   static RowMap map_keys(const ForwardProblem& problem, const eight_bit::Quantized&) {
     return map_k<KeyTile>(problem);
@@ -50,23 +56,15 @@ class NativeScores {
                               false);
   }
 
-  // While the product runs.
+  // Before each product.
   static TS_DEVICE void prepare(int /*first_key*/) {}
 
   // After the wait for it.
-  static TS_DEVICE void pin(Scores& scores) { hw::pin(scores); }
+  static TS_DEVICE void take(Scores& scores) { hw::pin(scores); }
 
-  // The next three serve a step without a soft cap, straight from the product.
+  // How the product's own numbers become weights, in a step without a soft cap.
   static TS_DEVICE Exponent exponent(const ForwardParams& params) {
     return {{params.scale.to_exponent, params.scale.to_exponent}};
-  }
-
-  static TS_DEVICE float score(const Scores& scores, int i) { return scores[i]; }
-
-  // No score of a row is larger.
-  static TS_DEVICE RowPair bounds(const Scores& scores) {
-    const auto bits = largest_bits(scores);
-    return {same_bits<float>(bits[0]), same_bits<float>(bits[1])};
   }
 
   // For any step: completes `scores`, and returns how they become weights.
@@ -92,21 +90,23 @@ class NativeOutput {
   static constexpr int kColumns = kChannels + (kShape.keeps_residual ? 8 : 0);
   using Output = hw::Accumulator<kColumns>;
   using Softmax = OnlineSoftmax;
-  using Scratch = std::conditional_t<kShape.keeps_residual, hw::Tile<Element, kShape.keys, 64>,
-                                     hw::NoSharedMemory>;
+  using Ones = hw::Tile<Element, kShape.keys, 64>;
   using Staging = OutputStaging<Element, kShape>;
   static constexpr bool kSpaced = kShape.keeps_residual && kShape.value_dim == 128 &&
                                   kShape.key_stages == 2 && sizeof(Staging) == sizeof(ValueTile);
-  using Memory = std::conditional_t<kSpaced, SpacedOutputMemory<Scratch, Staging>,
-                                    OutputMemory<ValueTile, kShape.key_stages, Scratch, Staging>>;
+  using Plain = OutputMemory<ValueTile, kShape.key_stages, Staging>;
+  using Memory = std::conditional_t<
+      kSpaced, SpacedOutputMemory<Ones, Staging>,
+      std::conditional_t<kShape.keeps_residual, WithScratch<Plain, Ones>, Plain>>;
 
   // By the whole block, at its start.
-  static TS_DEVICE void fill(Scratch& ones) {
+  static TS_DEVICE void fill([[maybe_unused]] Memory& memory) {
     if constexpr (kShape.keeps_residual) {
       constexpr int kThreads = (1 + kShape.math_groups) * hw::kWarpgroupSize;
       const std::uint32_t pair = hw::pack<Element>(1, 1);
-      for (int row = hw::thread_index(); row < kShape.keys; row += kThreads)
-        hw::store_shared(ones.at(row, 0), Chunk{pair, pair, pair, pair});
+      static_assert(kShape.keys <= kThreads);
+      if (hw::thread_index() >= kShape.keys) return;
+      hw::store_shared(memory.scratch.at(hw::thread_index(), 0), Chunk{pair, pair, pair, pair});
       hw::fence_async_shared();
     }
   }
@@ -133,7 +133,8 @@ class NativeOutput {
     if constexpr (kShape.keeps_residual) {
       start_with_sums(stage, first, first_channel);
     } else {
-      hw::start_product<kSteps>(output_, weights_, memory_.values[stage].columns_from(first_channel), !first);
+      hw::start_product<kSteps>(output_, weights_,
+                                memory_.values[stage].columns_from(first_channel), !first);
     }
   }
 
@@ -172,7 +173,8 @@ class NativeOutput {
     const auto alone = ValueTile::columns_at(memory_.value_panel(stage, first_panel));
     const hw::SharedAddress from =
         kJoined == 0 ? ones : memory_.value_panel(stage, first_panel + kAlone / kPanel);
-    const auto joined = ValueTile::columns_at(from, (ones.offset - from.offset) / max_of(kJoined, 1));
+    const auto joined =
+        ValueTile::columns_at(from, (ones.offset - from.offset) / max_of(kJoined, 1));
     hw::wgmma_fence();
     TS_UNROLL
     for (int k = 0; k < kSteps; ++k) {

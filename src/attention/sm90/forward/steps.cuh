@@ -25,7 +25,8 @@ struct alignas(16) TileRun {
   int first_key;
 
   // By a whole warp, with a tile to each lane.
-  static TS_DEVICE TileRun of(StepFlags flags, int first_key, bool live, bool partial, bool masked) {
+  static TS_DEVICE TileRun of(StepFlags flags, int first_key, bool live, bool partial,
+                              bool masked) {
     const std::uint32_t all = hw::ballot(live);
     const int lane = hw::lane_index();
     const bool is_edge = partial || (flags.first() && lane == 0) || all >> lane == 1;
@@ -92,7 +93,7 @@ class ForwardSteps {
     return describe();
   }
 
-  // The same in parts, for the math warps: they need to know nothing of a step that is no edge.
+  // The same in parts, for the roles that need to know little of most steps.
   [[nodiscard]] TS_DEVICE bool run_has_ended() const { return run_.live == 0; }
 
   TS_DEVICE StepFlags start_run(hw::Site site = {}) {
@@ -101,6 +102,7 @@ class ForwardSteps {
   }
 
   TS_DEVICE void make_all_edges() { run_.edges = ~0U; }
+  TS_DEVICE void keep_only_masked() { run_.live &= run_.masked; }
 
   TS_DEVICE void advance() {
     tile_ = run_.live & -run_.live;
@@ -108,9 +110,7 @@ class ForwardSteps {
   }
 
   [[nodiscard]] TS_DEVICE bool is_edge() const { return (run_.edges & tile_) != 0; }
-  [[nodiscard]] TS_DEVICE int first_key() const {
-    return run_.first_key + hw::lowest_bit(tile_) * kKeys;
-  }
+  [[nodiscard]] TS_DEVICE int next_first_key() const { return key_of(run_.live); }
 
   // Once for a step.
   TS_DEVICE ForwardStep describe() {
@@ -120,7 +120,7 @@ class ForwardSteps {
                           ((run_.partial & tile_) != 0 ? StepFlags::kPartial : 0) |
                           ((run_.masked & tile_) != 0 ? ForwardStep::kMasked : 0)};
     run_.flags.bits &= ~StepFlags::kFirst;
-    return {flags, first_key()};
+    return {flags, key_of(tile_)};
   }
 
   // Covers those of the last step.
@@ -137,6 +137,10 @@ class ForwardSteps {
   }
 
  private:
+  [[nodiscard]] TS_DEVICE int key_of(std::uint32_t tiles) const {
+    return run_.first_key + hw::lowest_bit(tiles) * kKeys;
+  }
+
   ForwardQueue& queue_;
   hw::RingReader<ForwardQueue::kDepth> reader_;
   TileRun run_{};

@@ -16,14 +16,15 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool
                      max_of(tiles.end - 1, base + hw::kWarpSize))) {
     const int tile = base + hw::lane_index();
     const int slice = item.keys.mask_slice;
-    const auto kind =
-        tile < item.tiles.end ? plan.classify(slice, item.block, tile) : mask::TileClass::kEmpty;
-    // The math warps apply a band themselves, where nothing else cuts the tile.
+    auto kind = mask::TileClass::kEmpty;
     std::uint32_t cuts = 0;
-    if (kind != mask::TileClass::kWhole && tile < item.tiles.end && plan.has_mask()) {
-      cuts = plan.cuts(item.block.rows, plan.key_tile(slice, tile)).bits |
-             (plan.has_cells() ? mask::Cuts::kCells : 0);
-      if (cuts == mask::Cuts::kBand) cuts = 0;
+    if (tile < item.tiles.end) {
+      const mask::KeyTile keys = plan.key_tile(slice, tile);
+      kind = plan.has_cells() ? plan.classify(slice, item.block, tile)
+                              : plan.classify(item.block.rows, keys);
+      cuts = plan.cuts(item.block.rows, keys).bits | (plan.has_cells() ? mask::Cuts::kCells : 0);
+      // The math warps apply a band themselves, where nothing else cuts the tile.
+      if (kind == mask::TileClass::kWhole || cuts == mask::Cuts::kBand) cuts = 0;
     }
     // An item's first and last steps stay even if empty: they start its sums and store them.
     const bool live =
@@ -31,12 +32,15 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool
     TileRun run = TileRun::of(StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
                               item.first_key + (base - tiles.begin) * F::kKeys, live,
                               kind != mask::TileClass::kWhole, cuts != 0);
-    TS_UNROLL
-    for (std::uint32_t cut = mask::Cuts::kBand; cut <= mask::Cuts::kCells; cut *= 2) {
-      if (hw::warp_any(live && (cuts & cut) != 0)) run.flags.bits |= cut << TileRun::kCutsShift;
+    if (run.masked != 0) {
+      hw::keep_branch();
+      TS_UNROLL
+      for (std::uint32_t cut = mask::Cuts::kBand; cut <= mask::Cuts::kCells; cut *= 2) {
+        if (hw::warp_any(live && (cuts & cut) != 0)) run.flags.bits |= cut << TileRun::kCutsShift;
+      }
     }
     if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
-    queue.push(run, run.live != 0 && hw::lane_index() == 0);
+    if (run.live != 0) queue.push(run);
   }
 }
 
@@ -91,7 +95,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     ticket = hw::block_count() + hw::shuffle(ticket, 0);
   }
   // Survives "skip sync_warp": the lane that writes this step also arrives.
-  queue.push({.flags = {StepFlags::kStop}, .live = 1}, hw::lane_index() == 0);
+  queue.push({.flags = {StepFlags::kStop}, .live = 1});
 }
 
 // Unless the heads are a power of two, no one box holds a tile's queries, and each slab is a box.
@@ -136,12 +140,24 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     at.rows.begin = step.first_key;
     return step.flags;
   };
-  const auto load_keys = [&] { refill(keys, shared.keys, params.maps.k, at, params.eviction); };
-  const auto load_values = [&](const RowsAt& rows) {
+  // Returns the barrier, which then expects `more_bytes` too.
+  const auto load_keys = [&](bool exist, int more_bytes) -> hw::Barrier& {
+    hw::stamp(hw::Stage::kWaitForReaders);
+    const int stage = keys.acquire();
+    hw::stamp(hw::Stage::kLoad);
+    hw::Barrier& filled = keys.expect((exist ? F::KeyTile::kBytes : 0) + more_bytes);
+    if (exist) {
+      hw::load_tile(shared.keys[stage], params.maps.k.map(), at.in(params.maps.k), filled,
+                    params.eviction);
+    }
+    return filled;
+  };
+  const auto load_values = [&](const RowsAt& rows, hw::Barrier& keys_filled) {
     hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = values.acquire();
     hw::stamp(hw::Stage::kLoad);
-    hw::Barrier& filled = values.expect(F::ValueTile::kBytes);
+    hw::Barrier& filled = F::kJoinsLoads ? keys_filled : values.expect(F::ValueTile::kBytes);
+    if constexpr (F::kJoinsLoads) values.skip();
     RowCorner corner = rows.in(params.maps.v);
     TS_UNROLL
     for (int panel = 0; panel < F::ValueTile::kPanels; ++panel) {
@@ -164,19 +180,13 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
 
   if (next_step().stop()) return;
   refill_queries(false);
-  load_keys();
+  load_keys(true, 0);
   for (StepFlags next{}; !next.stop();) {
     const RowsAt value_rows = F::OutputProduct::values_of(params, at, sequence);
     next = next_step();
     if (kQueriesFirst && next.first()) refill_queries(true);
-    if (next.stop()) {
-      // The math warps wait for a step's keys before they look whether there is one.
-      keys.acquire();
-      keys.publish();
-    } else {
-      load_keys();
-    }
-    load_values(value_rows);
+    // The math warps wait for a step's keys before they look whether there is one.
+    load_values(value_rows, load_keys(!next.stop(), F::kJoinsLoads ? F::ValueTile::kBytes : 0));
     if (!kQueriesFirst && next.first()) refill_queries(true);
   }
 }
@@ -189,21 +199,22 @@ TS_DEVICE void make_tile_bits(const ForwardParams& params, typename F::SharedMem
   ForwardSteps<Readers::kWarp, F::kKeys> steps(shared.queue);
   hw::RingWriter ring(shared.bit_ring);
   unsigned started = 0;
-  for (ForwardStep step = steps.next(); !step.flags.stop(); step = steps.next()) {
-    if (step.flags.first()) ++started;
-    if (!step.flags.has(ForwardStep::kMasked)) continue;
-    hw::stamp(hw::Stage::kWaitForReaders);
-    Bits& bits = shared.bits[ring.acquire()];
-    hw::stamp(hw::Stage::kMask);
-    TS_NO_UNROLL
-    for (int maker = thread; maker < Bits::kPatches * Bits::kMakersPerPatch;
-         maker += F::kMaskWarps * hw::kWarpSize) {
-      bits.store(maker, Bits::make(params.plan, shared.queue.rows.load(started - 1),
-                                   shared.queue.keys.load(started - 1), step.first_key,
-                                   steps.cuts(), maker));
+  for (StepFlags run = steps.start_run(); !run.stop(); run = steps.start_run()) {
+    if (run.first()) ++started;
+    for (steps.keep_only_masked(); !steps.run_has_ended(); steps.advance()) {
+      hw::stamp(hw::Stage::kWaitForReaders);
+      Bits& bits = shared.bits[ring.acquire()];
+      hw::stamp(hw::Stage::kMask);
+      TS_NO_UNROLL
+      for (int maker = thread; maker < Bits::kPatches * Bits::kMakersPerPatch;
+           maker += F::kMaskWarps * hw::kWarpSize) {
+        bits.store(maker, Bits::make(params.plan, shared.queue.rows.load(started - 1),
+                                     shared.queue.keys.load(started - 1), steps.next_first_key(),
+                                     steps.cuts(), maker));
+      }
+      ring.publish_as_warp();
+      hw::stamp(hw::Stage::kWaitForStep);
     }
-    ring.publish_as_warp();
-    hw::stamp(hw::Stage::kWaitForStep);
   }
 }
 

@@ -1,4 +1,5 @@
-// The simulated tensor cores sum integers in fp32, which is exact up to a depth of 1,024.
+// The simulated tensor cores sum a chain of integer products in fp32, which is exact up to a depth
+// of 1,024.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +26,13 @@ inline void wgmma(Accumulator<64, int>& d, SharedOperand<std::int8_t, Major::kK>
                   SharedOperand<std::int8_t, Major::kK> b, bool accumulate, Site site = {}) {
   d.guard.lend(site);
   sim::issue_wgmma(d.registers, 64, sim::erase(a), sim::erase(b), accumulate, site);
+}
+
+template <int kColumns>
+void wgmma_as_bits(Accumulator<kColumns, int>& d, SharedOperand<BFloat16, Major::kK> a,
+                   SharedOperand<BFloat16, Major::kK> b, Site site = {}) {
+  d.guard.lend(site);
+  sim::issue_wgmma(d.registers, kColumns, sim::erase(a), sim::erase(b), false, site);
 }
 
 }  // namespace tilesieve::hw
