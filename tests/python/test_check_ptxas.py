@@ -41,15 +41,24 @@ __global__ __launch_bounds__(1024, 2) void hoard(volatile float* x, int rounds) 
 SPILLS_AFTER_LOOP = SPILLING.replace("BODY", "x[round] = 1; reverse(x);")
 SPILLS_IN_LOOP = SPILLING.replace("BODY", "reverse(x);")
 
+# Each thread waits for flags of its own.
+DIVERGENT_WAITS = """
+__global__ void spin(volatile int* flags) {
+  while (flags[threadIdx.x] == 0) {}
+  while (flags[threadIdx.x + 1024] == 0) {}
+  while (flags[threadIdx.x + 2048] == 0) {}
+}
+"""
+
 
 @pytest.fixture
 def check(tmp_path, capsys):
     """Compiles a source as the build does, and returns the check's status and output."""
 
-    def compile_and_check(source, allowed=""):
+    def compile_and_check(source, allowed="", output="k.o"):
         (tmp_path / "kernel.cu").write_text(source)
         (tmp_path / "allowed.txt").write_text(allowed)
-        command = [NVCC, "-gencode=arch=compute_90a,code=sm_90a", "-c", "kernel.cu", "-o", "k.o"]
+        command = [NVCC, "-gencode=arch=compute_90a,code=sm_90a", "-c", "kernel.cu", "-o", output]
         launcher = Path(check_ptxas.__file__).with_name("keep_ptxas_report.sh")
         subprocess.run(["sh", launcher, *command], cwd=tmp_path, check=True)
         entry = {
@@ -90,6 +99,16 @@ def test_verdict(check, source, allowed, status, message):
     actual_status, output = check(source, allowed)
     assert message in output
     assert actual_status == status
+
+
+@needs_nvcc
+@needs_cuobjdump
+def test_divergent_waits_fail_only_in_the_kernels_that_must_have_none(check):
+    assert check(DIVERGENT_WAITS)[0] == 0
+    assert check(CLEAN, output="training.cu.o")[0] == 0
+    status, output = check(DIVERGENT_WAITS, output="training.cu.o")
+    assert "3 divergent waits" in output
+    assert status == 1
 
 
 @needs_nvcc
