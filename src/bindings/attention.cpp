@@ -37,7 +37,7 @@ struct Request {
 };
 
 // A call whose `lse` only the backward pass will read saves an allocation by keeping it in one
-// tensor of bytes with `out_residual`. That has `out`'s shape, but a longer last axis.
+// tensor of bytes with `out_residual`.
 void split_saved(const TensorView& saved, AttentionTensors& tensors) {
   const TensorView& out = tensors.out;
   if (out.rank < 3) return;  // the call says what is wrong with it

@@ -27,8 +27,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 PYTORCHS_ATTENTION = torch._C._nn.scaled_dot_product_attention
 _PRECISION = list(PLAIN).index("precision")
 _DROPOUT = list(PLAIN).index("dropout")
-# `saved` holds `out_residual` and `lse` in one allocation: 4 more bytes a row, and alignment.
-_SAVED_FOR_LSE = 7
+_LSE_BYTES = 4
 NO_SECOND_ORDER = (
     "tilesieve's attention has no second-order gradient: its backward pass cannot be differentiated"
 )
@@ -106,17 +105,19 @@ def attend(
     differentiable = needs_gradients(q, k, v, sinks, bias, plain)
     lse = residual = saved = None
     try:
-        *leading, head_dim = q.shape
+        shape = q.shape
         value_dim = v.shape[-1]
-        if head_dim == value_dim and q.is_contiguous():
+        if shape[-1] == value_dim and q.is_contiguous():
             out = empty_like(q)
         else:
-            out = q.new_empty(*leading, value_dim)
+            out = q.new_empty(*shape[:-1], value_dim)
         with_residual = differentiable and q.itemsize == 2
         if with_residual and not with_lse:
-            saved = q.new_empty(*leading, value_dim + _SAVED_FOR_LSE, dtype=uint8)
+            # `out_residual`, alignment and `lse` in one allocation.
+            count = out.numel()
+            saved = q.new_empty(count + _LSE_BYTES * (1 + count // value_dim), dtype=uint8)
         elif with_lse or differentiable:
-            *batch, tokens, heads = leading
+            *batch, tokens, heads, _ = shape
             lse = q.new_empty(*batch, heads, tokens, dtype=torch.float32)
             residual = empty_like(out, dtype=torch.int8) if with_residual else None
         mask_version = bound(*plain)(
@@ -139,19 +140,35 @@ def attend(
     except Exception:
         _explain(Inputs(q, k, v, sinks, bias), Options(mask, rows, keys, slopes, seed, *plain))
         raise
-    if differentiable:
-        # In a tuple, so that autograd takes the results for new tensors and not for inputs.
-        made = rows, keys, slopes, seed, out, lse, residual, saved
-        return _record(made, (mask, mask_version, plain, with_lse), q, k, v, sinks, bias)
-    return (out, lse) if with_lse else out
+    if not differentiable:
+        return (out, lse) if with_lse else out
+    # The results go in a tuple, so that autograd takes them for new tensors and not for inputs.
+    call = mask, mask_version, plain
+    if saved is not None and sinks is bias is rows is keys is slopes is seed is None:
+        return _record_usual((call, out, saved), q, k, v)
+    made = rows, keys, slopes, seed, out, lse, residual, saved
+    return _record((call, with_lse, made), q, k, v, sinks, bias)
+
+
+def _gradients(ctx: Any, tensors: Any, d_out: Any, d_lse: Any, with_d_bias: bool) -> Any:
+    q, k, v, sinks, bias, rows, keys, slopes, seed, out, lse, residual, saved = tensors
+    mask, mask_version, plain = ctx.call
+    if mask is not None:
+        require_unchanged(mask, mask_version)
+    arrays = q, k, v, sinks, bias, mask, rows, keys, slopes, seed
+    results = out, lse, residual, None, saved, *result_gradients(out, d_out, d_lse)
+    arguments = plain, with_d_bias, *arrays, *results
+    if is_grad_enabled():
+        return _Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
+    return _Gradients.forward(None, *arguments)
 
 
 class Attention(torch.autograd.Function):
     """Ties a call that has been made to its gradients."""
 
     @staticmethod
-    def forward(ctx: Any, made: Any, call: Any, *inputs: Any) -> Any:
-        _, _, _, with_lse = ctx.call = call
+    def forward(ctx: Any, done: Any, *inputs: Any) -> Any:
+        ctx.call, with_lse, made = done
         # Offsets, slopes and the seed are saved too, so that autograd notices if they change.
         ctx.save_for_backward(*inputs, *made)
         _, _, _, _, out, lse, _, _ = made
@@ -162,22 +179,28 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Any, ...]:
-        q, k, v, sinks, bias, rows, keys, slopes, seed, out, lse, residual, saved = (
-            ctx.saved_tensors
-        )
-        mask, mask_version, plain, _ = ctx.call
-        if mask is not None:
-            require_unchanged(mask, mask_version)
-        arrays = q, k, v, sinks, bias, mask, rows, keys, slopes, seed
-        results = out, lse, residual, None, saved, *result_gradients(out, d_out, d_lse)
-        arguments = plain, ctx.needs_input_grad[-1], *arrays, *results
-        if is_grad_enabled():
-            return None, None, *_Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
-        return None, None, *_Gradients.forward(None, *arguments)
+        return None, *_gradients(ctx, ctx.saved_tensors, d_out, d_lse, ctx.needs_input_grad[-1])
+
+
+class UsualAttention(torch.autograd.Function):
+    """The same for q, k and v alone. Autograd takes its time even over an absent tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, done: Any, q: Any, k: Any, v: Any) -> Any:
+        ctx.call, out, saved = done
+        ctx.save_for_backward(q, k, v, out, saved)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Any) -> tuple[Any, ...]:
+        q, k, v, out, saved = ctx.saved_tensors
+        tensors = q, k, v, *[None] * 6, out, None, None, saved
+        return None, *_gradients(ctx, tensors, d_out, None, with_d_bias=False)[:3]
 
 
 # `apply` without the Python wrapper that serves torch.func.
 _record: Any = super(torch.autograd.Function, Attention).apply
+_record_usual: Any = super(torch.autograd.Function, UsualAttention).apply
 
 
 class _Gradients(torch.autograd.Function):

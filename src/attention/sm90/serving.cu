@@ -37,6 +37,14 @@ constexpr std::array kPagedShapes{paged(kForwardShapes[0]), paged(kForwardShapes
                                   paged(kForwardShapes[4]), paged(kForwardShapes[5]),
                                   paged(wide_shape(kMostLatentChannels))};
 
+// For latent attention, whose values are the first channels of its keys.
+constexpr ForwardShape kLatentShape = [] {
+  ForwardShape shape = kPagedShapes.back();
+  shape.values_in_keys = true;
+  shape.key_stages = 3;
+  return shape;
+}();
+
 constexpr std::array kNarrowShapes{narrow(kForwardShapes[0], 4), narrow(kForwardShapes[3], 3)};
 
 // A chunk among many decoding requests still gets the tiles that suit it.
@@ -51,6 +59,8 @@ bool suits_narrow_tiles(const PagedProblem& problem) {
 template <class Visit>
 auto with_paged_shape(const PagedProblem& problem, Visit visit) {
   const Extents& size = problem.forward.size;
+  if (size.is_wide() && problem.values.lies_in(problem.keys))
+    return visit.template operator()<kLatentShape>();
   return suits_narrow_tiles(problem) ? with_shape<kNarrowShapes>(size, visit)
                                      : with_shape<kPagedShapes>(size, visit);
 }

@@ -74,6 +74,7 @@ constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
 constexpr ForwardShape modifying(ForwardShape shape) {
   shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
   shape.modifies = true;
+  if (shape.head_dim == 256) shape.support_registers = 40;
   return shape;
 }
 

@@ -57,6 +57,7 @@ struct Variant {
   int head_dim;
   int value_dim;
   int group;  // with many heads, no call suits the narrow tiles
+  bool is_latent = false;
 };
 
 attn::Indices indices(Tensors& tensors, const char* name, const std::vector<int>& values,
@@ -114,7 +115,8 @@ void attend(Tensors& tensors, const Variant& variant, const Workload& workload) 
                            {});
   };
   problem.keys = cache("k_cache", variant.head_dim);
-  problem.values = cache("v_cache", variant.value_dim);
+  problem.values = variant.is_latent ? problem.keys : cache("v_cache", variant.value_dim);
+  problem.values.tensor.shape[3] = variant.value_dim - workload.trimmed;
 
   attn::ForwardProblem& forward = problem.forward;
   const int heads = variant.group;
@@ -142,7 +144,8 @@ void attend(Tensors& tensors, const Variant& variant, const Workload& workload) 
 KernelUnderTest paged_under_test(const char* kernel, const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
   KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
-                                      'x', variant.value_dim, variant.group > 1 ? "" : "-narrow"),
+                                      'x', variant.value_dim, variant.group > 1 ? "" : "-narrow",
+                                      variant.is_latent ? "-latent" : ""),
                          .distinct = is_bfloat16};
   for (const Workload& workload : workloads()) {
     // Other kernels deal with bad values, and the dtype matters only to the conversion from FP8.
@@ -184,6 +187,8 @@ const RegisterKernels kServing([] {
           paged_under_test("paged", {attn::sm90_serving, dtype, head_dim, value_dim, kManyHeads}));
       all.back().distinct &= head_dim == 128 || head_dim == 256;
     }
+    all.push_back(
+        paged_under_test("paged", {attn::sm90_serving, dtype, 576, 512, kManyHeads, true}));
     for (const int dim : {64, 128, 256}) {
       all.push_back(paged_under_test("sm80_paged", {attn::sm80_serving, dtype, dim, dim, 3}));
       all.back().distinct &= dim == 128;

@@ -1,4 +1,5 @@
 // wgmma on 8-bit integers: the fragment's layout, signs, and exact sums.
+#include <bit>
 #include <cstdint>
 
 #include "hw/constant_operand.cuh"
@@ -79,7 +80,7 @@ template <int kColumns>
 void check_product(bool keeps_float) {
   auto* out = allocate<int>(kRows * kColumns);
   run<IntegerProduct<kColumns>>({out, keeps_float});
-  const int start = keeps_float ? same_bits<int>(16 * kRoot * kRoot) : 0;
+  const int start = keeps_float ? std::bit_cast<int>(16 * kRoot * kRoot) : 0;
   for (int i = 0; i < kRows * kColumns; ++i) {
     int sum = 0;
     for (int k = 0; k < kSide; ++k)

@@ -36,6 +36,7 @@ struct Forward {
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;
+  static constexpr bool kValuesInKeys = kShape.values_in_keys;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
   // With stages to spare, a step's values land on the barrier of the next step's keys. That is one
   // wait less for the math warps.
@@ -54,6 +55,8 @@ struct Forward {
   static_assert(kHeadDim % kProductDepth == 0 && kShape.value_dim % kProductDepth == 0);
   static_assert(kEarlyKeys % kProductDepth == 0 && kEarlyKeys <= kKeys);
   static_assert(kKeyStages >= 2, "a step's keys are loaded while the step before's are in use");
+  static_assert(!kValuesInKeys || kKeyStages >= 3, "a stage is held for two steps");
+  static_assert(kValueParts == 1 || (kValueParts == 2 && kMathGroups == 2), "see ScoreExchange");
   static_assert(kSupportRegisters % 8 == 0 && kSupportRegisters >= 24, "as setmaxnreg asks");
 
   using QueryTile = hw::Tile<Element, kRows, in_panels(kHeadDim)>;
@@ -63,7 +66,7 @@ struct Forward {
 
   struct SharedMemory {
     QueryTile queries[kQueryStages];
-    KeyTile keys[kKeyStages];
+    std::conditional_t<kValuesInKeys, hw::NoSharedMemory, KeyTile[kKeyStages]> keys;
     typename OutputProduct::Memory output;
     Bits bits[kBitStages];
 
@@ -74,6 +77,14 @@ struct Forward {
     hw::Ring<kKeyStages> key_ring;
     hw::Ring<kKeyStages> value_ring;
     hw::Ring<kBitStages> bit_ring;
+
+    TS_DEVICE KeyTile& key_tile(int stage) {
+      if constexpr (kValuesInKeys) {
+        return output.values[stage];
+      } else {
+        return keys[stage];
+      }
+    }
 
     // `followers` read the queue, besides the math warps.
     TS_DEVICE void init_barriers(int followers = 1 + kMaskWarps) {

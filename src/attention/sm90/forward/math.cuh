@@ -7,6 +7,7 @@
 #include "attention/common/modified_rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/layout.cuh"
+#include "attention/sm90/forward/score_exchange.cuh"
 #include "attention/sm90/ping_pong.cuh"
 
 namespace tilesieve::attn::sm90 {
@@ -24,8 +25,9 @@ class ForwardMath {
         queries_(shared.query_ring),
         keys_(shared.key_ring),
         keys_to_score_(shared.key_ring),
-        values_(shared.value_ring),
+        values_(F::kValuesInKeys ? shared.key_ring : shared.value_ring),
         bits_(shared.bit_ring),
+        exchange_(warp),
         score_product_(shared.score_memory),
         output_(shared.output) {}
 
@@ -34,7 +36,7 @@ class ForwardMath {
   // item's. The loop turns just after both products have started, where its branches cost nothing.
   TS_DEVICE void run() {
     if (!start_run()) return;
-    const PingPong<F::kMathGroups> turns(group());
+    const PingPong<F::kMathGroups / F::kValueParts> turns(group());
     keys_to_score_.wait_filled();
     start_scores();
     hw::wgmma_commit();  // stands for a PV
@@ -117,14 +119,13 @@ class ForwardMath {
 
   // scores = Q K^T
   TS_DEVICE void start_scores() {
-    const auto& keys = shared_.keys[keys_to_score_.stage()];
+    const auto& keys = shared_.key_tile(keys_to_score_.stage());
     keys_to_score_.skip();
     score_product_.prepare(steps_.next_first_key());
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys);
     } else {
-      score_product_.start(scores_, shared_.queries[queries_.stage()],
-                           slab_index() / hw::kWarpsPerWarpgroup, keys);
+      score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
     }
   }
 
@@ -134,8 +135,9 @@ class ForwardMath {
     hw::wgmma_wait<1>();
     hw::stamp(hw::Stage::kSoftmax);
     score_product_.take(scores_);
-    keys_.release_after_wgmma();
+    if constexpr (!F::kValuesInKeys) keys_.release_after_wgmma();
     if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
+    if constexpr (F::kValueParts > 1) exchange_.add_halves(scores_, shared_.output.staging);
   }
 
   TS_DEVICE bool keeps_shifts() {
@@ -244,11 +246,13 @@ class ForwardMath {
   TS_DEVICE void exponentiate(bool opening) {
     softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, exponent_);
     hw::stamp(hw::Stage::kWaitForOperands);
+    // Where the next keys may need the stage that PV frees, the wait for them comes after that.
+    constexpr bool kAwaitsKeysLate = F::kValuesInKeys || (F::kEarlyKeys == 0 && F::kJoinsLoads);
     // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
       hw::pin(scores_);
-      keys_to_score_.wait_filled_after(softmax_.sum_so_far());
-    } else if constexpr (!F::kJoinsLoads) {
+      (kAwaitsKeysLate ? values_ : keys_to_score_).wait_filled_after(softmax_.sum_so_far());
+    } else if constexpr (!kAwaitsKeysLate) {
       keys_to_score_.wait_filled();
     }
     hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
@@ -256,13 +260,13 @@ class ForwardMath {
     stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
     values_.release_after_wgmma_if(!opening);
-    if constexpr (F::kEarlyKeys == 0 && F::kJoinsLoads) keys_to_score_.wait_filled();
+    if constexpr (kAwaitsKeysLate) keys_to_score_.wait_filled();
     softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
   }
 
   // output += weights V
   TS_DEVICE void start_output(bool first) {
-    const int stage = F::kJoinsLoads ? values_.stage() : values_.wait_filled();
+    const int stage = F::kJoinsLoads || F::kValuesInKeys ? values_.stage() : values_.wait_filled();
     if constexpr (F::kValueParts == 1) {
       output_.start(stage, first);
     } else {
@@ -302,7 +306,7 @@ class ForwardMath {
     if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);
     const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
     send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
-                                shared_.output.staging[warp_], params_.out_map,
+                                shared_.output.staging[exchange_.buffer()], params_.out_map,
                                 {slab.batch, slab.queries, slab.head}, first_channel());
     // After the fence of those rows, which would wait for these stores.
     if constexpr (F::kKeepsResidual) {
@@ -317,13 +321,14 @@ class ForwardMath {
   const typename F::Params& params_;
   typename F::SharedMemory& shared_;
   int warp_;
-  unsigned item_ = -1;  // whose scores came last
+  unsigned item_ = ~0U;  // whose scores came last
   ForwardSteps<Readers::kWarp, F::kKeys> steps_;
   hw::RingReader<F::kQueryStages> queries_;
   hw::RingReader<F::kKeyStages> keys_;
   hw::RingReader<F::kKeyStages> keys_to_score_;
   hw::RingReader<F::kKeyStages> values_;
   hw::RingReader<F::kBitStages> bits_;
+  ScoreExchange exchange_;
 
   typename F::ScoreProduct score_product_;
   hw::Accumulator<F::kKeys> scores_;  // [rows, keys]; then their weights

@@ -91,8 +91,7 @@ void launch_paged_kernel(const PagedProblem& problem, const PagedLayout& layout,
        .scale = schedule.scale,
        .eviction = hw::Eviction::kNormal},
       schedule,
-      box_rows,
-      problem.values.lies_in(problem.keys)};
+      box_rows};
   launch_paged<Element, /*kStartsEarly=*/true>(problem, layout, stream, [&] {
     hw::launch<PagedKernel<F>>(std::min(schedule.usual_tickets(), hw::multiprocessor_count()),
                                params, stream, {.starts_early = true});

@@ -10,7 +10,6 @@ namespace tilesieve::attn::sm90 {
 struct PagedParams : ForwardParams {
   PagedSchedule paged;
   int box_rows;  // of the maps of the pages; 0 if TMA cannot read them
-  bool values_lie_in_keys;
 };
 
 template <class ElementType, ForwardShape kShape>
@@ -22,8 +21,9 @@ struct PagedForward : Forward<ElementType, kShape> {
 
   // A block always has three warpgroups. One warp schedules, and the others that do no math load.
   static constexpr int kSupportGroups = 3 - kShape.math_groups;
+  static constexpr int kTilesPerStep = kShape.values_in_keys ? 1 : 2;
   static constexpr int kLoaders =
-      min_of(kSupportGroups * hw::kWarpsPerWarpgroup - 1, 2 * kShape.key_stages);
+      min_of(kSupportGroups * hw::kWarpsPerWarpgroup - 1, kTilesPerStep* kShape.key_stages);
   static constexpr int kMathRegisters =
       (504 - kSupportGroups * kShape.support_registers) / kShape.math_groups / 8 * 8;
 

@@ -70,7 +70,8 @@ class PageLoader {
     hw::RingWriter values(shared_.value_ring);
     Step before{};
     int until_lap = F::kKeyStages;
-    for (int turn = loader_;; turn = turn < 2 ? turn + F::kLoaders - 2 : turn - 2) {
+    for (int turn = loader_;;
+         turn += (turn < F::kTilesPerStep ? F::kLoaders : 0) - F::kTilesPerStep) {
       const ForwardStep next = steps.next();
       if (loader_ == 0) steps.report_progress();
       const Step step{before.items + (next.flags.first() ? 1 : 0), next.first_key};
@@ -84,8 +85,9 @@ class PageLoader {
         keys.acquire();
         // Survives "skip sync_warp": no lane has written to the stage.
         keys.publish_as_warp();
-      } else if (turn == 0 || (turn == 1 && before.items > 0)) {
-        load(turn == 0, turn == 0 ? step : before, turn == 0 ? keys : values);
+      } else if (turn == 0 || (turn < F::kTilesPerStep && before.items > 0)) {
+        const bool is_keys = F::kValuesInKeys || turn == 0;
+        load(is_keys, is_keys ? step : before, is_keys ? keys : values);
       }
       if (next.flags.stop()) return;
       keys.skip();
@@ -109,16 +111,15 @@ class PageLoader {
     const PagedKeys item = shared_.paged_keys.load(step.items - 1);
     const Pages& cache = is_keys ? params_.paged.keys : params_.paged.values;
     const int stage = ring.stage();
-    const TileRows tile =
-        is_keys ? TileRows::of(shared_.keys[stage]) : TileRows::of(shared_.output.values[stage]);
+    const TileRows tile = is_keys ? TileRows::of(shared_.key_tile(stage))
+                                  : TileRows::of(shared_.output.values[stage]);
     // TMA can end a box with the keys, but not begin one with the window.
     if (params_.box_rows > 0 && step.first_key >= item.owner.keys.begin) {
-      const bool is_last_use = item.has_one_reader != 0 && !(is_keys && params_.values_lie_in_keys);
       const RowMap& map = is_keys ? params_.maps.k : params_.maps.v;
       const RowCorner corner = find_box(map, item.owner, step.first_key);
       ring.acquire();
       hw::Barrier& landed = cache.is_fp8() ? shared_.landed[loader_] : ring.filled();
-      const auto eviction = is_last_use ? hw::Eviction::kFirst : hw::Eviction::kNormal;
+      const auto eviction = item.has_one_reader != 0 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
       // Only the loaders of narrow tiles have the registers.
       if (F::kSupportGroups > 1 && 4 * params_.box_rows <= F::kKeys) {
         load_boxes<4>(map, corner, tile, cache.panels_apart(), landed, eviction);

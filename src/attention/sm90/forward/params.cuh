@@ -27,9 +27,10 @@ struct ForwardShape {
   int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
   bool keeps_residual = false;
   bool modifies = false;  // it serves score modifiers, and calls with or without a residual
-  // Warpgroups that share their rows, because one cannot hold their output. Each makes all scores.
+  // Warpgroups that share their rows, because one cannot hold their output.
   int value_parts = 1;
-  int blocks = 1;  // that share an SM
+  int blocks = 1;               // that share an SM
+  bool values_in_keys = false;  // V is the first channels of K, so one tile serves as both
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
     return math_groups / value_parts * kWarpgroupRows;

@@ -13,6 +13,19 @@
 
 namespace tilesieve::attn::sm90 {
 
+// The slices in the left or the right half of each of a tile's panels.
+template <class Slices>
+class HalfPanels {
+ public:
+  TS_DEVICE HalfPanels(Slices all, int half)
+      : first_{all.start + half * (2 * hw::kWgmmaDepthBytes / 16)} {}
+
+  TS_DEVICE auto operator[](int step) const { return first_[step / 2 * 4 + step % 2]; }
+
+ private:
+  Slices first_;
+};
+
 // scores = Q K^T
 template <class Element, ForwardShape kShape>
 class NativeScores {
@@ -49,11 +62,16 @@ class NativeScores {
     hw::start_product<kSteps>(scores, queries_, keys.rows_from(0), false);
   }
 
-  // On one warpgroup's queries in shared memory.
+  // On one warpgroup's queries in shared memory; where two share them, on its half of the channels.
   template <class QueryTile>
   TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys) {
-    hw::start_product<kSteps>(scores, queries.rows_from(group * kWarpgroupRows), keys.rows_from(0),
-                              false);
+    if constexpr (kShape.value_parts == 1) {
+      hw::start_product<kSteps>(scores, queries.rows_from(group * kWarpgroupRows),
+                                keys.rows_from(0), false);
+    } else {
+      hw::start_product<kSteps / 2>(scores, HalfPanels(queries.rows_from(0), group),
+                                    HalfPanels(keys.rows_from(0), group), false);
+    }
   }
 
   // Before each product.
@@ -83,7 +101,8 @@ class NativeScores {
 template <class Element, ForwardShape kShape>
 class NativeOutput {
  public:
-  using ValueTile = hw::Tile<Element, kShape.keys, in_panels(kShape.value_dim)>;
+  using ValueTile = hw::Tile<Element, kShape.keys,
+                             in_panels(kShape.values_in_keys ? kShape.head_dim : kShape.value_dim)>;
   static constexpr int kChannels = kShape.part_channels();
   // Eight more columns of V, all ones, give the sums of the rounded weights that the residual
   // needs.
