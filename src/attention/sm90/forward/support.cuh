@@ -154,7 +154,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   };
   const auto load_values = [&](const RowsAt& rows, hw::Barrier& keys_filled) {
     hw::stamp(hw::Stage::kWaitForReaders);
-    const int stage = values.acquire();
+    const int stage = F::kJoinsLoads ? values.stage() : values.acquire();
     hw::stamp(hw::Stage::kLoad);
     hw::Barrier& filled = F::kJoinsLoads ? keys_filled : values.expect(F::ValueTile::kBytes);
     if constexpr (F::kJoinsLoads) values.skip();
@@ -185,6 +185,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     const RowsAt value_rows = F::OutputProduct::values_of(params, at, sequence);
     next = next_step();
     if (kQueriesFirst && next.first()) refill_queries(true);
+    if constexpr (F::kJoinsLoads) values.acquire();  // before the arrival that speaks for both
     // The math warps wait for a step's keys before they look whether there is one.
     load_values(value_rows, load_keys(!next.stop(), F::kJoinsLoads ? F::ValueTile::kBytes : 0));
     if (!kQueriesFirst && next.first()) refill_queries(true);
