@@ -161,6 +161,8 @@ class Int8Scores {
   TS_DEVICE void start_on(const Queries& queries, const KeyTile& keys) {
     hw::wgmma_fence();
     hw::wgmma_as_bits(sums_, roots_.operand(), roots_.operand());
+    // Survives "skip wgmma_fence": only wgmma has touched the sums, but PTX asks for one where
+    // shapes differ.
     hw::start_product<kSteps>(sums_, queries, keys.rows_from(0), true);
   }
 
