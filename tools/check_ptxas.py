@@ -85,8 +85,7 @@ def spill_faults(kernel: Kernel, allowances: list[Allowance]) -> Iterator[str]:
 
 
 def divergence_faults(object_file: Path) -> Iterator[str]:
-    listing = subprocess.check_output(["cuobjdump", "--dump-sass", str(object_file)], text=True)
-    for function in listing.split("Function : ")[1:]:
+    for function in sass.listings_in(object_file):
         if (count := function.count("YIELD")) > MOST_YIELDS:
             yield f"{function.split()[0]} has {count} divergent waits; {MOST_YIELDS} are allowed"
 

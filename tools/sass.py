@@ -23,10 +23,15 @@ class Instruction(NamedTuple):
     text: str
 
 
+def listings_in(object_file: Path, *options: str) -> list[str]:
+    """One for each function and architecture, starting with its symbol."""
+    command = ["cuobjdump", "--dump-sass", *options, str(object_file)]
+    return subprocess.check_output(command, text=True).split("Function : ")[1:]
+
+
 def disassemble(object_file: Path, symbol: str) -> list[str]:
     """A listing for each architecture. Their addresses overlap, so they must stay apart."""
-    command = ["cuobjdump", "--dump-sass", "--function", symbol, str(object_file)]
-    listings = subprocess.check_output(command, text=True).split("Function : ")[1:]
+    listings = listings_in(object_file, "--function", symbol)
     if not listings:
         raise ValueError(f"{object_file} holds no machine code for {symbol}")
     return listings

@@ -8,11 +8,13 @@
 #define TS_REGISTERS_32 TS_REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TS_REGISTERS_48 TS_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define TS_REGISTERS_64 TS_REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define TS_REGISTERS_80 TS_REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TS_REGISTERS_72 TS_REGISTERS_64 ", %32, %33, %34, %35"
+#define TS_REGISTERS_80 TS_REGISTERS_72 ", %36, %37, %38, %39"
 #define TS_REGISTERS_96 TS_REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define TS_REGISTERS_112 TS_REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define TS_REGISTERS_128 TS_REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define TS_REGISTERS_144 TS_REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define TS_REGISTERS_136 TS_REGISTERS_128 ", %64, %65, %66, %67"
+#define TS_REGISTERS_144 TS_REGISTERS_136 ", %68, %69, %70, %71"
 #define TS_REGISTERS_160 TS_REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define TS_REGISTERS_176 TS_REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define TS_REGISTERS_192 TS_REGISTERS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
@@ -28,11 +30,13 @@
 #define TS_OPERANDS_32(c, d) TS_OPERANDS_16(c, d), TS_FOUR(c, d, 8), TS_FOUR(c, d, 12)
 #define TS_OPERANDS_48(c, d) TS_OPERANDS_32(c, d), TS_FOUR(c, d, 16), TS_FOUR(c, d, 20)
 #define TS_OPERANDS_64(c, d) TS_OPERANDS_48(c, d), TS_FOUR(c, d, 24), TS_FOUR(c, d, 28)
-#define TS_OPERANDS_80(c, d) TS_OPERANDS_64(c, d), TS_FOUR(c, d, 32), TS_FOUR(c, d, 36)
+#define TS_OPERANDS_72(c, d) TS_OPERANDS_64(c, d), TS_FOUR(c, d, 32)
+#define TS_OPERANDS_80(c, d) TS_OPERANDS_72(c, d), TS_FOUR(c, d, 36)
 #define TS_OPERANDS_96(c, d) TS_OPERANDS_80(c, d), TS_FOUR(c, d, 40), TS_FOUR(c, d, 44)
 #define TS_OPERANDS_112(c, d) TS_OPERANDS_96(c, d), TS_FOUR(c, d, 48), TS_FOUR(c, d, 52)
 #define TS_OPERANDS_128(c, d) TS_OPERANDS_112(c, d), TS_FOUR(c, d, 56), TS_FOUR(c, d, 60)
-#define TS_OPERANDS_144(c, d) TS_OPERANDS_128(c, d), TS_FOUR(c, d, 64), TS_FOUR(c, d, 68)
+#define TS_OPERANDS_136(c, d) TS_OPERANDS_128(c, d), TS_FOUR(c, d, 64)
+#define TS_OPERANDS_144(c, d) TS_OPERANDS_136(c, d), TS_FOUR(c, d, 68)
 #define TS_OPERANDS_160(c, d) TS_OPERANDS_144(c, d), TS_FOUR(c, d, 72), TS_FOUR(c, d, 76)
 #define TS_OPERANDS_176(c, d) TS_OPERANDS_160(c, d), TS_FOUR(c, d, 80), TS_FOUR(c, d, 84)
 #define TS_OPERANDS_192(c, d) TS_OPERANDS_176(c, d), TS_FOUR(c, d, 88), TS_FOUR(c, d, 92)
@@ -48,10 +52,12 @@
   X(32, 16, 17, 18, 19, 20, 21, 22, 23) \
   X(48, 24, 25, 26, 27, 28, 29, 30, 31) \
   X(64, 32, 33, 34, 35, 36, 37, 38, 39) \
+  X(72, 36, 37, 38, 39, 40, 41, 42, 43) \
   X(80, 40, 41, 42, 43, 44, 45, 46, 47) \
   X(96, 48, 49, 50, 51, 52, 53, 54, 55) \
   X(112, 56, 57, 58, 59, 60, 61, 62, 63) \
   X(128, 64, 65, 66, 67, 68, 69, 70, 71) \
+  X(136, 68, 69, 70, 71, 72, 73, 74, 75) \
   X(144, 72, 73, 74, 75, 76, 77, 78, 79) \
   X(160, 80, 81, 82, 83, 84, 85, 86, 87) \
   X(176, 88, 89, 90, 91, 92, 93, 94, 95) \

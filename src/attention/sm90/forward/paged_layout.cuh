@@ -23,7 +23,7 @@ struct PagedForward : Forward<ElementType, kShape> {
   static constexpr int kSupportGroups = 3 - kShape.math_groups;
   static constexpr int kTilesPerStep = kShape.values_in_keys ? 1 : 2;
   static constexpr int kLoaders =
-      min_of(kSupportGroups * hw::kWarpsPerWarpgroup - 1, kTilesPerStep* kShape.key_stages);
+      min_of(kSupportGroups * hw::kWarpsPerWarpgroup - 1, kShape.key_stages* kTilesPerStep);
   static constexpr int kMathRegisters =
       (504 - kSupportGroups * kShape.support_registers) / kShape.math_groups / 8 * 8;
 
