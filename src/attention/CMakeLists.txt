@@ -1,5 +1,5 @@
 tilesieve_add_sources(api/attention.cpp api/backend_ops.cpp api/call.cpp api/execution.cpp
-                      api/modifiers.cpp api/staging.cpp transfer_cpu.cpp)
+                      api/modifiers.cpp api/staging.cpp api/varlen_decoding.cpp transfer_cpu.cpp)
 tilesieve_add_sources(api/bad_values.cpp)
 tilesieve_add_sources(api/append_kv.cpp api/merge.cpp api/paged_attention.cpp
                       api/serving_arguments.cpp)

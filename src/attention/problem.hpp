@@ -69,6 +69,9 @@ inline constexpr int kMostUsualChannels = 256;
 inline constexpr int kMostWideChannels = 512;
 inline constexpr int kMostLatentChannels = 576;
 
+// Calls of more queries never split their keys, so that a sequence's bits are its own.
+inline constexpr int kFewQueries = 128;
+
 // Every extent is at least 1: calls with nothing to sum never reach a back end.
 struct Extents {
   int batch = 0;

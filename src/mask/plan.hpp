@@ -274,13 +274,11 @@ struct Plan {
            ~bits_of(in_band, first_row);
   }
 
-  // Bit r says whether `rows` hold row `first_row + r / repeats`.
+  // Bit r says whether `rows` hold row `first_row + (r >> shift)`.
   [[nodiscard]] static TS_HOST_DEVICE std::uint32_t bits_of(Range rows, int first_row,
-                                                            int repeats = 1) {
+                                                            int shift = 0) {
     static_assert(std::int64_t{kFar + kMaxLength + 1024} * kSlabRows <= INT32_MAX);
-    const auto from = [=](int row) {
-      return hw::ones_from(max_of((row - first_row) * repeats, 0));
-    };
+    const auto from = [=](int row) { return hw::ones_from(max_of(row - first_row, 0) << shift); };
     return from(rows.begin) & ~from(rows.end);
   }
 

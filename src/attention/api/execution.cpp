@@ -6,6 +6,7 @@
 
 #include "attention/api/bad_values.hpp"
 #include "attention/api/modifiers.hpp"
+#include "attention/api/varlen_decoding.hpp"
 #include "attention/quantize/room.hpp"
 #include "attention/residual.hpp"
 #include "core/device.hpp"
@@ -37,6 +38,13 @@ Execution::Execution(const Call& call, void* workspace)
     return;
   }
   lay_out_forward_tensors();
+  if (auto step = as_decoding_step(call, problem_.forward, engine)) {
+    if (call.gradients == nullptr) {
+      forward_.workspace = staging_.reserve(ops_.serving.workspace(decoding_step_.emplace(*step)));
+      return;
+    }
+    problem_.forward.residual = nullptr;  // it has written none
+  }
   if (!call.options.mask && problem_.forward.masking.form == Masking::kIntervals) {
     const int slices = key_origin() == mask::KeyOrigin::kNextSlice ? 2 : 1;
     own_rows_ = static_cast<mask::HiddenRows*>(
@@ -150,7 +158,7 @@ Operand Execution::queries_for_forward(ForwardProblem& problem) {
   return staging_.operand(call_.tensors.q, role, problem.size.q_len, problem.size.head_dim);
 }
 
-// The forward pass again, for its residual alone.
+// The forward pass again, for a residual and the `out` that it refines.
 void Execution::lay_out_repeat() {
   ForwardProblem& repeat = forward_problem_.emplace(problem_.forward);
   const Extents& size = repeat.size;
@@ -159,6 +167,7 @@ void Execution::lay_out_repeat() {
   if (call_.scale <= 0) repeat.q = queries_for_forward(repeat);
   repeat.out = {staging_.reserve(elements * size_of(repeat.dtype)), row * size.q_len, row,
                 size.value_dim};
+  problem_.forward.out = repeat.out;
   repeat.lse = nullptr;
   repeat.residual = problem_.forward.residual =
       static_cast<std::uint8_t*>(staging_.reserve(elements));
@@ -230,6 +239,7 @@ void Execution::run(Stream stream) const {
   const DeviceGuard guard(call_.tensors.q.device);
   for (const Transfer& copy : staging_.copies_in()) ops_.transfer(copy, stream);
   if (own_rows_ != nullptr) fill_own_rows(stream);
+  if (decoding_step_) ops_.serving.attend(*decoding_step_, forward_.workspace, stream);
   if (forward_problem_) {
     with_plan(forward_, stream, [&](const mask::Plan& plan) {
       ops_.engine.forward(*forward_problem_, plan, forward_.workspace, stream);

@@ -7,6 +7,7 @@
 #include "attention/api/backend_ops.hpp"
 #include "attention/api/call.hpp"
 #include "attention/api/staging.hpp"
+#include "attention/serving/problem.hpp"
 
 namespace tilesieve::attn {
 
@@ -50,6 +51,7 @@ class Execution {
   // What the forward pass solves. A backward call runs it only if it has no residual.
   std::optional<ForwardProblem> forward_problem_;
   Pass forward_;
+  std::optional<PagedProblem> decoding_step_;  // instead of that pass
   Pass backward_;
 };
 

@@ -34,8 +34,7 @@ Extents checked_extents(const PagedTensors& tensors) {
     fail_value("q's ", size.heads, " heads must be a multiple of k_cache's ", size.kv_heads,
                " heads; the shapes are ", shape_text(q), " and ", shape_text(k));
   }
-  // Kernels number their work items in int32.
-  if (q.shape[0] * q.shape[1] > 1 << 29) {
+  if (q.shape[0] * q.shape[1] > kMostPagedRows) {
     fail_value("q has shape ", shape_text(q), "; at most 2^29 tokens x heads are accepted");
   }
   return size;

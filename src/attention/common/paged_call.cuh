@@ -15,17 +15,20 @@ namespace tilesieve::attn {
 struct PagedLayout {
   PagedSchedule schedule;
   RowResults results;  // without `splits`, which each item has for itself
+  Quad* running_sums = nullptr;
   std::size_t bytes = 0;
 
   // With a null workspace, this only counts bytes.
-  PagedLayout(const PagedProblem& problem, mask::TileShape tile, int blocks, void* workspace) {
+  PagedLayout(const PagedProblem& problem, mask::TileShape tile, int blocks, void* workspace,
+              int segment_tiles = 0, std::size_t running_sums_bytes = 0) {
     const auto reserve = [&](std::size_t size) {
       const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(workspace) + bytes;
       bytes += round_up<std::size_t>(size, kTicketBytes);
       return reinterpret_cast<void*>(address);
     };
     const ForwardProblem& forward = problem.forward;
-    schedule = PagedSchedule::of(problem, tile, blocks, reserve);
+    schedule = PagedSchedule::of(problem, tile, segment_tiles, blocks, reserve);
+    if (segment_tiles > 0) running_sums = static_cast<Quad*>(reserve(running_sums_bytes));
     const std::size_t parts = schedule.most_parts;
     results = {.size = forward.size,
                .packing = schedule.tiling.packing,

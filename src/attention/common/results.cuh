@@ -28,10 +28,24 @@ struct alignas(16) PartialRow {
   float shift;
   float sum;
   float rounded_sum;
+  int splits;  // that the row has
 };
 
 // The forward workspace holds the ticket counter, then any partial results.
 inline constexpr int kTicketBytes = 256;
+
+// Which part of its rows' keys an item has.
+struct alignas(8) KeyPart {
+  int split = 0;
+  std::uint16_t room = 1;    // for splits, in each row's partial results; 1 if it has none
+  std::uint8_t splits = 1;   // of those, how many are used. Paged calls use all.
+  std::uint8_t segment = 0;  // a Segment's place
+
+  static TS_DEVICE KeyPart of(int split, int room, int splits = 0, std::uint8_t segment = 0) {
+    return {split, static_cast<std::uint16_t>(room), static_cast<std::uint8_t>(splits), segment};
+  }
+  [[nodiscard]] TS_DEVICE bool is_split() const { return room > 1; }
+};
 
 // Where a slab's first row goes.
 struct alignas(16) SlabPlace {
@@ -40,17 +54,16 @@ struct alignas(16) SlabPlace {
   int per_query;  // floats from there to another row's
   int per_head;
   std::uint8_t* residual;
-  int splits;
-  int split;
+  KeyPart part;
 };
 
 struct RowResults {
   Extents size;
   mask::HeadPacking packing;
   const float* sinks;
-  float* lse;              // null if it is not wanted, like the next
-  std::uint8_t* residual;  // contiguous
-  int splits;
+  float* lse;                // null if it is not wanted, like the next
+  std::uint8_t* residual;    // contiguous
+  int splits;                // that each row has room for
   PartialRow* partial_rows;  // [batch, q_len, heads, splits]
   float* partial_sums;       // [batch, q_len, heads, splits, value_dim]
 
@@ -73,31 +86,19 @@ struct RowResults {
             reinterpret_cast<float*>(rows + partial_count(problem.size, splits))};
   }
 
-  [[nodiscard]] TS_DEVICE RowResults with_splits(int count) const {
-    RowResults other = *this;
-    other.splits = count;
-    return other;
-  }
-
-  [[nodiscard]] TS_DEVICE SlabPlace place_of(const Slab& slab, int split, int count) const {
+  [[nodiscard]] TS_DEVICE SlabPlace place_of(const Slab& slab, const KeyPart& part) const {
     const std::int64_t index = index_of(slab.batch, slab.queries.begin, slab.head);
-    if (count > 1) {
-      const int floats = count * int{sizeof(PartialRow) / sizeof(float)};
-      return {slab,
-              &partial_rows[index * count + split].shift,
-              size.heads * floats,
-              floats,
-              nullptr,
-              count,
-              split};
+    if (part.is_split()) [[unlikely]] {
+      const int floats = part.room * int{sizeof(PartialRow) / sizeof(float)};
+      float* const first = &partial_rows[index * part.room + part.split].shift;
+      return {slab, first, size.heads * floats, floats, nullptr, part};
     }
     return {slab,
             lse == nullptr ? nullptr : lse + like_lse(slab.batch, slab.queries.begin, slab.head),
             1,
             size.q_len,
             residual == nullptr ? nullptr : residual + index * size.value_dim,
-            1,
-            0};
+            part};
   }
 
   [[nodiscard]] TS_DEVICE RowPair sinks_of(const Slab& slab) const {
@@ -118,9 +119,9 @@ struct RowResults {
     const int word = lane / 2 % 2;
     const float of_split = word == 0 ? own(totals.shift) : own(totals.sum);
     hw::store_global_if(
-        wanted & has_query(place, query) & (place.totals != nullptr) & (word < place.splits),
+        wanted & has_query(place, query) & (place.totals != nullptr) & (word < place.part.room),
         place.totals + (query * place.per_query + head * place.per_head + word),
-        place.splits > 1 ? of_split : own(totals.lse));
+        place.part.is_split() ? of_split : own(totals.lse));
   }
 
   // To an array that is laid out like lse.
@@ -181,10 +182,10 @@ struct RowResults {
                                const RowPair& rounded_sums, int first_channel = 0) const {
     for_each_row(place.slab, [&](int row, std::int64_t index, int quad_lane) {
       using Pair = hw::Vector<float, 2>;
-      index = index * place.splits + place.split;
+      index = index * place.part.room + place.part.split;
       if (quad_lane == 0 && first_channel == 0) {
         hw::store_global(reinterpret_cast<Pair*>(&partial_rows[index].rounded_sum),
-                         Pair{rounded_sums[row], 0});
+                         Pair{rounded_sums[row], same_bits<float>(int{place.part.splits})});
       }
       Pair* const first =
           reinterpret_cast<Pair*>(partial_sums + (index * size.value_dim + first_channel)) +

@@ -98,11 +98,34 @@ TS_DEVICE float rounded_normalizer(float normalizer, float sum, float rounded_su
   return normalizer * hw::reciprocal(hw::fma(normalizer, rounded_sum - sum, 1));
 }
 
+// Joins a row's sums over earlier and later keys. Keys that the row does not see change no bit.
+struct Fold {
+  float shift;
+  float of_earlier;
+  float of_later;
+
+  static TS_DEVICE Fold of(float earlier_shift, float later_shift) {
+    const float shift = hw::max(earlier_shift, later_shift);
+    return {shift, hw::exp2(earlier_shift - shift), hw::exp2(later_shift - shift)};
+  }
+
+  TS_DEVICE float operator()(float earlier, float later) const {
+    return hw::fma(later, of_later, earlier * of_earlier);
+  }
+};
+
 struct SoftmaxTotals {
   RowPair normalizer;
   RowPair lse;
   RowPair sum;  // of the weights
   RowPair shift;
+
+  static TS_DEVICE SoftmaxTotals of(const RowPair& shift, const RowPair& sum,
+                                    const RowPair& sinks) {
+    const RowTotal upper = total_of(shift[0], sum[0], sinks[0]);
+    const RowTotal lower = total_of(shift[1], sum[1], sinks[1]);
+    return {{upper.normalizer, lower.normalizer}, {upper.lse, lower.lse}, sum, shift};
+  }
 
   TS_DEVICE void amplify(float gain) { normalizer = {normalizer[0] * gain, normalizer[1] * gain}; }
 
@@ -206,16 +229,7 @@ class BasicOnlineSoftmax {
   }
 
   [[nodiscard]] TS_DEVICE Totals finish(const RowPair& sinks) const {
-    Totals totals;
-    TS_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      totals.sum[row] = quad_sum(sum_[row]);
-      const RowTotal total = total_of(shift_[row], totals.sum[row], sinks[row]);
-      totals.normalizer[row] = total.normalizer;
-      totals.lse[row] = total.lse;
-    }
-    totals.shift = shift_;
-    return totals;
+    return Totals::of(shift_, {quad_sum(sum_[0]), quad_sum(sum_[1])}, sinks);
   }
 
  private:

@@ -14,6 +14,7 @@ struct MergeKernel {
   struct Params {
     RowResults results;
     Operand out;
+    bool uneven;  // rows may have fewer splits than room
   };
   using SharedMemory = hw::NoSharedMemory;
   static constexpr int kWarps = 4;
@@ -25,10 +26,10 @@ struct MergeKernel {
   }
 
   // Follows the forward kernel.
-  static void launch(const RowResults& results, const Operand& out, Stream stream) {
+  static void launch(const RowResults& results, const Operand& out, bool uneven, Stream stream) {
     if (results.splits == 1) return;
     hw::launch<MergeKernel>(ceil_div(checked_item_count(rows(results.size)), kWarps),
-                            {results, out}, stream, {.starts_early = kStartsEarly});
+                            {results, out, uneven}, stream, {.starts_early = kStartsEarly});
   }
 
   static TS_DEVICE void run(const Params& params, SharedMemory& /*shared*/) {
@@ -40,7 +41,10 @@ struct MergeKernel {
     const Row row{index / size.heads / size.q_len, index / size.heads % size.q_len,
                   index % size.heads};
     if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
-    merge_row(results, params.out, row, std::int64_t{index} * results.splits, results.splits);
+    const std::int64_t first = std::int64_t{index} * results.splits;
+    merge_row(
+        results, params.out, row, first,
+        params.uneven ? hw::load_global(&results.partial_rows[first].splits) : results.splits);
   }
 
   struct Row {
@@ -58,17 +62,11 @@ struct MergeKernel {
     const PartialRow* const parts = results.partial_rows + first_part;
     const float sink =
         results.sinks == nullptr ? -kInfinity : hw::load_global(results.sinks + head);
-    float shift = kNoShift;
-    for (int split = lane; split < splits; split += hw::kWarpSize) {
-      shift = hw::max(shift, hw::load_global(&parts[split].shift));
-    }
-    shift = max_over<hw::kWarpSize>(shift);
-
     for (int column = lane * 4; column < size.value_dim; column += hw::kWarpSize * 4) {
       const Merged merged =
           merge(parts, results.partial_sums + (first_part * size.value_dim + column), splits,
-                size.value_dim, shift);
-      const RowTotal total = total_of(shift, merged.sum, sink);
+                size.value_dim);
+      const RowTotal total = total_of(merged.shift, merged.sum, sink);
       const auto at = [&](int i) { return merged.values[i] * (total.normalizer * gain); };
       using Words = hw::Vector<std::uint32_t, 2>;
       hw::store_global(
@@ -97,13 +95,14 @@ struct MergeKernel {
  private:
   struct Merged {
     Quad values;
+    float shift;
     float sum;
     float rounded_sum;
   };
 
-  static TS_DEVICE Merged merge(const PartialRow* parts, const float* sums, int splits, int stride,
-                                float shift) {
-    Merged merged{};
+  static TS_DEVICE Merged merge(const PartialRow* parts, const float* sums, int splits,
+                                int stride) {
+    Merged merged{.shift = kNoShift};
     // In batches, whose loads are in flight together.
     constexpr int kBatch = 8;
     for (int first = 0; first < splits; first += kBatch) {
@@ -112,13 +111,14 @@ struct MergeKernel {
         const int split = min_of(first + i, splits - 1);
         const PartialRow part = hw::load_global(parts + split);
         const Quad values = hw::load_global(reinterpret_cast<const Quad*>(sums + split * stride));
-        const float weight = first + i < splits ? hw::exp2(part.shift - shift) : 0;
-        merged.sum = hw::fma(weight, part.sum, merged.sum);
-        merged.rounded_sum = hw::fma(weight, part.rounded_sum, merged.rounded_sum);
+        Fold fold = Fold::of(merged.shift, part.shift);
+        if (first + i >= splits) fold.of_later = 0;
+        merged.shift = fold.shift;
+        merged.sum = fold(merged.sum, part.sum);
+        merged.rounded_sum = fold(merged.rounded_sum, part.rounded_sum);
         TS_UNROLL
-        for (int channel = 0; channel < 4; ++channel) {
-          merged.values[channel] = hw::fma(weight, values[channel], merged.values[channel]);
-        }
+        for (int channel = 0; channel < 4; ++channel)
+          merged.values[channel] = fold(merged.values[channel], values[channel]);
       }
     }
     return merged;

@@ -2,6 +2,7 @@
 // hiding a score costs one instruction whatever the mask.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "attention/common/work.cuh"
@@ -57,7 +58,7 @@ class SlabPair {
                                                                                            : 0x3210;
   }
 
-  // For each key, a bit for each row from which `cuts` hide it. run_of(k, member) gives one of
+  // For each key, a bit for each row from which `cuts` hide it. run_of(k, 0 or 1) gives one of
   // a key's intervals.
   template <int kCount, class RunOf, class KeyAt>
   [[nodiscard]] TS_DEVICE hw::Array<std::uint32_t, kCount> hidden(const ItemKeys& item,
@@ -74,18 +75,29 @@ class SlabPair {
       for (int k = 0; k < kCount; ++k) words[k] |= bits_of_key(k);
     };
     const auto bits_of = [&](mask::Range rows) {
-      return mask::Plan::bits_of(rows, query_, 1 << shift());
+      return mask::Plan::bits_of(rows, query_, shift());
     };
     if (cuts.by(mask::Cuts::kBand)) {
+      // From the first key's, so that the others' cost one addition.
+      const int first = key_at(0);
+      const int begin = hw::opaque(first + plan_.band.min_lag - query_);
+      const int end = hw::opaque(first + 1 + plan_.band.max_lag - query_);
+      const int keys = hw::opaque(item.key_end - first);
       add([&](int k) {
-        const int key = key_at(k);
-        return key < item.key_end ? ~bits_of(plan_.band.rows_seeing({key, key + 1})) : ~0U;
+        const int ahead = key_at(k) - first;
+        return ~mask::Plan::bits_of({begin, end}, -ahead, shift()) | (ahead < keys ? 0 : ~0U);
       });
     }
-    if (cuts.by(mask::Cuts::kFirstRun))
-      add([&](int k) { return bits_of(run_of(k, &mask::HiddenRows::first)); });
-    if (cuts.by(mask::Cuts::kSecondRun))
-      add([&](int k) { return bits_of(run_of(k, &mask::HiddenRows::second)); });
+    const auto add_run = [&](int run) { add([&](int k) { return bits_of(run_of(k, run)); }); };
+    if constexpr (kCount > 4) {
+      // A loop, because these instructions compete with the math warps' for the cache.
+      const int last = cuts.by(mask::Cuts::kSecondRun) ? 1 : 0;
+      TS_NO_UNROLL
+      for (int run = cuts.by(mask::Cuts::kFirstRun) ? 0 : 1; run <= last; ++run) add_run(run);
+    } else {
+      if (cuts.by(mask::Cuts::kFirstRun)) add_run(0);
+      if (cuts.by(mask::Cuts::kSecondRun)) add_run(1);
+    }
     return in_halves(words);
   }
 
@@ -108,7 +120,7 @@ class SlabPair {
     const int queries = min_of(mask::kWordRows >> shift(), plan_.q_len - query_);
     TS_NO_UNROLL
     for (int query = 0; query < queries; ++query) {
-      const std::uint32_t rows = mask::Plan::bits_of({query, query + 1}, 0, 1 << shift());
+      const std::uint32_t rows = mask::Plan::bits_of({query, query + 1}, 0, shift());
       TS_UNROLL
       for (int k = 0; k < kCount; ++k) repeated[k] |= (words[k] >> query & 1) != 0 ? rows : 0;
     }
@@ -188,17 +200,17 @@ class TileBits {
 
   // Each maker serves the eight math lanes that hold the same eight keys.
   static TS_DEVICE Words make(const mask::Plan& plan, const ItemRows& rows, const ItemKeys& keys,
-                              int first_key, mask::Cuts cuts, int maker) {
+                              int first_key, mask::Cuts cuts, unsigned maker) {
     const int patch = maker / kMakersPerPatch;
     const int key = first_key + patch % kPatchesAcross * kSide + maker % kMakersPerPatch * 2;
     const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
     // One interval at a time: most tiles need only one, and the registers hold no more.
-    const mask::HiddenRows* const runs =
-        plan.hidden + mask::Plan::at(keys.mask_slice, plan.kv_len, 0);
-    const auto run_of = [&](int k, mask::Range mask::HiddenRows::* member) {
-      using Pair = hw::Vector<int, 2>;
+    using Pair = hw::Vector<int, 2>;
+    const Pair* const runs = hw::opaque(reinterpret_cast<const Pair*>(
+        plan.hidden + mask::Plan::at(keys.mask_slice, plan.kv_len, 0)));
+    const auto run_of = [&](int k, int run) {
       const Pair pair = hw::load_constant(
-          reinterpret_cast<const Pair*>(&(runs[min_of(key_at(k), plan.kv_len - 1)].*member)));
+          runs + run + 2 * std::size_t{min_of<unsigned>(key_at(k), plan.kv_len - 1)});
       return mask::Range{pair[0], pair[1]};
     };
     Words words =
@@ -207,13 +219,14 @@ class TileBits {
     return words;
   }
 
-  TS_DEVICE void store(int maker, const Words& words, hw::Site site = {}) {
+  TS_DEVICE void store(unsigned maker, const Words& words, hw::Site site = {}) {
     const int patch = maker / kMakersPerPatch;
+    const int lane = maker % kMakersPerPatch;
+    const hw::Array<hw::SharedAddress, 2> firsts{word_of(patch, lane), word_of(patch, lane + 4)};
+    constexpr int kTwoQuadsBytes = 8 * (kInterleaved ? sizeof(Held) : sizeof(std::uint32_t));
     TS_UNROLL
-    for (int quad = 0; quad < 8; ++quad) {
-      const int lane = quad * 4 + maker % kMakersPerPatch;
-      hw::store_shared(word_of(patch, lane), words[quad], site);
-    }
+    for (int quad = 0; quad < 8; ++quad)
+      hw::store_shared(firsts[quad % 2] + quad / 2 * kTwoQuadsBytes, words[quad], site);
   }
 
   // For the math warp that holds rows 16 * warp and on.
@@ -253,7 +266,7 @@ class TileBits {
   static constexpr bool kInterleaved = kPatchesAcross == 4;
   static constexpr int kPatchWords = hw::kWarpSize + (kInterleaved ? 0 : kMakersPerPatch);
 
-  [[nodiscard]] TS_DEVICE hw::SharedAddress word_of(int patch, int lane) const {
+  [[nodiscard]] TS_DEVICE hw::SharedAddress word_of(unsigned patch, int lane) const {
     if constexpr (!kInterleaved) return hw::address_of(words_[patch * kPatchWords + lane]);
     const int down = patch / 4;
     return hw::address_of(words_[(down * hw::kWarpSize + (lane ^ down % 2 * 4)) * 4 + patch % 4]);

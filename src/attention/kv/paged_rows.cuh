@@ -15,7 +15,7 @@ namespace tilesieve::attn {
 
 // Whose keys a work item reads.
 struct alignas(16) KeyOwner {
-  int request;
+  int request;  // or, where keys are packed, its first one
   int kv_head;
   mask::Range keys;  // that the request sees
 };
@@ -31,6 +31,14 @@ TS_DEVICE hw::Array<CacheSlot, kCount> find_slots(const Requests& requests, cons
                                                   int first_key, int apart, int* complaints) {
   hw::Array<std::int64_t, kCount> pages{};
   hw::Array<CacheSlot, kCount> slots{};
+  if (requests.is_packed()) {
+    TS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int key = first_key + i * apart;
+      slots[i] = {owner.keys.contains(key) ? 0 : -1, owner.request + key};
+    }
+    return slots;
+  }
   // With no branch between them, the loads are in flight together.
   const auto load_pages = [&](auto type) {
     TS_UNROLL

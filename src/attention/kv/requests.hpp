@@ -64,8 +64,26 @@ struct Requests {
   Indices lengths;
   Indices offsets;  // these two may be absent
   Indices parents;
+  // Of a varlen call, in the place of the table and the lengths: all keys lie in one page. Request
+  // 0 then has the tokens before the first sequence, and no keys.
+  Indices key_offsets;
+
+  [[nodiscard]] TS_HOST_DEVICE bool is_packed() const { return key_offsets.is_given(); }
+
+  [[nodiscard]] TS_HOST_DEVICE std::int64_t first_packed_key(int index) const {
+    return key_offsets.at(max_of(index - 1, 0));
+  }
+
+  // Negative if it is bad.
+  [[nodiscard]] TS_HOST_DEVICE std::int64_t length(int index) const {
+    if (!is_packed()) return lengths.at(index);
+    const std::int64_t begin = first_packed_key(index);
+    const std::int64_t end = key_offsets.at(index);
+    return begin < 0 || end < begin || end > capacity ? -1 : end - begin;
+  }
 
   [[nodiscard]] TS_HOST_DEVICE std::int64_t offset(int index) const {
+    if (is_packed()) return index == 0 ? 0 : offsets.at(index - 1);
     return offsets.is_given() ? offsets.at(index) : index;
   }
 
@@ -76,7 +94,7 @@ struct Requests {
     };
     if (index == count) return {{up_to(offset(index), tokens), tokens}, 0};
     return {{up_to(offset(index), tokens), up_to(offset(index + 1), tokens)},
-            up_to(lengths.at(index), capacity)};
+            up_to(length(index), capacity)};
   }
 
   // Whose token `row` is.
@@ -141,7 +159,7 @@ struct Requests {
   }
 
   [[nodiscard]] TS_HOST_DEVICE bool has_good_length(int index) const {
-    return index == count || (lengths.at(index) >= 0 && lengths.at(index) <= capacity);
+    return index == count || (length(index) >= 0 && length(index) <= capacity);
   }
 
   [[nodiscard]] TS_HOST_DEVICE bool is_page(std::int64_t number) const {

@@ -2,16 +2,14 @@
 // its key tiles or a split of them.
 #pragma once
 
-#include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "attention/problem.hpp"
+#include "attention/schedule/splits.cuh"
 #include "attention/schedule/tickets.cuh"
 
 namespace tilesieve::attn {
-
-// Calls of more queries never split their keys, so that a sequence's bits are its own.
-inline constexpr int kFewQueries = 128;
 
 inline mask::Tiling forward_tiling_of(const ForwardProblem& problem, mask::TileShape tile) {
   const Extents& size = problem.size;
@@ -21,39 +19,6 @@ inline mask::Tiling forward_tiling_of(const ForwardProblem& problem, mask::TileS
   const int most_for_cells = packing.spread == 1 ? kFewQueries : mask::kWordRows;
   const bool packs = problem.masking.form != Masking::kCells || size.q_len <= most_for_cells;
   return {.tile = tile, .packing = packs ? packing : mask::HeadPacking{}};
-}
-
-// A call of few queries would not fill the GPU, so its keys are split between blocks.
-inline int splits_of(const ForwardProblem& problem, const mask::Tiling& tiling) {
-  constexpr int kMostSplits = 64;
-  constexpr int kItemCost = 1;  // in tiles, like the next
-  constexpr int kMergeCost = 2;
-  const Extents& size = problem.size;
-  if (size.q_len > kFewQueries || !problem.may_split_keys()) return 1;
-  const mask::Plan shape{.tiling = tiling};
-  const int sequences = std::clamp(problem.masking.sequences.value_or(1), 1, size.q_len);
-  const std::int64_t items = std::int64_t{size.batch} * size.heads / tiling.packing.heads() *
-                             sequences * shape.blocks_for(ceil_div(size.q_len, sequences));
-  const int tiles = shape.tiles_for(ceil_div(size.kv_len, sequences));
-  int least = 1;
-  if (problem.masking.form == Masking::kIntervals && size.batch * sequences > 1) {
-    // Only the device knows the lengths. One of kSkew times the mean must not outlast the others.
-    constexpr int kSkew = 8;
-    constexpr int kLeastTiles = 4;
-    const auto wanted = static_cast<int>(ceil_div<std::int64_t>(kSkew * kNominalBlocks, items));
-    least = std::clamp(std::min(wanted, tiles / kLeastTiles), 1, kMostSplits);
-  }
-  if (items >= 4 * kNominalBlocks) return least;
-  const auto cost = [&](int splits) {
-    return ceil_div<std::int64_t>(items * splits, kNominalBlocks) *
-               (ceil_div(tiles, splits) + kItemCost) +
-           (splits > 1 ? kMergeCost : 0);
-  };
-  int best = 1;
-  for (int splits = 2; splits <= std::min(tiles, kMostSplits); ++splits) {
-    if (cost(splits) < cost(best)) best = splits;
-  }
-  return std::max(best, least);
 }
 
 // Where an item's rows lie.
@@ -92,6 +57,7 @@ struct ForwardItem {
   // all hidden, which gives the rows their zeros.
   mask::Range tiles;
   int first_key;
+  int splits;   // of its block
   bool closes;  // it belongs to the closing phase
 };
 
@@ -114,52 +80,113 @@ class ForwardSchedule {
   // What only the device knows.
   struct Order {
     int items;
-    int closing;  // replicas
+    int opening;  // replicas
+    int splits;   // of the longest items
+    int tickets;
+  };
+
+  // The tickets of an opening slice, or of a closing class of lengths. They take its items replica
+  // after replica. A scheduler keeps the last one, which most often holds its next ticket too.
+  struct Stretch {
+    mask::Range tickets;
+    int slice;  // -1 in the closing phase
+    int first_item;
+    int items;
+    int splits;
   };
 
   [[nodiscard]] TS_DEVICE Order order(const mask::Plan& plan) const {
     // Enough items for the short ones to even out the long ones.
     constexpr int kClosingItems = 1024;
-    const int items = replicas_.workload(plan).items;
-    return {items, min_of(replicas_.of_slice, ceil_div(kClosingItems, items))};
+    const mask::Workload work = replicas_.workload(plan);
+    Order order{work.items, 0, splits_, work.items * replicas_.of_slice * splits_};
+    if (splits_ == 1) {
+      order.opening = max_of(replicas_.of_slice - ceil_div(kClosingItems, work.items), 0);
+    } else if (plan.has_mask()) {
+      const float share =
+          work.steps * static_cast<float>(replicas_.of_slice) * (1.F / kNominalBlocks);
+      const auto length = static_cast<int>(ceilf(split_length_for(share)));
+      order.splits = clamp_to(ceil_div(work.longest, length), 1, splits_);
+      order.tickets = closing_stretch(plan, order, INT32_MAX).tickets.end;
+    }
+    return order;
   }
 
-  [[nodiscard]] TS_DEVICE int tickets(const Order& order) const {
-    return order.items * replicas_.of_slice * splits_;
-  }
-
-  // By a whole warp.
-  [[nodiscard]] TS_DEVICE ForwardItem item(const mask::Plan& plan, const Order& order,
-                                           int ticket) const {
-    const int opening = replicas_.of_slice - order.closing;
-    const int opening_tickets = order.items * opening * splits_;
-    const bool closes = ticket >= opening_tickets;
-    const auto [slice, index, replica, split] =
-        ItemList(plan, replicas_.slices, order.items)
-            .find({closes ? order.closing : opening, splits_, 1, closes},
-                  closes ? ticket - opening_tickets : ticket);
+  // By a whole warp. Tickets rise from call to call, and `stretch` starts as zeros.
+  [[nodiscard]] TS_DEVICE ForwardItem item(const mask::Plan& plan, const Order& order, int ticket,
+                                           Stretch& stretch) const {
+    if (ticket >= stretch.tickets.end) [[unlikely]] {
+      stretch = ticket < order.items * order.opening ? opening_stretch(plan, order, ticket)
+                                                     : closing_stretch(plan, order, ticket);
+    }
+    const bool closes = stretch.slice < 0;
+    const int copy = quotient(ticket - stretch.tickets.begin, stretch.items);
+    const int position = ticket - stretch.tickets.begin - copy * stretch.items;
+    const auto [slice, index] = closes
+                                    ? items_of(plan, order).by_length(stretch.first_item + position)
+                                    : mask::ItemIndex{stretch.slice, stretch.items - 1 - position};
+    const int splits = stretch.splits;
+    const int replica = splits == 1 ? copy : quotient(copy, splits);
+    const int split = copy - replica * splits;
     const mask::RowBlock block = plan.row_block(slice, index);
-    const auto [batch, unit] = replicas_.owner_of(slice, closes ? opening + replica : replica);
+    const auto [batch, unit] =
+        replicas_.owner_of(slice, closes ? order.opening + replica : replica);
     const int head = unit * plan.tiling.packing.heads();
-    const int kv_head = plan.tiling.packing.heads() == group_ ? unit : head / group_;
+    const int kv_head = plan.tiling.packing.heads() == group_ ? unit : quotient(head, group_);
 
     const mask::Range all = block.key_tiles.hull;
-    const auto edge = [&](int each) { return all.begin + all.size() * each / splits_; };
-    const mask::Range tiles = splits_ == 1 ? all : mask::Range{edge(split), edge(split + 1)};
+    const auto edge = [&](int each) { return all.begin + all.size() * each / splits; };
+    const mask::Range tiles = splits == 1 ? all : mask::Range{edge(split), edge(split + 1)};
     const int skipped_keys = (tiles.begin - all.begin) * plan.tile().keys;
     return {.rows = {batch, head, block.rows, block.first_slab, split},
             .keys = {kv_head, slice, block.key_end},
             .block = block,
             .tiles = tiles,
             .first_key = tiles.empty() ? plan.kv_len : block.first_key + skipped_keys,
+            .splits = splits,
             .closes = closes};
   }
 
  private:
+  [[nodiscard]] TS_DEVICE ItemList items_of(const mask::Plan& plan, const Order& order) const {
+    return {plan, replicas_.slices, order.items};
+  }
+
+  [[nodiscard]] TS_DEVICE Stretch opening_stretch(const mask::Plan& plan, const Order& order,
+                                                  int ticket) const {
+    const ItemList list = items_of(plan, order);
+    const int slice = list.item_at(quotient(ticket, order.opening)).slice;
+    const mask::Range items{list.first_item(slice), list.first_item(slice + 1)};
+    return {{items.begin * order.opening, items.end * order.opening}, slice, 0, items.size(), 1};
+  }
+
+  // Or the last one. Each class is half as long as the one before, and so has half the splits.
+  [[nodiscard]] TS_DEVICE Stretch closing_stretch(const mask::Plan& plan, const Order& order,
+                                                  int ticket) const {
+    const int replicas = replicas_.of_slice - order.opening;
+    Stretch found{{0, order.items * order.opening}};
+    TS_UNROLL
+    for (int kind = 0; kind < mask::kLengthClasses; ++kind) {
+      const int first = items_of(plan, order).class_begin(kind);
+      const int items = items_of(plan, order).class_begin(kind + 1) - first;
+      const int splits = plan.has_mask() ? ((order.splits - 1) >> kind) + 1 : order.splits;
+      const int begin = found.tickets.end;
+      if (ticket >= begin)
+        found = {{begin, begin + items * replicas * splits}, -1, first, items, splits};
+    }
+    return found;
+  }
+
   Replicas replicas_{};
   int splits_ = 1;
   int group_ = 1;
 };
+
+// Of an item that has tiles.
+TS_DEVICE int first_tile_of_sequence(const mask::Plan& plan, const ForwardItem& item) {
+  const int slice = item.keys.mask_slice;
+  return plan.own_tile(plan.sequence(slice, plan.sequence_of_tile(slice, item.tiles.begin)));
+}
 
 // Where to look for an item's next 32 tiles, if not from `tile`.
 TS_DEVICE int past_gap(const mask::RowBlock& block, int tile) {

@@ -25,7 +25,7 @@ struct alignas(16) PagedSummary {
 // In the order of their tickets.
 struct alignas(16) ListedRequest {
   int first_ticket;
-  int index;
+  int owner;  // as KeyOwner::request
   int splits;
   int first_part;  // of its partial results, which are [tokens, heads, splits]
   Request request;
@@ -62,11 +62,6 @@ struct PagedItem {
 
 struct PagedSchedule {
   static constexpr int kMostSplits = 128;
-  // For each block, about this many items even out the end of the kernel. Shorter ones than
-  // kShortTiles are made only to give every block one.
-  static constexpr int kItemsPerBlock = 4;
-  static constexpr int kShortTiles = 8;
-  static constexpr int kLeastTiles = 2;
 
   Requests requests;
   Pages keys, values;
@@ -85,18 +80,24 @@ struct PagedSchedule {
 
   // `reserve(bytes)` hands out the workspace.
   template <class Reserve>
-  static PagedSchedule of(const PagedProblem& problem, mask::TileShape tile, int blocks,
-                          Reserve reserve) {
+  static PagedSchedule of(const PagedProblem& problem, mask::TileShape tile, int segment_tiles,
+                          int blocks, Reserve reserve) {
     const Extents& size = problem.forward.size;
     const Requests& requests = problem.requests;
-    const mask::Tiling tiling{tile, mask::HeadPacking::of(size.group_size())};
+    const mask::Tiling tiling{.tile = tile,
+                              .packing = mask::HeadPacking::of(size.group_size()),
+                              .segment_tiles = segment_tiles};
     const int rows = size.q_len * size.heads;
-    const int by_length = ceil_div(requests.capacity, kLeastTiles * tile.keys);
-    const int most_splits = problem.forward.batch_invariant
-                                ? 1
-                                : std::clamp(std::min(by_length, (1 << 30) / rows), 1, kMostSplits);
-    const int most_parts =
-        most_splits == 1 ? 0 : std::min(rows * most_splits, 4 * kNominalBlocks * tile.rows);
+    const int by_length =
+        ceil_div(requests.capacity, max_of(segment_tiles, kLeastSplitTiles) * tile.keys);
+    // Segments have a fixed length, so a long request has many. Without them, invariance allows
+    // none.
+    const int allowed = segment_tiles > 0                 ? UINT16_MAX
+                        : problem.forward.batch_invariant ? 1
+                                                          : kMostSplits;
+    const int most_splits = std::clamp(std::min(by_length, (1 << 30) / rows), 1, allowed);
+    const int room = (segment_tiles > 0 ? 8 : 4) * kNominalBlocks * tile.rows;
+    const int most_parts = most_splits == 1 ? 0 : std::min(rows * most_splits, room);
     const auto array = [&]<class T>(T*, std::size_t count) {
       return static_cast<T*>(reserve(count * sizeof(T)));
     };
@@ -126,7 +127,7 @@ struct PagedSchedule {
     const std::int64_t items =
         std::int64_t{units} * (plan().blocks_for(requests.tokens) + requests.count);
     return static_cast<int>(std::min<std::int64_t>(
-        {items * most_splits, items + kItemsPerBlock * blocks, std::int64_t{1} << 30}));
+        {items * most_splits, items + kSplitsPerBlock * blocks, std::int64_t{1} << 30}));
   }
 
   [[nodiscard]] TS_HOST_DEVICE mask::Plan plan() const { return {.tiling = tiling}; }
@@ -166,7 +167,13 @@ struct PagedSchedule {
       return all.begin + all.size() * each / entry.splits;
     };
     const int past = ceil_div(request.length, kKeys);
-    const mask::Range tiles{edge(split), edge(split + 1)};
+    mask::Range tiles{edge(split), edge(split + 1)};
+    if (tiling.segment_tiles > 0 && entry.splits > 1) {
+      constexpr int kTiles = segment_tiles_for(kKeys);
+      const int segment =
+          tiles_of(requests.seen_by_any(request, request.rows), kTiles * kKeys).begin + split;
+      tiles = mask::intersection(all, {segment * kTiles, (segment + 1) * kTiles});
+    }
 
     const int kv_heads = static_cast<int>(keys.tensor.shape[2]);
     const int kv_head = static_cast<unsigned>(head) / (static_cast<unsigned>(heads) / kv_heads);
@@ -174,7 +181,7 @@ struct PagedSchedule {
     constexpr float kLeastFactor = 0x1p-126F;  // a hidden score times 0 would be NaN
     return {.rows = {0, head, rows.rows, rows.first_slab,
                      entry.first_part + split - request.rows.begin * heads * entry.splits},
-            .keys = {{entry.index, kv_head, requests.seen_by_any(request, request.rows)},
+            .keys = {{entry.owner, kv_head, requests.seen_by_any(request, request.rows)},
                      request.position_of(0),
                      entry.splits,
                      requests.is_tree(request) && request.rows.size() > 1,

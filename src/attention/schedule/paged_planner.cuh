@@ -16,7 +16,7 @@ class PagedPlanner {
   // Sums over requests. They are floats because they may be large.
   struct alignas(16) Work {
     float steps;
-    float parts;  // partial results, if every tile that may be a split were one
+    float parts;  // partial results, if every tile or segment that may be a split were one
     float bad_values;
     float unused;
 
@@ -59,10 +59,10 @@ class PagedPlanner {
 
   static TS_DEVICE void run(const PagedSchedule& schedule, SharedMemory& shared) {
     if constexpr (kNextStartsEarly) hw::let_next_kernel_start();
-    const Work work = survey(schedule, shared);
+    const Work work = survey(schedule, shared, 0);
     Share total{};
     if (work.bad_values == 0) {
-      const int length = split_length(schedule, work);
+      const int length = split_length(schedule, shared, work);
       for (int first = 0; first <= schedule.requests.count; first += kThreads) {
         if (first > 0) hw::sync_block();
         list_requests(schedule, shared, first, length, total);
@@ -89,30 +89,42 @@ class PagedPlanner {
 
  private:
   struct Extent {
-    int items;  // before any is split
-    int tiles;  // of each, at most
+    int items;   // before any is split
+    int tiles;   // of each, at most
+    int pieces;  // its segments, or else its tiles
     bool may_split;
 
-    TS_DEVICE Extent(const PagedSchedule& schedule, const Request& request)
-        : items(schedule.units * schedule.plan().blocks_for(request.rows.size())),
-          tiles(PagedSchedule::tiles_of(schedule.requests.seen_by_any(request, request.rows),
-                                        schedule.tiling.tile.keys)
-                    .size()),
-          may_split(request.rows.size() <= kFewQueries && schedule.most_splits > 1) {}
+    TS_DEVICE Extent(const PagedSchedule& schedule, const Request& request) {
+      const mask::Range seen = schedule.requests.seen_by_any(request, request.rows);
+      const int keys = schedule.tiling.tile.keys;
+      const int segment_tiles = schedule.tiling.segment_tiles;
+      items = schedule.units * schedule.plan().blocks_for(request.rows.size());
+      pieces = tiles = PagedSchedule::tiles_of(seen, keys).size();
+      if (segment_tiles > 0) pieces = PagedSchedule::tiles_of(seen, segment_tiles * keys).size();
+      may_split = request.rows.size() <= kFewQueries &&
+                  schedule.most_splits >= (segment_tiles > 0 ? max_of(pieces, 2) : 2);
+    }
+
+    [[nodiscard]] TS_DEVICE int splits(const PagedSchedule& schedule, int length) const {
+      if (!may_split || tiles <= length) return 1;
+      if (schedule.tiling.segment_tiles > 0) return pieces;
+      return min_of(ceil_div(tiles, length), schedule.most_splits);
+    }
   };
 
-  static TS_DEVICE Work survey(const PagedSchedule& schedule, SharedMemory& shared) {
+  // Only requests of more than `length` tiles count as split.
+  static TS_DEVICE Work survey(const PagedSchedule& schedule, SharedMemory& shared, int length) {
     const Requests& requests = schedule.requests;
     const ScalesCheck scales{schedule.keys, schedule.values};
     Work work{};
     for (int index = hw::thread_index(); index <= requests.count; index += kThreads) {
       const Request request = requests.at(index);
       const Extent extent(schedule, request);
-      const auto tiles = static_cast<float>(extent.tiles);
-      const int rows = extent.may_split ? request.rows.size() * schedule.heads : 0;
+      const int rows =
+          extent.may_split && extent.tiles > length ? request.rows.size() * schedule.heads : 0;
       const bool is_good = requests.has_good_offset(index) && requests.has_good_length(index);
-      work.add({tiles * static_cast<float>(extent.items), tiles * static_cast<float>(rows),
-                is_good ? 0.F : 1.F});
+      work.add({static_cast<float>(extent.tiles) * static_cast<float>(extent.items),
+                static_cast<float>(extent.pieces) * static_cast<float>(rows), is_good ? 0.F : 1.F});
     }
     for (int index = hw::thread_index(); index < scales.count(); index += kThreads) {
       if (scales.is_bad(index)) ++work.bad_values;
@@ -131,19 +143,27 @@ class PagedPlanner {
     return all;
   }
 
-  // In tiles. A request that is longer gets fewer than 2 * tiles / length splits, which bounds the
-  // partial results.
-  static TS_DEVICE int split_length(const PagedSchedule& schedule, const Work& work) {
-    constexpr float kTwoAndRounding = 2.05F;
-    const float share = work.steps / static_cast<float>(schedule.blocks);
-    float length = max_of(share / PagedSchedule::kItemsPerBlock,
-                          min_of<float>(share, PagedSchedule::kShortTiles));
-    if (schedule.most_parts < schedule.requests.tokens * schedule.heads * schedule.most_splits) {
-      length = max_of(length, kTwoAndRounding * work.parts /
-                                  static_cast<float>(max_of(schedule.most_parts, 1)));
+  // In tiles. Longer requests are split, and their partial results must fit the workspace.
+  static TS_DEVICE int split_length(const PagedSchedule& schedule, SharedMemory& shared,
+                                    const Work& work) {
+    const auto room = static_cast<float>(max_of(schedule.most_parts, 1));
+    const auto in_tiles = [](float length) {
+      return static_cast<int>(ceilf(min_of<float>(length, mask::kMaxLength)));
+    };
+    float length = split_length_for(work.steps / static_cast<float>(schedule.blocks));
+    if (schedule.tiling.segment_tiles > 0) {
+      for (float parts = work.parts; parts > room;
+           parts = survey(schedule, shared, in_tiles(length)).parts) {
+        length *= 2;
+        hw::sync_block();
+      }
+    } else if (schedule.most_parts <
+               schedule.requests.tokens * schedule.heads * schedule.most_splits) {
+      // A request gets fewer than 2 * tiles / length splits.
+      constexpr float kTwoAndRounding = 2.05F;
+      length = max_of(length, kTwoAndRounding * work.parts / room);
     }
-    return static_cast<int>(
-        ceilf(clamp_to<float>(length, PagedSchedule::kLeastTiles, mask::kMaxLength)));
+    return in_tiles(length);
   }
 
   // Sorts kThreads requests from `first` by counting, and adds them to `total`.
@@ -153,8 +173,7 @@ class PagedPlanner {
     const int count = min_of(schedule.requests.count + 1 - first, kThreads);
     const Request request = thread < count ? schedule.requests.at(first + thread) : Request{};
     const Extent extent(schedule, request);
-    const int splits =
-        extent.may_split ? clamp_to(ceil_div(extent.tiles, length), 1, schedule.most_splits) : 1;
+    const int splits = extent.splits(schedule, length);
     const int tokens = splits > 1 ? request.rows.size() : 0;
     const Share own{ceil_div(extent.tiles, splits), extent.items * splits,
                     tokens * schedule.heads * splits, tokens};
@@ -171,8 +190,11 @@ class PagedPlanner {
       before.add(other);
       ++rank;
     }
+    const Requests& requests = schedule.requests;
+    const auto owner = static_cast<int>(
+        requests.is_packed() ? requests.first_packed_key(first + thread) : first + thread);
     hw::store_global(schedule.listed + rank,
-                     {before.tickets, first + thread, splits, before.parts, request});
+                     {before.tickets, owner, splits, before.parts, request});
     for (int token = 0; token < tokens; ++token) {
       hw::store_global(
           schedule.split_tokens + before.split_tokens + token,

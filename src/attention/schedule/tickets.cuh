@@ -157,6 +157,17 @@ class ItemList {
     return {slice, position - first_item(slice)};
   }
 
+  // With no mask, the lengths are taken for those of a causal call.
+  [[nodiscard]] TS_DEVICE int class_begin(int kind) const {
+    if (plan_.has_mask()) return hw::load_constant(plan_.arrays.class_begins + kind);
+    return kind == mask::kLengthClasses ? items_ : items_ - (items_ >> kind);
+  }
+
+  [[nodiscard]] TS_DEVICE mask::ItemIndex by_length(int position) const {
+    if (plan_.has_mask()) return hw::load_constant(plan_.arrays.longest_first + position);
+    return {0, plan_.tiling.items == mask::Axis::kRows ? items_ - 1 - position : position};
+  }
+
  private:
   struct Dealt {
     int position;
@@ -175,17 +186,6 @@ class ItemList {
     const int first = base + (passed - base) / members * members;
     const int within = ticket - first * count;
     return {within / members, first + within % members};
-  }
-
-  // With no mask, the lengths are taken for those of a causal call.
-  [[nodiscard]] TS_DEVICE int class_begin(int kind) const {
-    if (plan_.has_mask()) return hw::load_constant(plan_.arrays.class_begins + kind);
-    return kind == mask::kLengthClasses ? items_ : items_ - (items_ >> kind);
-  }
-
-  [[nodiscard]] TS_DEVICE mask::ItemIndex by_length(int position) const {
-    if (plan_.has_mask()) return hw::load_constant(plan_.arrays.longest_first + position);
-    return {0, plan_.tiling.items == mask::Axis::kRows ? items_ - 1 - position : position};
   }
 
   const mask::Plan& plan_;

@@ -53,7 +53,7 @@ TS_DEVICE LateError first_error(const PagedProblem& problem) {
   }
   bad = first_bad<Team>(all, [&](int index) { return requests.has_good_length(index); });
   if (bad >= 0)
-    return {complaints.length, nullptr, bad, requests.lengths.at(bad), 0, requests.capacity};
+    return {complaints.length, nullptr, bad, requests.length(bad), 0, requests.capacity};
 
   const ScalesCheck scales{problem.keys, problem.values};
   bad = first_bad<Team>({0, scales.count()}, [&](int index) { return !scales.is_bad(index); });

@@ -18,9 +18,12 @@ namespace tilesieve::attn {
 struct Complaints {
   using Explain = decltype(LateError::explain);
 
-  LateErrorSlot* slot = nullptr;  // null where the host has checked the values
-  Explain offset, length, page, parent, scale, cache_slot;
+  LateErrorSlot* slot = nullptr;  // null where the caller checks the values
+  Explain offset{}, length{}, page{}, parent{}, scale{}, cache_slot{};
 };
+
+// Tokens x heads. Kernels number their work items in int32.
+inline constexpr int kMostPagedRows = 1 << 29;
 
 struct PagedProblem {
   // One batch entry, whose rows are all the tokens. It has no `k`, `v` or mask.

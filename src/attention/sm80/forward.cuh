@@ -138,11 +138,12 @@ struct DenseSource {
     TS_DEVICE explicit Tickets(const Params& params)
         : params_(params), order_(params.schedule.order(params.plan)) {}
 
-    [[nodiscard]] TS_DEVICE int count() const { return params_.schedule.tickets(order_); }
+    [[nodiscard]] TS_DEVICE int count() const { return order_.tickets; }
 
     // By a whole warp.
     [[nodiscard]] TS_DEVICE Item item(int ticket) const {
-      return params_.schedule.item(params_.plan, order_, ticket);
+      ForwardSchedule::Stretch stretch{};
+      return params_.schedule.item(params_.plan, order_, ticket, stretch);
     }
 
    private:
@@ -173,9 +174,8 @@ struct DenseSource {
     return params.scale;
   }
 
-  static TS_DEVICE const RowResults& results(const Params& params,
-                                             const SharedItem<Item>& /*item*/) {
-    return params.results;
+  static TS_DEVICE KeyPart part(const Params& params, const Item& item) {
+    return KeyPart::of(item.rows.split, params.results.splits, item.splits);
   }
 
   // Of the output.
@@ -398,14 +398,14 @@ class ForwardKernel {
   }
 
   TS_DEVICE void store_results() {
-    const RowResults& results = Source::results(params_, shared_.item);
+    const RowResults& results = params_.results;
     const ItemRows rows = shared_.item.load().rows;
     TS_UNROLL
     for (int index = 0; index < kSlabs; ++index) {
       const Slab slab = Slab::of(rows, results.packing, first_slab() + index);
       OnlineSoftmax::Totals totals = softmax_[index].finish(results.sinks_of(slab));
       totals.amplify(Source::gain(shared_.item));
-      const SlabPlace place = results.place_of(slab, rows.split, results.splits);
+      const SlabPlace place = results.place_of(slab, Source::part(params_, shared_.item.load()));
       results.store_totals(place, totals);
       if (kShape.modifies && params_.row_maxima != nullptr)
         results.store_numbers(slab, params_.row_maxima,
@@ -413,7 +413,7 @@ class ForwardKernel {
       const Dropout dropout = kShape.modifies ? params_.modifier.dropout : Dropout{};
       const auto own = hw::load_shared<SumPair>(rounded_sums(index));
       const RowPair rounded{quad_sum(own[0]), quad_sum(own[1])};
-      if (results.splits > 1) {
+      if (place.part.is_split()) {
         results.store_partial<kShape.value_dim>(place, output_[index], rounded);
         continue;
       }
@@ -455,7 +455,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .row_maxima = problem.row_maxima};
   const int blocks = std::min(schedule.most_tickets(), 2 * schedule.usual_tickets());
   hw::launch<ForwardKernel<Element, kShape>>(blocks, params, stream);
-  MergeKernel<Element, /*kStartsEarly=*/false>::launch(params.results, problem.out, stream);
+  MergeKernel<Element, /*kStartsEarly=*/false>::launch(params.results, problem.out, plan.has_mask(),
+                                                       stream);
   launch_max_logit(problem, stream);
 }
 

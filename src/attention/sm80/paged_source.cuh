@@ -91,8 +91,8 @@ class PagedSource {
     return {keys.to_exponent, keys.to_tanh, params.paged.scale.capped};
   }
 
-  static TS_DEVICE RowResults results(const Params& params, const SharedItem<Item>& item) {
-    return params.results.with_splits(item.load().keys.splits);
+  static TS_DEVICE KeyPart part(const Params& /*params*/, const Item& item) {
+    return KeyPart::of(item.rows.split, item.keys.splits);
   }
 
   static TS_DEVICE float gain(const SharedItem<Item>& item) { return item.load().keys.gain; }

@@ -21,8 +21,8 @@ class WarpBits {
   [[nodiscard]] TS_DEVICE typename Layout::Held make(const mask::Plan& plan, const ItemKeys& item,
                                                      const SlabPair& rows, int first_key) const {
     const auto key_at = keys_from(first_key);
-    const auto run_of = [this](int patch, mask::Range mask::HiddenRows::* member) {
-      return runs_[patch].*member;
+    const auto run_of = [this](int patch, int run) {
+      return run == 0 ? runs_[patch].first : runs_[patch].second;
     };
     hw::Array<std::uint32_t, kPatches> words;
     if (plan.has_cells()) {

@@ -15,7 +15,9 @@ class HopperEngine final : public Engine {
 
   [[nodiscard]] mask::Tiling forward_tiling(const ForwardProblem& problem) const override {
     const auto tiling_of = [&]<ForwardShape kShape> {
-      return forward_tiling_of(problem, {kShape.rows(), kShape.keys});
+      mask::Tiling tiling = forward_tiling_of(problem, {kShape.rows(), kShape.keys});
+      if (sums_by_segment(problem)) tiling.segment_tiles = segment_tiles_for(kShape.keys);
+      return tiling;
     };
     if (needs_modified_shape(problem)) return with_modified_shape(problem, tiling_of);
     return problem.precision == Precision::kNative
@@ -26,6 +28,11 @@ class HopperEngine final : public Engine {
   [[nodiscard]] std::size_t forward_workspace(const ForwardProblem& problem) const override {
     if (problem.precision != Precision::kNative) {
       return kTicketBytes + eight_bit::Quantized::in(nullptr, problem).bytes;
+    }
+    if (sums_by_segment(problem)) {
+      return kTicketBytes + with_modified_shape(problem, [&]<ForwardShape kShape> {
+               return running_sums_bytes(kShape);
+             });
     }
     const mask::Tiling tiling = forward_tiling(problem);
     const int splits = splits_of(problem, tiling);

@@ -48,13 +48,13 @@ TS_DEVICE void stamp_detail(hw::Stage stage) {
 }
 
 // What a block does before it splits into roles.
-template <class SharedMemory>
-TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared) {
+template <class SharedMemory, class... Options>
+TS_DEVICE void start_block(const InputMaps& maps, SharedMemory& shared, const Options&... options) {
   if (hw::thread_index() == 0) {
     hw::prefetch_tensor_map(maps.q.map());
     hw::prefetch_tensor_map(maps.k.map());
     hw::prefetch_tensor_map(maps.v.map());
-    shared.init_barriers();
+    shared.init_barriers(options...);
     hw::fence_barrier_init();
   }
   hw::sync_block();

@@ -66,9 +66,11 @@ auto with_paged_shape(const PagedProblem& problem, Visit visit) {
 }
 
 PagedLayout layout_of(const PagedProblem& problem, void* workspace) {
-  const mask::TileShape tile = with_paged_shape(
-      problem, [&]<ForwardShape kShape> { return mask::TileShape{kShape.rows(), kShape.keys}; });
-  return {problem, tile, kNominalBlocks, workspace};
+  return with_paged_shape(problem, [&]<ForwardShape kShape> {
+    return PagedLayout(problem, {kShape.rows(), kShape.keys}, kNominalBlocks, workspace,
+                       problem.forward.batch_invariant ? segment_tiles_for(kShape.keys) : 0,
+                       running_sums_bytes(kShape));
+  });
 }
 
 std::size_t workspace_bytes(const PagedProblem& problem) {

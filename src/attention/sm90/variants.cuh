@@ -89,7 +89,7 @@ constexpr ForwardShape wide_shape(int head_dim) {
                     .value_parts = 2});
 }
 
-// For calls with score modifiers, and for all with wide heads.
+// For calls with score modifiers or segments, and for all with wide heads.
 inline constexpr std::array kModifiedShapes{
     modifying(kForwardShapes[0]), modifying(kForwardShapes[3]),  modifying(kForwardShapes[4]),
     modifying(kForwardShapes[5]), wide_shape(kMostWideChannels), wide_shape(kMostLatentChannels)};
@@ -118,8 +118,16 @@ inline bool suits_one_cell_tiles(const ForwardProblem& problem) {
          max_of(size.head_dim, size.value_dim) <= kOneCellShapes.back().head_dim;
 }
 
+// Whether a call may have several segments: see schedule/splits.cuh.
+inline bool sums_by_segment(const ForwardProblem& problem) {
+  constexpr int kOddestTile = kForwardShapes[4].keys;
+  return problem.batch_invariant &&
+         problem.size.kv_len > segment_tiles_for(kOddestTile) * kOddestTile;
+}
+
 inline bool needs_modified_shape(const ForwardProblem& problem) {
-  return problem.is_modified() || problem.size.is_wide() || suits_one_cell_tiles(problem);
+  return problem.is_modified() || sums_by_segment(problem) || problem.size.is_wide() ||
+         suits_one_cell_tiles(problem);
 }
 
 // Calls visit.template operator()<shape>() for the shape that serves such a call.

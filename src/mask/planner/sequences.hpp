@@ -37,7 +37,7 @@ TS_DEVICE int first_tile_key(const Plan& plan, int slice, int row, int key, int 
       seen = middle;
     }
   }
-  return key - (key - origin) % plan.tile().keys;
+  return key - (key - origin) % (plan.tile().keys * max_of(plan.tiling.segment_tiles, 1));
 }
 
 // Opens a sequence, and closes the one before it.

@@ -57,12 +57,14 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   using Element = typename F::Element;
   const ForwardSchedule schedule(problem, plan);
   const mask::HeadPacking& packing = plan.tiling.packing;
-  const int blocks = std::min(schedule.most_tickets(), F::kBlocks * hw::multiprocessor_count());
+  const bool folds = plan.tiling.segment_tiles > 0;
+  const int blocks = std::min({schedule.most_tickets(), F::kBlocks * hw::multiprocessor_count(),
+                               folds ? kNominalBlocks : INT32_MAX});
   // Such items are all as long as each other, and their keys are known without reading a plan.
   const bool decodes =
       size.q_len <= kFewQueries && !plan.has_mask() && problem.precision == Precision::kNative;
   const bool reads_once = plan.blocks_for(size.q_len) == 1 && packing.heads() == size.group_size();
-  const bool has_counter = schedule.splits() > 1 || may_draw_tickets(problem, plan.tiling);
+  const bool has_counter = schedule.splits() > 1 || folds || may_draw_tickets(problem, plan.tiling);
   const bool takes_tickets =
       has_counter && blocks < schedule.usual_tickets() * (plan.has_intervals() ? 2 : 1) && !decodes;
   // Modifiers are read as constants, which the kernel before might still be writing.
@@ -85,10 +87,12 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .quantized = quantized,
       .modifier = {problem, scale},
       .row_maxima = problem.row_maxima,
+      .running_sums = folds ? static_cast<Quad*>(workspace) + kTicketBytes / sizeof(Quad) : nullptr,
   };
   if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = starts_early});
-  MergeKernel<Element, /*kStartsEarly=*/true>::launch(params.results, problem.out, stream);
+  MergeKernel<Element, /*kStartsEarly=*/true>::launch(params.results, problem.out, plan.has_mask(),
+                                                      stream);
   if constexpr (F::kModifies) launch_max_logit(problem, stream);
 }
 

@@ -1,6 +1,7 @@
 // What the roles of the forward kernel share: its parts, its sizes and its shared memory.
 #pragma once
 
+#include <cstddef>
 #include <type_traits>
 
 #include "attention/common/tile_bits.cuh"
@@ -43,6 +44,8 @@ struct Forward {
   static constexpr bool kJoinsLoads = kKeyStages > 2;
   static constexpr bool kPaged = false;  // see paged_layout.cuh
   static constexpr bool kMaySplit = !kQuantized;
+  static constexpr bool kFolds = kModifies && kShape.blocks == 1;  // it can sum by segment
+  static constexpr std::size_t kRunningSumsBytes = running_sums_bytes(kShape);
 
   // The warpgroups of an SM share what they were launched with: 512 registers a thread, less
   // rounding.
@@ -87,12 +90,12 @@ struct Forward {
     }
 
     // `followers` read the queue, besides the math warps.
-    TS_DEVICE void init_barriers(int followers = 1 + kMaskWarps) {
+    TS_DEVICE void init_barriers(int followers = 1 + kMaskWarps, int tile_writers = 1) {
       queue.runs.ring.init(1, followers + kMathWarps);
       hw::init_barrier(queue.nearly_loaded, 1);
       query_ring.init(1, kMathWarps);
-      key_ring.init(1, kMathWarps);
-      value_ring.init(1, kMathWarps);
+      key_ring.init(tile_writers, kMathWarps);
+      value_ring.init(tile_writers, kMathWarps);
       bit_ring.init(kMaskWarps, kMathWarps);
     }
   };

@@ -7,6 +7,7 @@
 #include "attention/common/modified_rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/layout.cuh"
+#include "attention/sm90/forward/running_sums.cuh"
 #include "attention/sm90/forward/score_exchange.cuh"
 #include "attention/sm90/ping_pong.cuh"
 
@@ -35,7 +36,9 @@ class ForwardMath {
   // values to the output, the warps exponentiate the next step's scores, even if those are another
   // item's. The loop turns just after both products have started, where its branches cost nothing.
   TS_DEVICE void run() {
-    if (!start_run()) return;
+    start_run();
+    if (steps_.ahead().stop()) return;
+    if (!kTakesQueriesEarly) take_queries();
     const PingPong<F::kMathGroups / F::kValueParts> turns(group());
     keys_to_score_.wait_filled();
     start_scores();
@@ -58,8 +61,11 @@ class ForwardMath {
         output_.take_weights(scores_);
         output_.carry_on(false, correction_);
       } else {
+        // The warps wait for PV anyway, so the next run's latency costs least here.
+        if (steps_.run_has_ended()) start_run();
         take_edge(step);
-        if (steps_.run_has_ended() && !start_run()) break;
+        if (steps_.ahead().stop()) break;
+        if (!kTakesQueriesEarly && steps_.ahead().first()) take_queries();
       }
 
       hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
@@ -83,6 +89,8 @@ class ForwardMath {
  private:
   using Hidden = HiddenScores<F::kKeys>;
   using Element = typename F::Element;
+  // Others are still on their way then, or their scales still in use.
+  static constexpr bool kTakesQueriesEarly = F::kQueriesInRegisters && !F::kQuantized;
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int slab_index() const {
@@ -101,11 +109,13 @@ class ForwardMath {
     return pairs_of(place_of(item_).slab, params_.results.packing, step.first_key, late_lane());
   }
 
-  // Returns false if the work has run out.
-  TS_DEVICE bool start_run() {
+  TS_DEVICE void start_run() {
     const StepFlags flags = steps_.start_run();
     if (params_.scale.capped) steps_.make_all_edges();
-    if (!flags.first()) return !flags.stop();
+    if (kTakesQueriesEarly && flags.first()) take_queries();
+  }
+
+  TS_DEVICE void take_queries() {
     hw::stamp(hw::Stage::kQk);
     const auto& tile = shared_.queries[queries_.wait_filled()];
     if constexpr (F::kQueriesInRegisters) {
@@ -114,7 +124,6 @@ class ForwardMath {
     } else if constexpr (F::kQuantized) {
       score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
     }
-    return true;
   }
 
   // scores = Q K^T
@@ -285,8 +294,20 @@ class ForwardMath {
     if (F::kModifies && stores && params_.row_maxima != nullptr) {
       results.store_numbers(place.slab, params_.row_maxima,
                             largest_.of_quad(params_.modifier.to_logit()));
-      largest_ = {};
+      if (Segment::is_last(place.part.segment)) largest_ = {};
     }
+  }
+
+  // After an item's last one, the output and the totals are the item's.
+  TS_DEVICE void fold_segment(const SlabPlace& place) {
+    using Running = RunningSums<F::kMathWarps * hw::kWarpSize, typename F::OutputProduct::Output>;
+    static_assert(Running::kBlockBytes * kNominalBlocks <= F::kRunningSumsBytes);
+    const Running running(params_.running_sums, warp_ * hw::kWarpSize + late_lane());
+    if ((place.part.segment & Segment::kFollows) != 0) running.fold_into(output_.sums(), totals_);
+    if (!Segment::is_last(place.part.segment)) return running.keep(output_.sums(), totals_);
+    const RowResults& results = params_.results;
+    totals_ = SoftmaxTotals::of(totals_.shift, totals_.sum, results.sinks_of(place.slab));
+    results.store_totals(place, totals_, first_channel() == 0);
   }
 
   // The epilogue.
@@ -298,9 +319,16 @@ class ForwardMath {
     const Slab& slab = place.slab;
     if (slab.queries.empty()) return;
     if constexpr (F::kMaySplit) {
-      if (place.splits > 1) [[unlikely]] {
+      if (place.part.is_split()) [[unlikely]] {
         return results.store_partial<F::kPartChannels>(place, sums, output_.rounded_sums(),
                                                        first_channel());
+      }
+    }
+    if constexpr (F::kFolds) {
+      if (place.part.segment != 0) [[unlikely]] {
+        fold_segment(place);
+        output_.pin();  // or the compiler makes copies of it, which spill
+        if (!Segment::is_last(place.part.segment)) return;
       }
     }
     if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);

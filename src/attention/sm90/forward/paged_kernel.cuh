@@ -9,6 +9,7 @@
 #include "attention/common/paged_call.cuh"
 #include "attention/sm90/forward/math.cuh"
 #include "attention/sm90/forward/paged_support.cuh"
+#include "attention/sm90/forward/paged_widening.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -22,16 +23,20 @@ struct PagedKernel {
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
     hw::let_next_kernel_start();
-    start_block(params.maps, shared);
+    start_block(params.maps, shared, params);
     const int warp = hw::warp_index();
     if (warp < kSupportWarps) {
       hw::shrink_registers<F::kSupportRegisters>();
-      if (warp < F::kLoaders) {
+      if (warp < F::loaders_of(params)) {
         hw::name_role("loader");
         PageLoader<F>(params, shared, warp).run();
       } else if (warp == kSupportWarps - 1) {
         hw::name_role("scheduler");
         schedule_requests<F>(params, shared);
+      } else if constexpr (F::kWideners > 0) {
+        if (F::wideners_of(params) == 0) return;
+        hw::name_role("widener");
+        widen_tiles<F>(params, shared, warp % F::kWideners);
       }
     } else {
       hw::grow_registers<F::kMathRegisters>();
@@ -56,7 +61,8 @@ inline bool suits_row_map(const Pages& cache) {
 
 // A box lies in one page and in one tile, and holds whole periods of the swizzle.
 inline int box_rows_of(const PagedProblem& problem, int tile_keys) {
-  const int rows = std::gcd(problem.requests.page_size, tile_keys);
+  const Requests& requests = problem.requests;
+  const int rows = requests.is_packed() ? tile_keys : std::gcd(requests.page_size, tile_keys);
   return rows % 8 == 0 && suits_row_map(problem.keys) && suits_row_map(problem.values) ? rows : 0;
 }
 
@@ -89,12 +95,14 @@ void launch_paged_kernel(const PagedProblem& problem, const PagedLayout& layout,
        .plan = schedule.plan(),
        .results = layout.results,
        .scale = schedule.scale,
-       .eviction = hw::Eviction::kNormal},
+       .eviction = hw::Eviction::kNormal,
+       .running_sums = layout.running_sums},
       schedule,
       box_rows};
   launch_paged<Element, /*kStartsEarly=*/true>(problem, layout, stream, [&] {
-    hw::launch<PagedKernel<F>>(std::min(schedule.usual_tickets(), hw::multiprocessor_count()),
-                               params, stream, {.starts_early = true});
+    hw::launch<PagedKernel<F>>(
+        std::min({schedule.usual_tickets(), hw::multiprocessor_count(), kNominalBlocks}), params,
+        stream, {.starts_early = true});
   });
 }
 

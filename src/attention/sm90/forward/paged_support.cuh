@@ -20,28 +20,36 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
   const int tickets = hw::load_global(&schedule.summary->tickets);
   int parity = 0;
   unsigned number = 0;
-  for (int ticket = hw::block_index(); ticket < tickets; ++number) {
+  for (int ticket = hw::block_index(); ticket < tickets;) {
     const PagedItem item = schedule.item<F::kRows, F::kKeys>(ticket);
-    shared.places.store(number, params.results, item.rows, item.keys.splits);
-    shared.paged_keys.store(number, item.keys);
     // A ticket taken early might have gone to a block that is free sooner.
     const bool awaited = item.tiles.size() > TileRun::kStepsAhead;
-    for (int base = item.tiles.begin; base < item.tiles.end; base += hw::kWarpSize) {
-      const int tile = base + hw::lane_index();
-      TileRun run = TileRun::of(
-          StepFlags::of(base == item.tiles.begin, base + hw::kWarpSize >= item.tiles.end),
-          base * F::kKeys, tile < item.tiles.end, is_partial<F::kKeys>(tile, item.whole), false);
-      if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
-      queue.push(run);
-      if (!run.flags.first()) continue;
-      // The item before may free its queries only once the math warps have seen this run.
-      const int stage = queries.acquire();
-      if (hw::elect_one()) {
-        if (F::kQueriesInRegisters && number > 0) hw::fence_async_shared();
-        hw::arrive_expecting(queries.filled(), F::QueryTile::kBytes);
-        load_queries<F>(params, item.rows, shared.queries[stage], queries.filled());
+    for (Segment segment{item.tiles};; segment.tiles.begin = segment.tiles.end) {
+      if (params.running_sums != nullptr)
+        segment = Segment::at<F::kKeys>(segment.tiles.begin, item.tiles, 0);
+      shared.places.store(number, params.results, item.rows,
+                          KeyPart::of(item.rows.split, item.keys.splits, 0, segment.place));
+      shared.paged_keys.store(number, item.keys);
+      const mask::Range tiles = segment.tiles;
+      for (int base = tiles.begin; base < tiles.end; base += hw::kWarpSize) {
+        const int tile = base + hw::lane_index();
+        TileRun run = TileRun::of(
+            StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end), base * F::kKeys,
+            tile < tiles.end, is_partial<F::kKeys>(tile, item.whole), false);
+        if (awaited && run.flags.last() && segment.is_last()) run.flags.bits |= TileRun::kAwaited;
+        queue.push(run);
+        if (!run.flags.first()) continue;
+        // The item before may free its queries only once the math warps have seen this run.
+        const int stage = queries.acquire();
+        if (hw::elect_one()) {
+          if (F::kQueriesInRegisters && number > 0) hw::fence_async_shared();
+          hw::arrive_expecting(queries.filled(), F::QueryTile::kBytes);
+          load_queries<F>(params, item.rows, shared.queries[stage], queries.filled());
+        }
+        queries.skip();
       }
-      queries.skip();
+      ++number;
+      if (segment.is_last()) break;
     }
     if (awaited) {
       // Survives "skip wait": an early ticket only balances the blocks less well.
@@ -66,12 +74,14 @@ class PageLoader {
 
   TS_DEVICE void run() {
     ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
-    hw::RingWriter keys(shared_.key_ring);
-    hw::RingWriter values(shared_.value_ring);
+    Writer keys(shared_.key_ring);
+    Writer values(shared_.value_ring);
+    Reader landed_keys(shared_.landed_keys);
+    Reader landed_values(shared_.landed_values);
     Step before{};
-    int until_lap = F::kKeyStages;
-    for (int turn = loader_;;
-         turn += (turn < F::kTilesPerStep ? F::kLoaders : 0) - F::kTilesPerStep) {
+    const int loaders = F::loaders_of(params_);
+    int until_lap = loaders == F::kLoaders ? F::kKeyStages : -1;
+    for (int turn = loader_;; turn += (turn < F::kTilesPerStep ? loaders : 0) - F::kTilesPerStep) {
       const ForwardStep next = steps.next();
       if (loader_ == 0) steps.report_progress();
       const Step step{before.items + (next.flags.first() ? 1 : 0), next.first_key};
@@ -83,21 +93,29 @@ class PageLoader {
       if (turn == 0 && next.flags.stop()) {
         // The math warps wait for a step's keys before they look whether there is one.
         keys.acquire();
-        // Survives "skip sync_warp": no lane has written to the stage.
-        keys.publish_as_warp();
+        if (hw::elect_one()) {
+          hw::arrive(F::wideners_of(params_) > 0 ? shared_.landed_keys.filled[keys.stage()]
+                                                 : keys.filled());
+        }
       } else if (turn == 0 || (turn < F::kTilesPerStep && before.items > 0)) {
         const bool is_keys = F::kValuesInKeys || turn == 0;
-        load(is_keys, is_keys ? step : before, is_keys ? keys : values);
+        load(is_keys, is_keys ? Step{step} : Step{before}, is_keys ? keys : values,
+             is_keys ? landed_keys : landed_values);
       }
       if (next.flags.stop()) return;
       keys.skip();
-      if (before.items > 0) values.skip();
+      landed_keys.skip();
+      if (before.items > 0) {
+        values.skip();
+        landed_values.skip();
+      }
       before = step;
     }
   }
 
  private:
   using Writer = hw::RingWriter<F::kKeyStages>;
+  using Reader = hw::RingReader<F::kKeyStages>;
   using Gathered = PagedRows<typename F::Element, F::kKeys, F::kKeys, F::KeyTile::kPanels>;
   static_assert(F::kSupportGroups == 1 || std::has_single_bit(unsigned{F::kKeys}));
   static_assert(F::kLoaders >= 3 && F::KeyTile::kPanels >= F::ValueTile::kPanels);
@@ -107,18 +125,20 @@ class PageLoader {
     int first_key;
   };
 
-  TS_DEVICE void load(bool is_keys, const Step& step, Writer ring) {
+  TS_DEVICE void load(bool is_keys, Step step, Writer ring, Reader landings) {
     const PagedKeys item = shared_.paged_keys.load(step.items - 1);
     const Pages& cache = is_keys ? params_.paged.keys : params_.paged.values;
     const int stage = ring.stage();
     const TileRows tile = is_keys ? TileRows::of(shared_.key_tile(stage))
                                   : TileRows::of(shared_.output.values[stage]);
+    hw::Barrier& landed =
+        cache.is_fp8() ? (is_keys ? shared_.landed_keys : shared_.landed_values).filled[stage]
+                       : ring.filled();
     // TMA can end a box with the keys, but not begin one with the window.
     if (params_.box_rows > 0 && step.first_key >= item.owner.keys.begin) {
       const RowMap& map = is_keys ? params_.maps.k : params_.maps.v;
       const RowCorner corner = find_box(map, item.owner, step.first_key);
       ring.acquire();
-      hw::Barrier& landed = cache.is_fp8() ? shared_.landed[loader_] : ring.filled();
       const auto eviction = item.has_one_reader != 0 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
       // Only the loaders of narrow tiles have the registers.
       if (F::kSupportGroups > 1 && 4 * params_.box_rows <= F::kKeys) {
@@ -126,15 +146,16 @@ class PageLoader {
       } else {
         load_boxes<1>(map, corner, tile, cache.panels_apart(), landed, eviction);
       }
-      if (!cache.is_fp8()) return;
-      hw::wait(shared_.landed[loader_], parity_);
-      parity_ ^= 1;
     } else {
       Gathered rows(params_.paged.requests, cache, item.owner, step.first_key, complaints());
       ring.acquire();
       rows.copy_to(tile);
       hw::wait_copies<0>();
+      if (!cache.is_fp8()) hw::fence_async_shared();
+      hw::arrive_as_warp(landed);
     }
+    if (F::kWideners > 0 || !cache.is_fp8()) return;
+    landings.wait_filled();
     Gathered::widen(cache, tile);
     hw::fence_async_shared();
     ring.publish_as_warp();
@@ -188,7 +209,6 @@ class PageLoader {
   const PagedParams& params_;
   typename F::SharedMemory& shared_;
   int loader_;
-  int parity_ = 0;  // of its barrier for e4m3
 };
 
 }  // namespace tilesieve::attn::sm90

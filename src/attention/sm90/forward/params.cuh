@@ -1,6 +1,9 @@
 // What the forward kernel is told: at compile time and at launch.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "attention/common/results.cuh"
 #include "attention/problem.hpp"
 #include "attention/quantize/quantized.hpp"
@@ -50,6 +53,12 @@ inline bool may_draw_tickets(const ForwardProblem& problem, const mask::Tiling& 
          kFewestBlocks;
 }
 
+// Covers the RunningSums of a launch.
+constexpr std::size_t running_sums_bytes(const ForwardShape& shape) {
+  const int floats = shape.part_channels() / 2 + 8;
+  return sizeof(float) * floats * shape.math_groups * hw::kWarpgroupSize * kNominalBlocks;
+}
+
 struct ForwardParams {
   InputMaps maps;
   RowMap out_map;
@@ -63,6 +72,7 @@ struct ForwardParams {
   eight_bit::Quantized quantized;
   PairModifier modifier;
   float* row_maxima;
+  Quad* running_sums;  // null unless items are summed by segment
 };
 
 }  // namespace tilesieve::attn::sm90

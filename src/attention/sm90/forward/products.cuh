@@ -172,6 +172,8 @@ class NativeOutput {
     return output_;
   }
 
+  TS_DEVICE Output& sums() { return output_; }
+
   [[nodiscard]] TS_DEVICE RowPair rounded_sums() const {
     if constexpr (kShape.keeps_residual)
       return {output_[kColumns / 2 - 4], output_[kColumns / 2 - 2]};

@@ -36,7 +36,8 @@ struct alignas(16) TileRun {
 
 struct ForwardQueue {
   static constexpr int kDepth = 2;
-  // The math warps have two steps under way, and the scheduler one that it has not yet queued.
+  // The math warps are concerned with three items, and the scheduler one that it has not yet
+  // queued.
   static constexpr int kSlots = 8;
   static_assert(kSlots >= kDepth + 4);
 
@@ -52,13 +53,12 @@ template <int kSlabs>
 class SlabPlaces {
  public:
   // By a whole warp.
-  TS_DEVICE void store(unsigned item, const RowResults& results, const ItemRows& rows, int splits,
-                       hw::Site site = {}) {
+  TS_DEVICE void store(unsigned item, const RowResults& results, const ItemRows& rows,
+                       const KeyPart& part, hw::Site site = {}) {
     const int slab = hw::lane_index();
     if (slab >= kSlabs) return;
     hw::store_shared(address(item, slab),
-                     results.place_of(Slab::of(rows, results.packing, slab), rows.split, splits),
-                     site);
+                     results.place_of(Slab::of(rows, results.packing, slab), part), site);
   }
 
   [[nodiscard]] TS_DEVICE SlabPlace load(unsigned item, int slab, hw::Site site = {}) const {
@@ -100,6 +100,9 @@ class ForwardSteps {
     run_ = pop<kReaders>(queue_.runs, reader_, site);
     return run_.flags;
   }
+
+  // Whether the next step is its item's first, or no step.
+  [[nodiscard]] TS_DEVICE StepFlags ahead() const { return run_.flags; }
 
   TS_DEVICE void make_all_edges() { run_.edges = ~0U; }
   TS_DEVICE void keep_only_masked() { run_.live &= run_.masked; }

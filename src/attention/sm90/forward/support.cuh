@@ -6,11 +6,10 @@
 
 namespace tilesieve::attn::sm90 {
 
-// Queues an item's live tiles. A lane classifies a tile.
+// Queues the live ones of an item's `tiles`. A lane classifies a tile.
 template <class F, class Writer>
-TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool awaited,
-                           Writer& queue) {
-  const mask::Range tiles{item.tiles.begin, max_of(item.tiles.end, item.tiles.begin + 1)};
+TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask::Range tiles,
+                           bool awaited, Writer& queue) {
   for (int base = tiles.begin; base < tiles.end;
        base = min_of(past_gap(item.block, base + hw::kWarpSize),
                      max_of(tiles.end - 1, base + hw::kWarpSize))) {
@@ -18,19 +17,23 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, bool
     const int slice = item.keys.mask_slice;
     auto kind = mask::TileClass::kEmpty;
     std::uint32_t cuts = 0;
-    if (tile < item.tiles.end) {
+    if (tile < min_of(tiles.end, item.tiles.end)) {
       const mask::KeyTile keys = plan.key_tile(slice, tile);
-      kind = plan.has_cells() ? plan.classify(slice, item.block, tile)
-                              : plan.classify(item.block.rows, keys);
-      cuts = plan.cuts(item.block.rows, keys).bits | (plan.has_cells() ? mask::Cuts::kCells : 0);
+      cuts = plan.cuts(item.block.rows, keys).bits;
+      if (plan.has_cells()) [[unlikely]] {
+        kind = plan.classify(slice, item.block, tile);
+        cuts = kind == mask::TileClass::kWhole ? 0 : cuts | mask::Cuts::kCells;
+      } else if (plan.may_see(item.block.rows, keys)) {
+        kind = cuts == 0 ? mask::TileClass::kWhole : mask::TileClass::kPartial;
+      }
       // The math warps apply a band themselves, where nothing else cuts the tile.
-      if (kind == mask::TileClass::kWhole || cuts == mask::Cuts::kBand) cuts = 0;
+      if (cuts == mask::Cuts::kBand) cuts = 0;
     }
     // An item's first and last steps stay even if empty: they start its sums and store them.
     const bool live =
         kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
     TileRun run = TileRun::of(StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
-                              item.first_key + (base - tiles.begin) * F::kKeys, live,
+                              item.first_key + (base - item.tiles.begin) * F::kKeys, live,
                               kind != mask::TileClass::kWhole, cuts != 0);
     if (run.masked != 0) {
       hw::keep_branch();
@@ -67,23 +70,34 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   QueueWriter queue(shared.queue.runs);
   int parity = 0;
   unsigned number = 0;
-  for (int ticket = hw::block_index(); ticket < schedule.tickets(order); ++number) {
-    const ForwardItem item = schedule.item(plan, order, ticket);
+  ForwardSchedule::Stretch stretch{};
+  for (int ticket = hw::block_index(); ticket < order.tickets;) {
+    const ForwardItem item = schedule.item(plan, order, ticket, stretch);
     if (params.starts_early && number == 0) prefetch_and_wait<F>(params, item);
-    // Near the end, a ticket taken early might have gone to a block that is free sooner. Short
-    // items leave no time to wait.
-    const bool awaited =
-        draws && item.closes && item.block.key_tiles.size() > TileRun::kStepsAhead + 1;
+    // A ticket taken early would start long after its neighbours, whose keys have then left L2; and
+    // near the end, it might have gone to a block that is free sooner. Short items leave no time to
+    // wait.
+    const int short_tiles = item.closes ? TileRun::kStepsAhead + 1 : 3 * TileRun::kStepsAhead;
+    const bool awaited = draws && item.block.key_tiles.size() > short_tiles * item.splits;
     if (draws && !awaited) ticket = draw_ticket(params.tickets);
-    shared.queue.rows.store(number, item.rows);
-    shared.places.store(number, params.results, item.rows, params.results.splits);
     ItemKeys keys = item.keys;
     if constexpr (F::kQuantized) {
       keys.sequence = item.tiles.empty() ? params.quantized.room.sequences
                                          : plan.sequence_of_tile(keys.mask_slice, item.tiles.begin);
     }
-    shared.queue.keys.store(number, keys);
-    queue_tiles<F>(plan, item, awaited, queue);
+    const mask::Range tiles{item.tiles.begin, max_of(item.tiles.end, item.tiles.begin + 1)};
+    const bool folds = F::kFolds && params.running_sums != nullptr && tiles.size() > 1;
+    const int origin = folds ? first_tile_of_sequence(plan, item) : 0;
+    for (Segment segment{tiles};; segment.tiles.begin = past_gap(item.block, segment.tiles.end)) {
+      if (folds) segment = Segment::at<F::kKeys>(segment.tiles.begin, tiles, origin);
+      shared.queue.rows.store(number, item.rows);
+      shared.queue.keys.store(number, keys);
+      shared.places.store(
+          number++, params.results, item.rows,
+          KeyPart::of(item.rows.split, params.results.splits, item.splits, segment.place));
+      queue_tiles<F>(plan, item, segment.tiles, awaited && segment.is_last(), queue);
+      if (segment.is_last()) break;
+    }
     if (awaited) {
       hw::stamp(hw::Stage::kWaitForReaders);
       // Survives "skip wait": an early ticket only balances the blocks less well.
