@@ -342,6 +342,12 @@ def test_eight_bit_precisions_run_beside_native(bench):
     assert "forward only" in bench(*both, "--backward", "--overwrite", status=2).err
 
 
+def test_batch_invariance_is_compared_with_the_default(bench):
+    report = json.loads(bench("--batch-invariant", "--mask", "causal", "--json").out)
+    compared = {(each["method"], each["peer"], each["which"]) for each in report["summary"]}
+    assert ("tilesieve-invariant", "tilesieve", "step") in compared
+
+
 def test_planning_is_timed_by_calls_that_must_plan(monkeypatch):
     """A mask is planned at its first call, and not when it is built."""
     used, clock = [], [0.0]

@@ -26,10 +26,10 @@ def test_operations_count_visible_pairs():
 
 def test_every_method_is_checked_and_timed(tmp_path, capsys):
     path = tmp_path / "rows.csv"
-    assert main([*SMALL, "--case=tp8,prefill,latent,training", "--json", "-o", str(path)]) == 0
+    assert main([*SMALL, "--case=tp8,prefill,latent", "--json", "-o", str(path)]) == 0
     result = json.loads(capsys.readouterr().out)
     rows, summary = result["rows"], result["summary"]
-    assert [row["status"] for row in rows] == ["ok"] * 16
+    assert [row["status"] for row in rows] == ["ok"] * 15
     paged, unpaged = rows[:2]
     assert unpaged["speed"] == pytest.approx(paged["microseconds"] / unpaged["microseconds"])
     share = paged["terabytes_per_second"] / summary["copy_terabytes_per_second"]

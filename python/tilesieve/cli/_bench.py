@@ -19,6 +19,7 @@ from tilesieve._lab.bench.methods import (
     BASELINE,
     OPTIONAL_PEERS,
     OUR_METHODS,
+    OURS_INVARIANT,
     PEERS,
     PRECISION_METHODS,
     can_express,
@@ -74,6 +75,9 @@ def command(
         list[str] | None,
         typer.Option(help="int8, int8_fp8 or both, beside native. They are forward only."),
     ] = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Time tilesieve with that option too.")
+    ] = False,
     mask: options.Masks = None,
     length: options.Lengths = None,
     packing: options.Packings = None,
@@ -128,6 +132,7 @@ def command(
     named_peers = _among("--peers", options.words(peers), [*PEERS, "none"])
     modes = {"native", *_among("--precision", options.words(precision), precisions.NAMES)}
     ours = [method for mode, method in PRECISION_METHODS.items() if mode in modes]
+    ours += [OURS_INVARIANT] * batch_invariant
     if backward and len(modes) > 1:
         raise ValueError("the 8-bit modes of --precision are forward only; leave out --backward")
     backward = len(modes) == 1 if backward is None else backward
@@ -136,7 +141,7 @@ def command(
         raise ImportError("bench needs PyTorch (pip install torch); `tilesieve run` does not")
     if apart := {_FEATURES, _SERVING}.intersection(names):
         unused = (*asdict(choices).values(), named_peers, baseline, resume, not backward)
-        if len(set(names)) > 1 or any(unused):
+        if len(set(names)) > 1 or len(ours) > 1 or any(unused):
             raise ValueError(
                 f"the suite {min(apart)} runs apart from the others, and takes only --case, "
                 "--backend, --rounds, --output, --overwrite and --json"
@@ -149,7 +154,7 @@ def command(
     if _DECODE in names:
         others = asdict(replace(choices, lengths=(), batch=None)).values()
         if len(set(names)) > 1 or any(
-            (*others, named_peers, case, baseline, resume, len(modes) > 1)
+            (*others, named_peers, case, baseline, resume, len(ours) > 1)
         ):
             raise ValueError(
                 "the suite decode runs apart from the others, and takes only --length, --batch, "
@@ -167,6 +172,7 @@ def command(
             baseline,
             resume,
             not backward,
+            len(ours) > 1,
         )
         if set(names) & set(SUITE_NAMES) or any(for_attention):
             raise ValueError(

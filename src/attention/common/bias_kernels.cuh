@@ -283,10 +283,10 @@ struct BiasGradientKernel {
     Slabs d_weights = square.weight_gradients();
     TS_UNROLL
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      ModifiedKeys<Element, Tile::kSide> keys;
-      keys.draw(params.modifier, square.pairs(slab));
-      keys.weigh(params.modifier, square.pairs(slab), square, weights[slab]);
-      keys.center(params.modifier, square, d_weights[slab]);
+      const ModifiedKeys<Element, Tile::kSide, const Tile&> keys(
+          params.modifier, square.pairs(slab), square, /*centers_early=*/true);
+      keys.weigh(weights[slab]);
+      keys.center(d_weights[slab]);
       TS_UNROLL
       for (int i = 0; i < kSize; ++i) {
         if (!square.hides(slab, i))

@@ -1,8 +1,7 @@
 // What the backward kernels with score modifiers do for a thread's two keys.
 #pragma once
 
-#include <cstdint>
-
+#include "attention/common/row_numbers.cuh"
 #include "attention/schedule/row_walk.cuh"
 #include "attention/score/pairs.cuh"
 
@@ -26,50 +25,59 @@ struct TileCorner {
   }
 };
 
-// `numbers` below are the rows': see SharedRowNumbers.
-template <class Element, int kRows>
+// Of one step. `Numbers` are the rows'.
+template <class Element, int kRows, class Numbers = SharedRowNumbers>
 class ModifiedKeys {
  public:
   using Scores = hw::Accumulator<kRows>;
 
-  // Comes first in each step, and needs no product.
-  TS_DEVICE void draw(const PairModifier& modifier, const KeyPairs& pairs) {
-    if (!modifier.dropout.drops()) return;
-    dropped_ = {};
-    modifier.for_each_draw<kRows>(pairs, [&](int i, bool dropped) {
-      if (dropped) dropped_[i / 32] |= 1U << i % 32;
-    });
+  // `centers_early`: something must come between `center` and `differentiate`, such as a soft cap's
+  // slope. Otherwise dropout draws each pair only once.
+  TS_DEVICE ModifiedKeys(const PairModifier& modifier, const KeyPairs& pairs, Numbers numbers,
+                         bool centers_early)
+      : modifier_(modifier),
+        pairs_(pairs),
+        numbers_(numbers),
+        centers_late_(modifier.dropout.drops() && !centers_early) {}
+
+  // V dO^T becomes the gradient of P, less delta.
+  TS_DEVICE void center(Scores& d_p) const {
+    if (centers_late_) return;
+    if (modifier_.dropout.drops()) thin(d_p);
+    for_each_column([&](int i) { return numbers_.minus_delta(i); },
+                    [&](int i, float minus_delta) { d_p[i] += minus_delta; });
   }
 
   // Scores that have had their soft cap become the weights P.
-  template <class Numbers>
-  static TS_DEVICE void weigh(const PairModifier& modifier, const KeyPairs& pairs,
-                              const Numbers& numbers, Scores& scores) {
-    modifier.add<Element>(scores, pairs);
-    if (modifier.has_bias()) {
-      for_each_column([&](int i) { return numbers.minus_top(i); },
+  TS_DEVICE void weigh(Scores& scores) const {
+    modifier_.add<Element>(scores, pairs_);
+    if (modifier_.has_bias()) {
+      for_each_column([&](int i) { return numbers_.minus_top(i); },
                       [&](int i, float minus_top) { scores[i] += minus_top; });
     }
-    for_each_column(
-        [&](int i) { return numbers.minus_lse(i); },
-        [&](int i, float minus_lse) {
-          scores[i] = hw::saturate(hw::exp2(hw::fma(scores[i], modifier.to_exponent(), minus_lse)));
-        });
-  }
-
-  // V dO^T becomes the gradient of P, less delta.
-  template <class Numbers>
-  TS_DEVICE void center(const PairModifier& modifier, const Numbers& numbers, Scores& d_p) const {
-    if (modifier.dropout.drops()) drop(d_p, 1);
-    for_each_column([&](int i) { return numbers.minus_delta(i); },
-                    [&](int i, float minus_delta) {
-                      d_p[i] = hw::fma(d_p[i], modifier.dropout.gain, minus_delta);
+    for_each_column([&](int i) { return numbers_.minus_lse(i); },
+                    [&](int i, float minus_lse) {
+                      scores[i] = hw::saturate(
+                          hw::exp2(hw::fma(scores[i], modifier_.to_exponent(), minus_lse)));
                     });
   }
 
-  // P becomes what multiplied V.
-  TS_DEVICE void thin(const PairModifier& modifier, Scores& weights) const {
-    if (modifier.dropout.drops()) drop(weights, modifier.dropout.gain);
+  // `d_p` becomes dS, and P what multiplied V.
+  TS_DEVICE void differentiate(Scores& weights, Scores& d_p) const {
+    if (centers_late_) {
+      Scores minus_deltas;
+      for_each_column([&](int i) { return numbers_.minus_delta(i); },
+                      [&](int i, float minus_delta) { minus_deltas[i] = minus_delta; });
+      modifier_.for_each_draw<kRows>(pairs_, [&](int i, bool dropped) {
+        const float gain = dropped ? 0 : modifier_.dropout.gain;
+        d_p[i] = weights[i] * hw::fma(d_p[i], gain, minus_deltas[i]);
+        weights[i] *= gain;
+      });
+      return;
+    }
+    TS_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) d_p[i] *= weights[i];
+    if (modifier_.dropout.drops()) thin(weights);
   }
 
  private:
@@ -85,13 +93,16 @@ class ModifiedKeys {
     }
   }
 
-  TS_DEVICE void drop(Scores& values, float gain) const {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i)
-      values[i] = (dropped_[i / 32] & 1U << i % 32) != 0 ? 0 : values[i] * gain;
+  TS_DEVICE void thin(Scores& values) const {
+    modifier_.for_each_draw<kRows>(pairs_, [&](int i, bool dropped) {
+      values[i] = dropped ? 0 : values[i] * modifier_.dropout.gain;
+    });
   }
 
-  hw::Array<std::uint32_t, ceil_div(Scores::kSize, 32)> dropped_{};
+  const PairModifier& modifier_;
+  KeyPairs pairs_;
+  Numbers numbers_;
+  bool centers_late_;
 };
 
 }  // namespace tilesieve::attn

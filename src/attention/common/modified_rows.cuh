@@ -45,7 +45,7 @@ class LargestScores {
   template <int kKeys>
   TS_DEVICE RowPair follow(const PairModifier& modifier, hw::Accumulator<kKeys>& scores) {
     RowPair maxima = row_maxima(scores);
-    raise(maxima);
+    raise({quad_max(maxima[0]), quad_max(maxima[1])});
     if (modifier.has_bias() && hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1])))
         [[unlikely]] {
       TS_UNROLL
@@ -59,10 +59,9 @@ class LargestScores {
     largest_ = {hw::max(largest_[0], maxima[0]), hw::max(largest_[1], maxima[1])};
   }
 
-  // Whether `raise` may be given bounds that are never below zero, in all rows of the warp.
+  // Whether `raise` may be given bounds that are never below zero.
   [[nodiscard]] TS_DEVICE bool reached_zero() const {
-    const RowPair whole = of_quad(1);
-    return !hw::warp_any(whole[0] < 0 || whole[1] < 0);
+    return min_of(largest_[0], largest_[1]) >= 0;
   }
 
   [[nodiscard]] TS_DEVICE RowPair of_quad(float factor) const {

@@ -173,12 +173,15 @@ class BasicOnlineSoftmax {
     rule_ = {};
   }
 
-  // Whether `follow_maximum` would do nothing, given scores up to `bounds`.
+  // Whether `follow_maximum` would do nothing, given scores up to `bounds`, and no lane `objects`.
   [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
-                                            WeightRange range) const {
+                                            WeightRange range, bool objects = false) const {
     const RowPair tops{exponent_of(bounds[0], 0, exponent), exponent_of(bounds[1], 1, exponent)};
     const bool suffice = rule_.suffice(tops, shift_);
-    return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= range.highest) || has_huge_) && suffice;
+    // That also takes in a row with no shift yet, which spares a register.
+    const bool may_be_huge = hw::max(fabsf(shift_[0]), fabsf(shift_[1])) > kHugeShift;
+    return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= range.highest) | may_be_huge | objects) &&
+           suffice;
   }
 
   // Comes before `exponentiate`, and may restate the scores and their exponent for it. Returns
@@ -211,8 +214,7 @@ class BasicOnlineSoftmax {
       sum_[row] *= correction[row];
       shift_[row] = shift;
     }
-    has_huge_ = hw::warp_any(is_huge(shift_[0]) || is_huge(shift_[1]));
-    if (has_huge_) [[unlikely]] {
+    if (hw::warp_any(is_huge(shift_[0]) || is_huge(shift_[1]))) [[unlikely]] {
       round_before_shifting(scores, exponent);
     }
   }
@@ -259,7 +261,6 @@ class BasicOnlineSoftmax {
   }
 
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
-  bool has_huge_ = false;              // some row of the warp may have a huge shift
   RowPair sum_{0, 0};                  // of this thread's columns
   Rule rule_;
 };

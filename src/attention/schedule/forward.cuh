@@ -160,21 +160,22 @@ class ForwardSchedule {
     return {{items.begin * order.opening, items.end * order.opening}, slice, 0, items.size(), 1};
   }
 
-  // Or the last one. Each class is half as long as the one before, and so has half the splits.
+  // Past the last ticket, an empty one. Each class is half as long as the one before, and so has
+  // half the splits.
   [[nodiscard]] TS_DEVICE Stretch closing_stretch(const mask::Plan& plan, const Order& order,
                                                   int ticket) const {
-    const int replicas = replicas_.of_slice - order.opening;
-    Stretch found{{0, order.items * order.opening}};
-    TS_UNROLL
-    for (int kind = 0; kind < mask::kLengthClasses; ++kind) {
-      const int first = items_of(plan, order).class_begin(kind);
-      const int items = items_of(plan, order).class_begin(kind + 1) - first;
-      const int splits = plan.has_mask() ? ((order.splits - 1) >> kind) + 1 : order.splits;
-      const int begin = found.tickets.end;
-      if (ticket >= begin)
-        found = {{begin, begin + items * replicas * splits}, -1, first, items, splits};
-    }
-    return found;
+    // A lane takes a class, and those past the last have no items.
+    const int kind = min_of(hw::opaque(hw::lane_index()), mask::kLengthClasses);
+    const int first = items_of(plan, order).class_begin(kind);
+    const int items =
+        items_of(plan, order).class_begin(min_of(kind + 1, mask::kLengthClasses)) - first;
+    const int splits = plan.has_mask() ? ((order.splits - 1) >> kind) + 1 : order.splits;
+    const int count = items * (replicas_.of_slice - order.opening) * splits;
+    const int end = order.items * order.opening +
+                    hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
+    const int lane = min_of(hw::count_bits(hw::ballot(end <= ticket)), mask::kLengthClasses);
+    const auto its = [lane](int value) { return hw::uniform(hw::shuffle(value, lane)); };
+    return {{its(end - count), its(end)}, -1, its(first), its(items), its(splits)};
   }
 
   Replicas replicas_{};
@@ -188,9 +189,7 @@ TS_DEVICE int first_tile_of_sequence(const mask::Plan& plan, const ForwardItem& 
   return plan.own_tile(plan.sequence(slice, plan.sequence_of_tile(slice, item.tiles.begin)));
 }
 
-// Where to look for an item's next 32 tiles, if not from `tile`.
-TS_DEVICE int past_gap(const mask::RowBlock& block, int tile) {
-  return block.key_tiles.gap.contains(tile) ? block.key_tiles.gap.end : tile;
-}
+// Where to look for an item's next tiles, if not from `tile`.
+TS_DEVICE int past(mask::Range gap, int tile) { return gap.contains(tile) ? gap.end : tile; }
 
 }  // namespace tilesieve::attn

@@ -90,11 +90,10 @@ struct PagedSchedule {
     const int rows = size.q_len * size.heads;
     const int by_length =
         ceil_div(requests.capacity, max_of(segment_tiles, kLeastSplitTiles) * tile.keys);
-    // Segments have a fixed length, so a long request has many. Without them, invariance allows
-    // none.
-    const int allowed = segment_tiles > 0                 ? UINT16_MAX
-                        : problem.forward.batch_invariant ? 1
-                                                          : kMostSplits;
+    // Segments have a fixed length, so a long request has many. Invariance allows no other splits.
+    const bool splits =
+        problem.may_split && (segment_tiles > 0 || !problem.forward.batch_invariant);
+    const int allowed = !splits ? 1 : segment_tiles > 0 ? UINT16_MAX : kMostSplits;
     const int most_splits = std::clamp(std::min(by_length, (1 << 30) / rows), 1, allowed);
     const int room = (segment_tiles > 0 ? 8 : 4) * kNominalBlocks * tile.rows;
     const int most_parts = most_splits == 1 ? 0 : std::min(rows * most_splits, room);

@@ -2,30 +2,18 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
 #include "attention/fragments.cuh"
 #include "attention/problem.hpp"
+#include "attention/score/bias_words.cuh"
 #include "attention/score/scale.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn {
-
-// A thread holds two lines of a tile, and two of every eight columns. Lines are rows in the forward
-// pass and keys in the backward pass. Either may lie past the end.
-template <mask::Axis kLines>
-struct Pairs {
-  int batch;
-  hw::Array<int, 2> heads;
-  hw::Array<int, 2> lines;
-  int first_column;  // the thread's
-  int first_key;     // the tile's
-};
-
-using RowPairs = Pairs<mask::Axis::kRows>;
-using KeyPairs = Pairs<mask::Axis::kKeys>;
 
 class PairModifier : public ScoreModifiers {
  public:
@@ -40,20 +28,63 @@ class PairModifier : public ScoreModifiers {
         to_logit_(has_bias() ? 1 : score_to_logit_),
         per_slope_(-1 / to_logit_) {}
 
-  // These two are factors for what `add` leaves.
+  // These two are factors for scores that have had their bias.
   [[nodiscard]] TS_DEVICE float to_exponent() const { return to_exponent_; }
   [[nodiscard]] TS_DEVICE float to_logit() const { return to_logit_; }
 
   // To scores that have had their soft cap.
   template <class Element, mask::Axis kLines, int kColumns>
-  TS_DEVICE void add(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
-    if (has_bias()) {
-      if (bias.dtype == DType::kFloat32) {
-        add_bias<float>(scores, pairs);
-      } else {
-        add_bias<Element>(scores, pairs);
-      }
+  TS_DEVICE void add_bias(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
+    const BiasWords<kLines, kColumns> words(*this, last_, pairs);
+    if (words.exist()) {
+      words.load([&](int w, std::uint32_t word) {
+        const auto two =
+            hw::unpack<Element>(kLines == mask::Axis::kRows ? word : hw::transposed(word));
+        scores[2 * w] = hw::fma(scores[2 * w], score_to_logit_, two[0]);
+        scores[2 * w + 1] = hw::fma(scores[2 * w + 1], score_to_logit_, two[1]);
+      });
+    } else if (bias.dtype == DType::kFloat32) {
+      load_and_add<float>(scores, pairs);
+    } else {
+      load_and_add<Element>(scores, pairs);
     }
+  }
+
+  // After the bias. With `may_leave_rest`, it may return a term for each line instead of adding it.
+  template <mask::Axis kLines, int kColumns>
+  TS_DEVICE hw::Array<float, 2> add_alibi(hw::Accumulator<kColumns>& scores,
+                                          const Pairs<kLines>& pairs,
+                                          bool may_leave_rest = false) const {
+    const Alibi::Entry entry = alibi.entry(pairs.batch, pairs.first_key);
+    const int offset = kLines == mask::Axis::kRows ? -entry.offset : entry.offset;
+    hw::Array<float, 2> slopes;
+    hw::Array<float, 2> distances;  // signed, of the first column
+    TS_UNROLL
+    for (int line = 0; line < 2; ++line) {
+      slopes[line] = hw::load_constant(entry.slopes + pairs.heads[line]) * per_slope_;
+      distances[line] = static_cast<float>(pairs.first_column + offset - pairs.lines[line]);
+    }
+    // Below the diagonal the term is linear, which halves its cost.
+    if (may_leave_rest && !hw::warp_any(hw::max(distances[0], distances[1]) > -kColumns)) {
+      TS_UNROLL
+      for (int i = 0; i < scores.kSize; ++i) {
+        const auto back = static_cast<float>(kColumns - column_of_element(i));
+        scores[i] = hw::fma(back, slopes[row_of_element(i)], scores[i]);
+      }
+      return {(-kColumns - distances[0]) * slopes[0], (-kColumns - distances[1]) * slopes[1]};
+    }
+    TS_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int line = row_of_element(i);
+      const float distance = distances[line] + static_cast<float>(column_of_element(i));
+      scores[i] = hw::fma(fabsf(distance), slopes[line], scores[i]);
+    }
+    return {};
+  }
+
+  template <class Element, mask::Axis kLines, int kColumns>
+  TS_DEVICE void add(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
+    if (has_bias()) add_bias<Element>(scores, pairs);
     if (has_alibi()) add_alibi(scores, pairs);
   }
 
@@ -86,19 +117,9 @@ class PairModifier : public ScoreModifiers {
     }
   }
 
-  template <class Number>
-  static TS_DEVICE hw::Array<float, 2> load_two(const Number* address) {
-    if constexpr (std::is_same_v<Number, float>) {
-      const auto two = hw::load_constant(reinterpret_cast<const hw::Vector<float, 2>*>(address));
-      return {two[0], two[1]};
-    } else {
-      return hw::unpack<Number>(hw::load_constant(reinterpret_cast<const std::uint32_t*>(address)));
-    }
-  }
-
-  // A pair past either end reads the last one's.
+  // A pair past either end is hidden later, and may read the last one's.
   template <class Number, mask::Axis kLines, int kColumns>
-  TS_DEVICE void add_bias(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
+  TS_DEVICE void load_and_add(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
     constexpr int kAlong = kLines == mask::Axis::kRows ? 1 : 0;
     hw::Array<const Number*, 2> starts;
     TS_UNROLL
@@ -110,42 +131,26 @@ class PairModifier : public ScoreModifiers {
     const auto add_to = [&](int i, float term) {
       scores[i] = hw::fma(scores[i], score_to_logit_, term);
     };
-    if (kLines == mask::Axis::kRows && bias_in_pairs && pairs.first_key % 2 == 0 &&
-        pairs.first_key + kColumns - 1 <= last_[1]) {
-      TS_UNROLL
-      for (int i = 0; i < scores.kSize; i += 2) {
-        const auto two =
-            load_two(starts[row_of_element(i)] + pairs.first_column + column_of_element(i));
-        add_to(i, two[0]);
-        add_to(i + 1, two[1]);
+    if constexpr (kLines == mask::Axis::kRows && std::is_same_v<Number, float>) {
+      if (bias_in_pairs && pairs.first_key % 2 == 0 && pairs.first_key + kColumns - 1 <= last_[1]) {
+        TS_UNROLL
+        for (int i = 0; i < scores.kSize; i += 2) {
+          const auto two = hw::load_constant(reinterpret_cast<const hw::Vector<float, 2>*>(
+              starts[row_of_element(i)] + pairs.first_column + column_of_element(i)));
+          add_to(i, two[0]);
+          add_to(i + 1, two[1]);
+        }
+        return;
       }
-      return;
     }
     const int bytes = static_cast<int>(bias.strides[2 + kAlong]) * int{sizeof(Number)};
     TS_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
+      // The branch also keeps the loads from all coming first, which would spill.
+      if (kAlong == 1 && i == scores.kSize / 2 && pairs.first_key + kColumns / 2 > last_[1]) return;
       const int column = min_of(pairs.first_column + column_of_element(i), last_[kAlong]);
       const auto* const start = reinterpret_cast<const std::byte*>(starts[row_of_element(i)]);
       add_to(i, load_one(reinterpret_cast<const Number*>(start + std::int64_t{column} * bytes)));
-    }
-  }
-
-  template <mask::Axis kLines, int kColumns>
-  TS_DEVICE void add_alibi(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
-    const Alibi::Entry entry = alibi.entry(pairs.batch, pairs.first_key);
-    const int offset = kLines == mask::Axis::kRows ? -entry.offset : entry.offset;
-    hw::Array<float, 2> slopes;
-    hw::Array<float, 2> distances;  // signed, of the first column
-    TS_UNROLL
-    for (int line = 0; line < 2; ++line) {
-      slopes[line] = hw::load_constant(entry.slopes + pairs.heads[line]) * per_slope_;
-      distances[line] = static_cast<float>(pairs.first_column + offset - pairs.lines[line]);
-    }
-    TS_UNROLL
-    for (int i = 0; i < scores.kSize; ++i) {
-      const int line = row_of_element(i);
-      const float distance = distances[line] + static_cast<float>(column_of_element(i));
-      scores[i] = hw::fma(fabsf(distance), slopes[line], scores[i]);
     }
   }
 

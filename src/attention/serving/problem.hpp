@@ -31,6 +31,7 @@ struct PagedProblem {
   Requests requests;
   Pages keys, values;
   Complaints complaints;
+  bool may_split = true;  // the checker needs long items from small calls
 };
 
 struct AppendProblem {

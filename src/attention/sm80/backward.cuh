@@ -329,14 +329,12 @@ class BackwardKernel {
     if constexpr (kShape.modifies) {
       KeyPairs pairs = TileCorner::of(shared_.steps.at(index)).pairs(warp_key(), late_lane());
       pairs.first_column += top;
-      ModifiedKeys<Element, kRowsAtOnce> keys;
-      keys.draw(params_.modifier, pairs);
-      keys.center(params_.modifier, rows, d_s);
+      const ModifiedKeys<Element, kRowsAtOnce> keys(params_.modifier, pairs, rows,
+                                                    params_.scale.capped);
+      keys.center(d_s);
       cap(p, d_s);
-      keys.weigh(params_.modifier, pairs, rows, p);
-      TS_UNROLL
-      for (int i = 0; i < p.kSize; ++i) d_s[i] *= p[i];
-      keys.thin(params_.modifier, p);
+      keys.weigh(p);
+      keys.differentiate(p, d_s);
     } else {
       const Scores lses = spread([&](int i) { return rows.minus_lse(i); });
       cap(p, d_s);

@@ -76,7 +76,8 @@ class LiveTiles {
   TS_DEVICE KeyStep next() {
     while (live_ == 0) {
       const ForwardItem item = item_.load();
-      passed_ = past_gap(item.block, item.tiles.begin + passed_ + hw::kWarpSize) - item.tiles.begin;
+      passed_ = past(item.block.key_tiles.gap, item.tiles.begin + passed_ + hw::kWarpSize) -
+                item.tiles.begin;
       if (passed_ >= item.tiles.size()) return {-1, false};
       classify(item);
     }

@@ -13,11 +13,10 @@ namespace {
 constexpr ForwardShape paged(ForwardShape shape) {
   shape.keeps_residual = shape.modifies = false;
   shape.bit_stages = 1;
-  // Or ptxas would start most exponentials early, and leave their sums for last.
-  if (shape.head_dim == 128) shape.early_keys = 32;
   // The loaders need more registers than wide queries would leave them.
   shape.queries_in_registers = shape.head_dim <= 128;
   shape.support_registers = ForwardShape{}.support_registers;
+  shape.held_slices = min_of(shape.held_slices, 6);
   return shape;
 }
 
@@ -29,7 +28,6 @@ constexpr ForwardShape narrow(ForwardShape shape, int key_stages) {
   shape.key_stages = key_stages;
   shape.sent_panels = 1;
   shape.support_registers = 128;
-  shape.early_keys = shape.keys;
   return shape;
 }
 

@@ -74,7 +74,7 @@ constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
 constexpr ForwardShape modifying(ForwardShape shape) {
   shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
   shape.modifies = true;
-  if (shape.head_dim == 256) shape.support_registers = 40;
+  if (shape.head_dim >= 256) shape.support_registers = 40;
   return shape;
 }
 
@@ -86,7 +86,8 @@ constexpr ForwardShape wide_shape(int head_dim) {
                     .bit_stages = 2,
                     .sent_panels = 1,
                     .early_keys = 32,
-                    .value_parts = 2});
+                    .value_parts = 2,
+                    .held_slices = 10});
 }
 
 // For calls with score modifiers or segments, and for all with wide heads.

@@ -41,6 +41,7 @@ struct Workload {
   bool extras = false;    // sinks, a soft cap, and a gradient for lse
   bool decoding = false;  // a few queries, so that forward splits keys
   bool residual = false;  // of a forward call
+  bool invariant = false;
 };
 
 constexpr std::array kWorkloads = {
@@ -52,6 +53,12 @@ constexpr std::array kWorkloads = {
     Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true, false, true},
     Workload{
         .name = "decoding", .items = 1, .steps = 7, .heads = 3, .decoding = true, .residual = true},
+    Workload{.name = "uneven",
+             .items = 1,
+             .steps = 12,
+             .pattern = Pattern::kDocuments,
+             .decoding = true},
+    Workload{.name = "segments", .items = 1, .steps = 17, .decoding = true, .invariant = true},
     Workload{.name = "packed", .items = 1, .steps = 1, .heads = 4, .decoding = true},
     Workload{.name = "documents", .items = 6, .steps = 6, .pattern = Pattern::kDocuments},
     Workload{.name = "grouped",
@@ -144,6 +151,7 @@ class Call {
     call_.precision = variant.precision;
     call_.masking.form = form_of(workload.pattern);
     call_.masking.scattered = variant.scattered;
+    call_.batch_invariant = workload.invariant;
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
     // The choice of a kernel must see the slopes, and the rest waits for the lengths.
@@ -270,6 +278,9 @@ KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                          .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
     if (variant.tall_tiles && (workload.decoding || workload.pattern == Pattern::kCells)) continue;
+    const bool is_native_forward =
+        pass == &Call::forward && variant.precision == Precision::kNative;
+    if (workload.invariant && !is_native_forward) continue;
     if (variant.scattered && (workload.decoding || workload.heads > 1)) continue;
     if (variant.modified && std::ranges::count(kModifiedWorkloads, workload.name) == 0) continue;
     tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {

@@ -21,6 +21,8 @@ struct Workload {
   int page_size = 16;
   bool fp8 = false;
   bool splits = false;
+  bool segments = false;
+  bool packed = false;  // as attention_varlen passes it
   bool trees = false;
   int window = mask::kFar;
   int trimmed = 0;  // channels
@@ -38,6 +40,9 @@ const std::vector<Workload>& workloads() {
       {.name = "fp8", .requests = {{1, 700}, {2, 100}}, .fp8 = true},
       {.name = "fp8-small-pages", .requests = {{1, 300}}, .page_size = 3, .fp8 = true},
       {.name = "splits", .requests = {{1, 90}, {3, 700}}, .splits = true},
+      {.name = "split-segments", .requests = {{1, 1200}}, .splits = true, .segments = true},
+      {.name = "folded-segments", .requests = {{1, 2200}}, .segments = true},
+      {.name = "packed", .requests = {{1, 300}, {0, 5}, {2, 30}}, .splits = true, .packed = true},
       {.name = "windows", .requests = {{1, 400}, {5, 300}, {1, 700}}, .window = 140},
       {.name = "trees", .requests = {{20, 140}, {4, 9}}, .trees = true},
       {.name = "unaligned", .requests = {{1, 130}}, .trimmed = 3},
@@ -90,6 +95,14 @@ attn::Requests requests_of(Tensors& tensors, const Workload& workload) {
   if (workload.spoiled == Spoiled::kOffset) offsets.back() = INT32_MAX;
   if (workload.spoiled == Spoiled::kParent) parents.back() = INT32_MAX;
   requests.capacity = columns * workload.page_size;
+  if (workload.packed) {
+    std::vector<int> firsts{0};
+    for (const int length : lengths) firsts.push_back(firsts.back() + length);
+    requests.key_offsets = indices(tensors, "cu_seqlens_k", firsts);
+    requests.page_size = requests.capacity = firsts.back();
+    requests.pages = 1;
+    ++requests.count;
+  }
   requests.page_table = indices(tensors, "page_table", table, columns);
   requests.lengths = indices(tensors, "kv_lens", lengths);
   requests.offsets = indices(tensors, "cu_seqlens_q", offsets);
@@ -123,13 +136,14 @@ void attend(Tensors& tensors, const Variant& variant, const Workload& workload) 
   const std::size_t rows = std::size_t{1} * requests.tokens * heads;
   forward = {
       variant.dtype, {1, requests.tokens, 1, heads, 1, variant.head_dim, variant.value_dim}, 0.1F};
-  forward.batch_invariant = !workload.splits;
+  forward.batch_invariant = workload.segments;
   forward.q = {tensors.gaussian("q", variant.dtype, rows * variant.head_dim), 0,
                heads * variant.head_dim, variant.head_dim};
   const std::size_t elements = rows * variant.value_dim;
   forward.out = {tensors.output("out", elements * sizeof(BFloat16)), 0, heads * variant.value_dim,
                  variant.value_dim};
   forward.lse = static_cast<float*>(tensors.output("lse", rows * sizeof(float)));
+  problem.may_split = workload.splits;
   const attn::ServingOps& ops = variant.ops();
   ops.attend(problem, tensors.scratch("the workspace", ops.workspace(problem)), nullptr);
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tilesieve as ts
-from tilesieve._lab.bench.methods import OURS_VARLEN, PRECISION_METHODS, is_peer
+from tilesieve._lab.bench.methods import OURS_INVARIANT, OURS_VARLEN, PRECISION_METHODS, is_peer
 from tilesieve._lab.bench.peers import cudnn_flex, flash_attention, pytorch
 from tilesieve._lab.bench.peers.common import Attend, offsets_of, on_tokens, rule_on
 from tilesieve._lab.workloads import irregular
@@ -22,7 +23,7 @@ def indices_of(case: Case, device: str) -> Tensor:
     return torch.from_numpy(case.pattern.indices).to(device)[None, None]
 
 
-def _tilesieve(case: Case, device: str, backend: str, precision: str) -> Attend:
+def _tilesieve(case: Case, device: str, **options: Any) -> Attend:
     causal, mask = case.pattern.causal, None
     if case.mask in irregular.RULES:
         rule, shape = rule_on(case, device), (1, 1, case.q_len, case.kv_len)
@@ -30,7 +31,7 @@ def _tilesieve(case: Case, device: str, backend: str, precision: str) -> Attend:
     elif case.pattern.indices is not None:
         causal, mask = False, ts.Mask.from_row_indices(indices_of(case, device), causal)
     return lambda q, k, v, sinks=None: ts.attention(
-        q, k, v, mask, causal=causal, sinks=sinks, backend=backend, precision=precision
+        q, k, v, mask, causal=causal, sinks=sinks, **options
     )
 
 
@@ -78,8 +79,10 @@ class Contender:
             self._attend = _peer(name, case, self._leaves)
         elif name == OURS_VARLEN:
             self._attend = _tilesieve_varlen(case, device, backend)
+        elif name == OURS_INVARIANT:
+            self._attend = _tilesieve(case, device, backend=backend, batch_invariant=True)
         else:
-            self._attend = _tilesieve(case, device, backend, self.precision)
+            self._attend = _tilesieve(case, device, backend=backend, precision=self.precision)
 
     def own_layout(self, tensor: Tensor) -> Tensor:
         return self.common_layout(tensor).contiguous()

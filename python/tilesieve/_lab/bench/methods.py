@@ -10,12 +10,13 @@ from tilesieve._lab.workloads.cases import Case
 
 OURS = "tilesieve"
 OURS_VARLEN = f"{OURS}-varlen"
+OURS_INVARIANT = f"{OURS}-invariant"
 BASELINE = "baseline"  # another build of tilesieve
 # Each precision's method, which takes its mask ready-made.
 PRECISION_METHODS = {
     name: OURS if name == "native" else f"{OURS}-{name}" for name in precisions.NAMES
 }
-OUR_METHODS = (*PRECISION_METHODS.values(), OURS_VARLEN)
+OUR_METHODS = (*PRECISION_METHODS.values(), OURS_VARLEN, OURS_INVARIANT)
 PEERS = ("flex", "cudnn", "cuflex", "cuflex-varlen", "fa2", "fa3", "fa4", "sdpa", "varlen")
 OPTIONAL_PEERS = {
     "cuflex": "cudnn.flex_attention",

@@ -6,13 +6,14 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib import resources
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import tilesieve as ts
 from tilesieve._lab.bench.results import OK, WRONG
@@ -20,9 +21,9 @@ from tilesieve._lab.bench.steady import time_steadily
 from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, medians_in_turns, stopwatch
 
 PAGED, UNPAGED, SINGLES, FP8, INVARIANT = "pages-16", "unpaged", "pages-1", "fp8", "invariant"
-VARLEN, DENSE, STEP = "varlen", "attention", "step"
+VARLEN, BAND, DENSE = "varlen", "band", "attention"
 BYTES_NEEDED = {"cuda": 16 * 2**30, "cpu": 2**30}
-_DECODING = (PAGED, UNPAGED, SINGLES, FP8, INVARIANT, VARLEN)
+_DECODING = (PAGED, UNPAGED, SINGLES, FP8, INVARIANT, VARLEN, BAND)
 _TOLERANCE = 0.01  # relative L2; rounding the weights and the result to bf16 costs 0.003
 _CHECKED_TOKENS = 4
 _CPU_DIVISOR = 64  # of all lengths
@@ -40,7 +41,7 @@ class Case(NamedTuple):
 
     @property
     def is_decoding(self) -> bool:
-        return self.methods == _DECODING
+        return VARLEN in self.methods
 
     def live_bytes(self, method: str) -> int:
         channels = self.head_dim * (1 if self.latent_dim else 2)
@@ -70,18 +71,17 @@ def cases_of(device: str, backend: str) -> list[Case]:
     divisor = 1 if device == "cuda" else _CPU_DIVISOR
     listed = resources.files("tilesieve._lab.workloads").joinpath("requests.json").read_text()
     lengths = [max(length // divisor, 4) for length in json.loads(listed)]
-    ones, prompt, documents = [1] * len(lengths), [8192 // divisor], lengths[:8]
+    ones, prompt = [1] * len(lengths), [8192 // divisor]
     cases = [
         Case("chat16", lengths[-16:], ones[-16:]),
         Case("chat64", lengths, ones),
         Case("chat64-tp8", lengths, ones, 8, 1),
         Case("chat64-oss", lengths, ones, 64, 8, 64),
         Case("draft64", lengths, [4] * len(lengths)),
-        Case("mixed64", lengths, [*ones[1:], 512 // divisor]),
+        Case("mixed64", lengths, [*ones[1:], 512 // divisor], methods=_DECODING[:-1]),
         Case("prefill8k", prompt, prompt, methods=(PAGED, DENSE, SINGLES, FP8)),
         Case("latent-16", prompt * 64, ones, 16, 1, 576, (PAGED, FP8), 512),
         Case("latent-128", prompt * 64, [2] * 64, 128, 1, 576, (PAGED, FP8), 512),
-        Case("training-oss", documents, documents, 64, 8, 64, (STEP, INVARIANT)),
     ]
     return [case for case in cases if backend != "sm80" or not case.latent_dim]
 
@@ -127,13 +127,13 @@ class _Batch:
             future = torch.ones_like(scores, dtype=torch.bool).triu(scores.shape[-1] - count + 1)
             weights = (scores * case.head_dim**-0.5).masked_fill(future, -math.inf).softmax(-1)
             exact = torch.einsum("hgij,jhd->ihgd", weights, self.v[keys].double()).flatten(1, 2)
-            errors.append((out[end - count : end].detach() - exact).norm() / exact.norm())
+            errors.append((out[end - count : end] - exact).norm() / exact.norm())
         return float(torch.stack(errors).max())
 
     def prepare(self, method: str) -> Callable[[], Tensor]:
         """A call on keys and values of its own."""
-        if STEP in self.case.methods:
-            return self._step(method == INVARIANT)
+        if method == BAND:
+            return self._band()
         if method not in (VARLEN, DENSE):
             return self._paged(method)
         q, k, v = self.q, self.k.clone(), self.v.clone()
@@ -142,17 +142,17 @@ class _Batch:
             return partial(ts.attention_varlen, q, k, v, self.rows, self.keys, **options)
         return lambda: ts.attention(q[None], k[None], v[None], **options)[0]
 
-    def _step(self, invariant: bool) -> Callable[[], Tensor]:
-        q, k, v = (x.detach().requires_grad_() for x in (self.q, self.k, self.v))
+    def _band(self) -> Callable[[], Tensor]:
+        """On a preallocated cache. A graph plans the mask once, as for a model's layers."""
+        case = self.case
+        q = self.q.unflatten(0, (len(case.lengths), -1))
+        k, v = (pad_sequence(x.split(case.lengths), batch_first=True) for x in (self.k, self.v))
+        return lambda: ts.attention(q, k, v, self._mask, backend=self.backend).flatten(0, 1)
 
-        def step() -> Tensor:
-            out: Tensor = ts.attention_varlen(
-                q, k, v, self.rows, causal=True, batch_invariant=invariant, backend=self.backend
-            )
-            torch.autograd.grad(out, (q, k, v), self.q)
-            return out
-
-        return step
+    @cached_property
+    def _mask(self) -> ts.Mask:
+        new = self.case.new_tokens[0]
+        return ts.Mask.band(new, max(self.case.lengths), self.keys.diff() - new)
 
     def _paged(self, method: str) -> Callable[[], Tensor]:
         case, device = self.case, self.q.device
@@ -191,8 +191,6 @@ def _watch(batch: _Batch, row: Row, device: str) -> Callable[[], float] | None:
     if not row.error <= _TOLERANCE:
         row.status = WRONG
         return None
-    if STEP in batch.case.methods and device == "cuda":
-        return lambda: 1e3 * time_steadily(calls[0], device, between_products=False)
     copies = math.ceil(ROTATED_BYTES / batch.case.live_bytes(row.method)) if device == "cuda" else 1
     calls += [batch.prepare(row.method) for _ in range(copies - 1)]
     watch = stopwatch(lambda copy: calls[copy](), copies, device)
@@ -209,8 +207,7 @@ def measure(case: Case, backend: str, device: str, rounds: int, bandwidth: float
     for row in (row for row in rows if row.method in medians):
         row.microseconds = medians[row.method]
         row.speed = rows[0].microseconds and rows[0].microseconds / row.microseconds
-        if STEP not in case.methods:
-            row.tflops = case.flops() / row.microseconds / 1e6
+        row.tflops = case.flops() / row.microseconds / 1e6
         if max(case.new_tokens) < max(case.lengths):  # else the tensor cores set the pace
             rate = case.live_bytes(row.method) / row.microseconds
             row.terabytes_per_second, row.share_of_copy = rate / 1e6, rate / bandwidth

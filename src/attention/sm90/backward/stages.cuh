@@ -87,7 +87,6 @@ class BackwardStages {
 
   // With both products under way, makes P and dS. Returns the next step.
   TS_DEVICE BackwardStep differentiate(StepFlags flags) {
-    draw();
     await_scores<1>();
     const BackwardStep next = next_step();
     await_d_p(flags);
@@ -99,7 +98,6 @@ class BackwardStages {
   // Sends P, times the soft cap's derivative, to the dK warpgroup. That has read the step before's,
   // since it has shared that step's dS.
   TS_DEVICE void pass_weights(StepFlags flags) {
-    draw();
     await_scores<0>();
     TS_UNROLL
     for (int i = 0; i < Scores::kSize; ++i) d_p_[i] = 1;
@@ -112,7 +110,6 @@ class BackwardStages {
   }
 
   TS_DEVICE void take_weights(StepFlags flags) {
-    draw();
     await_d_p(flags);
     d_outs_.release_after_wgmma();
     if (flags.last()) keys_to_score_.skip();
@@ -232,16 +229,11 @@ class BackwardStages {
     hw::stamp(hw::kTracesDetail ? detail : hw::Stage::kGradients);
   }
 
-  [[nodiscard]] TS_DEVICE KeyPairs pairs() const {
-    return corner_.pairs(warp_.first_key(), warp_.lane());
-  }
-
-  [[nodiscard]] TS_DEVICE SharedRowNumbers numbers() const {
-    return {hw::address_of(shared_.terms[queries_.stage()]), warp_.lane()};
-  }
-
-  TS_DEVICE void draw() {
-    if constexpr (B::kModifies) modified_.draw(params_.modifier, pairs());
+  [[nodiscard]] TS_DEVICE ModifiedKeys<Element, B::kRows> modified() const {
+    return {params_.modifier,
+            corner_.pairs(warp_.first_key(), warp_.lane()),
+            {hw::address_of(shared_.terms[queries_.stage()]), warp_.lane()},
+            params_.scale.capped || B::Pipeline::kSplitsProducts};
   }
 
   TS_DEVICE void release_query_stage(hw::Site site = {}) {
@@ -296,7 +288,7 @@ class BackwardStages {
         exponentiate();
       }
     }
-    if constexpr (B::kModifies) modified_.weigh(params_.modifier, pairs(), numbers(), scores_);
+    if constexpr (B::kModifies) modified().weigh(scores_);
   }
 
   // Makes the weights P, unless a soft cap or modifiers have to wait for dP.
@@ -318,14 +310,17 @@ class BackwardStages {
     hw::pin(d_p_);
     stamp_detail(hw::Stage::kScoreGradients);
     if (flags.last()) values_.release_after_wgmma();
-    if constexpr (B::kModifies) modified_.center(params_.modifier, numbers(), d_p_);
+    if constexpr (B::kModifies) modified().center(d_p_);
   }
 
   // dS = P (dP - delta)
   TS_DEVICE void apply_weights(StepFlags flags) {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= scores_[i];
-    if constexpr (B::kModifies) modified_.thin(params_.modifier, scores_);
+    if constexpr (B::kModifies) {
+      modified().differentiate(scores_, d_p_);
+    } else {
+      TS_UNROLL
+      for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= scores_[i];
+    }
     // Last of all, since a hidden key may hold values so large that either is infinite.
     if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_p_[i] = 0; });
     round_to_fragments(scores_, weights_);
@@ -353,8 +348,7 @@ class BackwardStages {
 
   typename Bits::Source hidden_source_{};
   Bits hidden_;
-  TileCorner corner_{};  // of the step whose mask was fetched last
-  ModifiedKeys<Element, B::kRows> modified_;
+  TileCorner corner_{};                           // of the step whose mask was fetched last
   Scores scores_;                                 // [keys, rows]
   Scores d_p_;                                    // [keys, rows]
   Fragments<Element, B::kRows> weights_;          // [keys, rows]

@@ -34,6 +34,7 @@ struct Forward {
   static constexpr int kKeyStages = kShape.key_stages;
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
+  static constexpr bool kReadsQueries = kQueriesInRegisters || kShape.held_slices > 0;  // by thread
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;

@@ -34,7 +34,7 @@ class ForwardMath {
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps exponentiate the next step's scores, even if those are another
-  // item's. The loop turns just after both products have started, where its branches cost nothing.
+  // item's. The loop turns just after both products have started, where its branches cost least.
   TS_DEVICE void run() {
     start_run();
     if (steps_.ahead().stop()) return;
@@ -47,20 +47,16 @@ class ForwardMath {
     bool first = false;  // the step is its item's
     for (;;) {
       steps_.advance();
-      // Most steps are whole tiles inside an item that shift no row. Each branch that they take
-      // costs them about 1%.
-      const bool is_inner = !steps_.is_edge() && is_plain_;
-      ForwardStep step{};
-      if (!is_inner) [[unlikely]] {
-        step = approach_edge();
-      }
-      await_scores(step.flags);
-      first = step.flags.first();
-      if (is_inner && keeps_shifts()) [[likely]] {
+      forget_last_step();
+      await_scores();
+      if (is_plain()) [[likely]] {
+        first = false;
         exponentiate(/*opening=*/false);
         output_.take_weights(scores_);
         output_.carry_on(false, correction_);
       } else {
+        const ForwardStep step = approach_edge();
+        first = step.flags.first();
         // The warps wait for PV anyway, so the next run's latency costs least here.
         if (steps_.run_has_ended()) start_run();
         take_edge(step);
@@ -89,6 +85,10 @@ class ForwardMath {
  private:
   using Hidden = HiddenScores<F::kKeys>;
   using Element = typename F::Element;
+  // The wait for the next keys stands before a branch. Just before the exponentials, ptxas would
+  // move those above it and leave their sums for last, which costs 10%. Early keys make use of
+  // that.
+  static constexpr bool kAwaitsKeysFirst = F::kEarlyKeys == 0 && !F::kValuesInKeys;
   // Others are still on their way then, or their scales still in use.
   static constexpr bool kTakesQueriesEarly = F::kQueriesInRegisters && !F::kQuantized;
 
@@ -109,9 +109,17 @@ class ForwardMath {
     return pairs_of(place_of(item_).slab, params_.results.packing, step.first_key, late_lane());
   }
 
+  // Only some steps write these, and only those read them. The compiler cannot see that, and would
+  // keep registers for them throughout the loop.
+  TS_DEVICE void forget_last_step() {
+    hidden_ = {};
+    correction_ = {};
+    totals_ = {};
+  }
+
   TS_DEVICE void start_run() {
     const StepFlags flags = steps_.start_run();
-    if (params_.scale.capped) steps_.make_all_edges();
+    if (params_.scale.capped || (F::kModifies && params_.modifier.any())) steps_.make_all_edges();
     if (kTakesQueriesEarly && flags.first()) take_queries();
   }
 
@@ -123,6 +131,8 @@ class ForwardMath {
       queries_.release_as_warp();
     } else if constexpr (F::kQuantized) {
       score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
+    } else if constexpr (F::kReadsQueries) {
+      score_product_.hold_slices(tile, first_row(), group());
     }
   }
 
@@ -138,35 +148,59 @@ class ForwardMath {
     }
   }
 
-  TS_DEVICE void await_scores(StepFlags flags) {
+  TS_DEVICE void await_scores() {
     exponent_ =
         F::kPaged ? Exponent{{to_exponent_, to_exponent_}} : score_product_.exponent(params_);
     hw::wgmma_wait<1>();
     hw::stamp(hw::Stage::kSoftmax);
     score_product_.take(scores_);
     if constexpr (!F::kValuesInKeys) keys_.release_after_wgmma();
-    if (!F::kQueriesInRegisters && flags.last()) queries_.release_after_wgmma();
+    if (!F::kQueriesInRegisters && steps_.is_last()) queries_.release_after_wgmma();
     if constexpr (F::kValueParts > 1) exchange_.add_halves(scores_, shared_.output.staging);
   }
 
   TS_DEVICE bool keeps_shifts() {
     const RowPair bounds = row_bounds(scores_);
+    const bool needs_maxima =
+        F::kModifies && params_.row_maxima != nullptr && !largest_.reached_zero();
+    if (!softmax_.keeps_shifts(bounds, exponent_, output_.weight_range(), needs_maxima))
+      return false;
     if constexpr (F::kModifies) largest_.raise(bounds);
-    return softmax_.keeps_shifts(bounds, exponent_, output_.weight_range());
+    return true;
   }
 
-  // The cheap test, for an edge. Under modifiers it would mostly fail.
+  TS_DEVICE void await_keys_first() {
+    if constexpr (kAwaitsKeysFirst) {
+      hw::stamp(hw::Stage::kWaitForOperands);
+      keys_to_score_.wait_filled();
+      hw::stamp(hw::Stage::kSoftmax);
+    }
+  }
+
+  // Most steps are whole tiles inside an item that shift no row. Each branch that they take costs
+  // them about 1%.
+  TS_DEVICE bool is_plain() {
+    if (steps_.is_edge()) return false;
+    const bool keeps = keeps_shifts();
+    await_keys_first();
+    return keeps;
+  }
+
+  // The cheap test, for an edge. It knows nothing of scores below zero, where a bias may put all.
   TS_DEVICE bool surely_keeps_shifts() {
-    if constexpr (F::kQuantized || F::kModifies) return false;
+    if constexpr (F::kQuantized) return false;
+    if (F::kModifies && params_.modifier.has_bias()) return false;
     hw::pin(scores_);  // or the compiler keeps copies of them as integers
     return keeps_shifts();
   }
 
-  // What can be done before the step's scores are known.
   TS_DEVICE ForwardStep approach_edge() {
     const ForwardStep step = steps_.describe();
     item_ += step.flags.first() ? 1 : 0;
-    if constexpr (F::kPaged) to_exponent_ = shared_.paged_keys.load(item_).to_exponent;
+    if constexpr (F::kPaged) {
+      to_exponent_ = shared_.paged_keys.load(item_).to_exponent;
+      exponent_.factor = {to_exponent_, to_exponent_};
+    }
     if (step.flags.partial()) find_hidden(step);
     return step;
   }
@@ -190,6 +224,7 @@ class ForwardMath {
   // Returns whether the output needs `correction_`.
   TS_DEVICE bool follow_maximum(const ForwardStep& step) {
     modify(step);
+    await_keys_first();
     const WeightRange range = output_.weight_range();
     if (step.flags.first()) {
       finish_softmax(max_of(item_, 1U) - 1, /*stores=*/item_ > 0);
@@ -228,8 +263,13 @@ class ForwardMath {
       ScoreScale{.to_tanh = shared_.paged_keys.load(item_).to_tanh}.cap(scores_);
     }
     if constexpr (F::kModifies) {
-      if (modifier.adds()) modifier.add<Element>(scores_, pairs(step));
       exponent_.factor = {modifier.to_exponent(), modifier.to_exponent()};
+      if (modifier.has_bias()) modifier.add_bias<Element>(scores_, pairs(step));
+      if (modifier.has_alibi()) {
+        const RowPair rest = modifier.add_alibi(
+            scores_, pairs(step), !modifier.has_bias() && params_.row_maxima == nullptr);
+        exponent_.offset = {rest[0] * modifier.to_exponent(), rest[1] * modifier.to_exponent()};
+      }
     }
     if (step.flags.partial()) {
       // Sums that ptxas could fold or share would become selects, which are slow beside wgmma.
@@ -241,10 +281,7 @@ class ForwardMath {
 
   TS_DEVICE RowPair maxima() {
     if constexpr (F::kModifies) {
-      const RowPair found = largest_.follow(params_.modifier, scores_);
-      is_plain_ =
-          !params_.modifier.any() && (params_.row_maxima == nullptr || largest_.reached_zero());
-      return found;
+      return largest_.follow(params_.modifier, scores_);
     } else {
       return row_maxima(scores_);
     }
@@ -254,22 +291,19 @@ class ForwardMath {
   // registers between the remaining exponentials.
   TS_DEVICE void exponentiate(bool opening) {
     softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, exponent_);
-    hw::stamp(hw::Stage::kWaitForOperands);
-    // Where the next keys may need the stage that PV frees, the wait for them comes after that.
-    constexpr bool kAwaitsKeysLate = F::kValuesInKeys || (F::kEarlyKeys == 0 && F::kJoinsLoads);
     // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
+      hw::stamp(hw::Stage::kWaitForOperands);
       hw::pin(scores_);
-      (kAwaitsKeysLate ? values_ : keys_to_score_).wait_filled_after(softmax_.sum_so_far());
-    } else if constexpr (!kAwaitsKeysLate) {
-      keys_to_score_.wait_filled();
+      (F::kValuesInKeys ? values_ : keys_to_score_).wait_filled_after(softmax_.sum_so_far());
     }
     hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
     stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
     values_.release_after_wgmma_if(!opening);
-    if constexpr (kAwaitsKeysLate) keys_to_score_.wait_filled();
+    // These may need the stage that PV has just freed.
+    if constexpr (F::kValuesInKeys) keys_to_score_.wait_filled();
     softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
   }
 
@@ -350,7 +384,7 @@ class ForwardMath {
   typename F::SharedMemory& shared_;
   int warp_;
   unsigned item_ = ~0U;  // whose scores came last
-  ForwardSteps<Readers::kWarp, F::kKeys> steps_;
+  ForwardSteps<Readers::kWarp, F> steps_;
   hw::RingReader<F::kQueryStages> queries_;
   hw::RingReader<F::kKeyStages> keys_;
   hw::RingReader<F::kKeyStages> keys_to_score_;
@@ -368,7 +402,6 @@ class ForwardMath {
   OnlineSoftmax::Totals totals_{};
   LargestScores largest_;
   float to_exponent_ = 0;  // of a paged item, whose keys have a scale of their own
-  bool is_plain_ = true;   // the modifiers leave the item's inner steps alone
 };
 
 }  // namespace tilesieve::attn::sm90

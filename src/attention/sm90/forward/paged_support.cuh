@@ -42,7 +42,7 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
         // The item before may free its queries only once the math warps have seen this run.
         const int stage = queries.acquire();
         if (hw::elect_one()) {
-          if (F::kQueriesInRegisters && number > 0) hw::fence_async_shared();
+          if (F::kReadsQueries && number > 0) hw::fence_async_shared();
           hw::arrive_expecting(queries.filled(), F::QueryTile::kBytes);
           load_queries<F>(params, item.rows, shared.queries[stage], queries.filled());
         }
@@ -73,7 +73,7 @@ class PageLoader {
       : params_(params), shared_(shared), loader_(loader) {}
 
   TS_DEVICE void run() {
-    ForwardSteps<Readers::kWarp, F::kKeys> steps(shared_.queue);
+    ForwardSteps<Readers::kWarp, F> steps(shared_.queue);
     Writer keys(shared_.key_ring);
     Writer values(shared_.value_ring);
     Reader landed_keys(shared_.landed_keys);
@@ -140,8 +140,8 @@ class PageLoader {
       const RowCorner corner = find_box(map, item.owner, step.first_key);
       ring.acquire();
       const auto eviction = item.has_one_reader != 0 ? hw::Eviction::kFirst : hw::Eviction::kNormal;
-      // Only the loaders of narrow tiles have the registers.
-      if (F::kSupportGroups > 1 && 4 * params_.box_rows <= F::kKeys) {
+      // The loaders of wider tiles lack the registers.
+      if (F::kHeadDim <= 128 && 4 * params_.box_rows <= F::kKeys) {
         load_boxes<4>(map, corner, tile, cache.panels_apart(), landed, eviction);
       } else {
         load_boxes<1>(map, corner, tile, cache.panels_apart(), landed, eviction);

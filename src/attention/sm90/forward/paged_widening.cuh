@@ -10,7 +10,7 @@ template <class F>
 TS_DEVICE void widen_tiles(const PagedParams& params, typename F::SharedMemory& shared, int warp) {
   constexpr int kOwnRows = F::kKeys / F::kWideners;
   using Rows = PagedRows<typename F::Element, kOwnRows, F::kKeys, F::KeyTile::kPanels>;
-  ForwardSteps<Readers::kWarp, F::kKeys> steps(shared.queue);
+  ForwardSteps<Readers::kWarp, F> steps(shared.queue);
   hw::RingReader landed_keys(shared.landed_keys);
   hw::RingReader landed_values(shared.landed_values);
   hw::RingWriter keys(shared.key_ring);

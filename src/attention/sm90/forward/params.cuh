@@ -34,6 +34,7 @@ struct ForwardShape {
   int value_parts = 1;
   int blocks = 1;               // that share an SM
   bool values_in_keys = false;  // V is the first channels of K, so one tile serves as both
+  int held_slices = 0;          // of 16 channels of Q, where the registers cannot hold all
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
     return math_groups / value_parts * kWarpgroupRows;

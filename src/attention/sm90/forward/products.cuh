@@ -13,19 +13,6 @@
 
 namespace tilesieve::attn::sm90 {
 
-// The slices in the left or the right half of each of a tile's panels.
-template <class Slices>
-class HalfPanels {
- public:
-  TS_DEVICE HalfPanels(Slices all, int half)
-      : first_{all.start + half * (2 * hw::kWgmmaDepthBytes / 16)} {}
-
-  TS_DEVICE auto operator[](int step) const { return first_[step / 2 * 4 + step % 2]; }
-
- private:
-  Slices first_;
-};
-
 // scores = Q K^T
 template <class Element, ForwardShape kShape>
 class NativeScores {
@@ -47,10 +34,17 @@ class NativeScores {
   template <class QueryTile>
   TS_DEVICE void hold_queries(const ForwardParams&, const ForwardQueue&, const QueryTile& tile,
                               int first_row) {
-    const int lane = hw::lane_index();
+    hold_slices(tile, first_row, 0);
+  }
+
+  // Or their first channels. Shared memory's bandwidth limits QK with few keys.
+  template <class QueryTile>
+  TS_DEVICE void hold_slices(const QueryTile& tile, int first_row, int group) {
+    const int lane = late_lane();
     TS_UNROLL
-    for (int k = 0; k < kSteps; ++k) {
-      const auto words = hw::load_matrices(tile.at(first_row + lane % 16, 16 * k + lane / 16 * 8));
+    for (int k = 0; k < kHeld; ++k) {
+      const int channel = kProductDepth * (slice_of(k) + first_slice(group));
+      const auto words = hw::load_matrices(tile.at(first_row + lane % 16, channel + lane / 16 * 8));
       TS_UNROLL
       for (int word = 0; word < 4; ++word) queries_[k][word] = words[word];
     }
@@ -65,13 +59,21 @@ class NativeScores {
   // On one warpgroup's queries in shared memory; where two share them, on its half of the channels.
   template <class QueryTile>
   TS_DEVICE void start(Scores& scores, const QueryTile& queries, int group, const KeyTile& keys) {
-    if constexpr (kShape.value_parts == 1) {
-      hw::start_product<kSteps>(scores, queries.rows_from(group * kWarpgroupRows),
-                                keys.rows_from(0), false);
-    } else {
-      hw::start_product<kSteps / 2>(scores, HalfPanels(queries.rows_from(0), group),
-                                    HalfPanels(keys.rows_from(0), group), false);
+    auto left = queries.rows_from(kShared ? 0 : group * kWarpgroupRows);
+    auto right = keys.rows_from(0);
+    left.start += first_slice(group) * (hw::kWgmmaDepthBytes / 16);
+    right.start += first_slice(group) * (hw::kWgmmaDepthBytes / 16);
+    if constexpr (kHeld > 0) hw::pin(queries_);
+    hw::wgmma_fence();
+    TS_UNROLL
+    for (int k = 0; k < kSteps; ++k) {
+      if (k < kHeld) {
+        hw::wgmma(scores, queries_[k], right[slice_of(k)], k > 0);
+      } else {
+        hw::wgmma(scores, left[slice_of(k)], right[slice_of(k)], k > 0);
+      }
     }
+    hw::wgmma_commit();
   }
 
   // Before each product.
@@ -92,9 +94,15 @@ class NativeScores {
   }
 
  private:
-  static constexpr int kSteps = kShape.head_dim / kProductDepth;
+  static constexpr bool kShared = kShape.value_parts > 1;
+  static constexpr int kSteps = kShape.head_dim / kProductDepth / kShape.value_parts;
+  static constexpr int kHeld = kShape.queries_in_registers ? kSteps : kShape.held_slices;
 
-  Fragments<Element, kShape.head_dim> queries_;
+  // Warpgroups that share their rows take the left and the right half of each panel.
+  static TS_DEVICE int first_slice(int group) { return kShared ? 2 * group : 0; }
+  static TS_DEVICE int slice_of(int step) { return kShared ? step / 2 * 4 + step % 2 : step; }
+
+  Fragments<Element, max_of(kHeld, 1) * kProductDepth> queries_;
 };
 
 // output += weights V

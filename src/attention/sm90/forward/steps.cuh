@@ -13,6 +13,7 @@ namespace tilesieve::attn::sm90 {
 struct alignas(16) TileRun {
   // The scheduler takes its next ticket when the loader is kStepsAhead from this run's end.
   static constexpr std::uint32_t kAwaited = StepFlags::kFirstFree;
+  static constexpr std::uint32_t kDescends = 2 * kAwaited;  // its tiles go from last to first
   static constexpr int kStepsAhead = 4;
   static constexpr int kCutsShift = 8;  // of the mask::Cuts of all its tiles
 
@@ -80,7 +81,7 @@ struct ForwardStep {
   int first_key;
 };
 
-template <Readers kReaders, int kKeys>
+template <Readers kReaders, class F>
 class ForwardSteps {
  public:
   TS_DEVICE explicit ForwardSteps(ForwardQueue& queue) : queue_(queue), reader_(queue.runs.ring) {}
@@ -113,6 +114,7 @@ class ForwardSteps {
   }
 
   [[nodiscard]] TS_DEVICE bool is_edge() const { return (run_.edges & tile_) != 0; }
+  [[nodiscard]] TS_DEVICE bool is_last() const { return run_has_ended() && run_.flags.last(); }
   [[nodiscard]] TS_DEVICE int next_first_key() const { return key_of(run_.live); }
 
   // Once for a step.
@@ -141,7 +143,8 @@ class ForwardSteps {
 
  private:
   [[nodiscard]] TS_DEVICE int key_of(std::uint32_t tiles) const {
-    return run_.first_key + hw::lowest_bit(tiles) * kKeys;
+    const bool descends = F::kModifies && run_.flags.has(TileRun::kDescends);
+    return run_.first_key + hw::lowest_bit(tiles) * (descends ? -F::kKeys : F::kKeys);
   }
 
   ForwardQueue& queue_;

@@ -9,15 +9,21 @@ namespace tilesieve::attn::sm90 {
 // Queues the live ones of an item's `tiles`. A lane classifies a tile.
 template <class F, class Writer>
 TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask::Range tiles,
-                           bool awaited, Writer& queue) {
+                           bool descends, bool awaited, Writer& queue) {
+  const auto tile_at = [&](int place) {
+    return descends ? tiles.begin + tiles.end - 1 - place : place;
+  };
+  mask::Range gap = item.block.key_tiles.gap;
+  if (descends) gap = {tile_at(gap.end - 1), tile_at(gap.begin - 1)};
   for (int base = tiles.begin; base < tiles.end;
-       base = min_of(past_gap(item.block, base + hw::kWarpSize),
-                     max_of(tiles.end - 1, base + hw::kWarpSize))) {
-    const int tile = base + hw::lane_index();
+       base =
+           min_of(past(gap, base + hw::kWarpSize), max_of(tiles.end - 1, base + hw::kWarpSize))) {
+    const int place = base + hw::lane_index();
+    const int tile = tile_at(place);
     const int slice = item.keys.mask_slice;
     auto kind = mask::TileClass::kEmpty;
     std::uint32_t cuts = 0;
-    if (tile < min_of(tiles.end, item.tiles.end)) {
+    if (place < min_of(tiles.end, item.tiles.end)) {
       const mask::KeyTile keys = plan.key_tile(slice, tile);
       cuts = plan.cuts(item.block.rows, keys).bits;
       if (plan.has_cells()) [[unlikely]] {
@@ -31,9 +37,9 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask
     }
     // An item's first and last steps stay even if empty: they start its sums and store them.
     const bool live =
-        kind != mask::TileClass::kEmpty || tile == tiles.begin || tile == tiles.end - 1;
+        kind != mask::TileClass::kEmpty || place == tiles.begin || place == tiles.end - 1;
     TileRun run = TileRun::of(StepFlags::of(base == tiles.begin, base + hw::kWarpSize >= tiles.end),
-                              item.first_key + (base - item.tiles.begin) * F::kKeys, live,
+                              item.first_key + (tile_at(base) - item.tiles.begin) * F::kKeys, live,
                               kind != mask::TileClass::kWhole, cuts != 0);
     if (run.masked != 0) {
       hw::keep_branch();
@@ -42,6 +48,7 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask
         if (hw::warp_any(live && (cuts & cut) != 0)) run.flags.bits |= cut << TileRun::kCutsShift;
       }
     }
+    if (descends) run.flags.bits |= TileRun::kDescends;
     if (awaited && run.flags.last()) run.flags.bits |= TileRun::kAwaited;
     if (run.live != 0) queue.push(run);
   }
@@ -67,6 +74,8 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   const ForwardSchedule& schedule = params.schedule;
   const ForwardSchedule::Order order = schedule.order(plan);
   const bool draws = params.tickets != nullptr;
+  // ALiBi favours the last keys. Were they to come last, most steps would rescale the output.
+  const bool descends = F::kModifies && params.modifier.has_alibi();
   QueueWriter queue(shared.queue.runs);
   int parity = 0;
   unsigned number = 0;
@@ -88,14 +97,15 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     const mask::Range tiles{item.tiles.begin, max_of(item.tiles.end, item.tiles.begin + 1)};
     const bool folds = F::kFolds && params.running_sums != nullptr && tiles.size() > 1;
     const int origin = folds ? first_tile_of_sequence(plan, item) : 0;
-    for (Segment segment{tiles};; segment.tiles.begin = past_gap(item.block, segment.tiles.end)) {
+    for (Segment segment{tiles};;
+         segment.tiles.begin = past(item.block.key_tiles.gap, segment.tiles.end)) {
       if (folds) segment = Segment::at<F::kKeys>(segment.tiles.begin, tiles, origin);
       shared.queue.rows.store(number, item.rows);
       shared.queue.keys.store(number, keys);
       shared.places.store(
           number++, params.results, item.rows,
           KeyPart::of(item.rows.split, params.results.splits, item.splits, segment.place));
-      queue_tiles<F>(plan, item, segment.tiles, awaited && segment.is_last(), queue);
+      queue_tiles<F>(plan, item, segment.tiles, descends, awaited && segment.is_last(), queue);
       if (segment.is_last()) break;
     }
     if (awaited) {
@@ -135,7 +145,7 @@ TS_DEVICE void load_queries(const ForwardParams& params, const ItemRows& rows,
 template <class F>
 TS_DEVICE void load_row_block_operands(const ForwardParams& params,
                                        typename F::SharedMemory& shared) {
-  ForwardSteps<Readers::kThread, F::kKeys> steps(shared.queue);
+  ForwardSteps<Readers::kThread, F> steps(shared.queue);
   hw::RingWriter queries(shared.query_ring);
   hw::RingWriter keys(shared.key_ring);
   hw::RingWriter values(shared.value_ring);
@@ -184,7 +194,7 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
     hw::stamp(hw::Stage::kWaitForReaders);
     const int stage = queries.acquire();
     hw::stamp(hw::Stage::kLoad);
-    if (F::kQueriesInRegisters && again) hw::fence_async_shared();
+    if (F::kReadsQueries && again) hw::fence_async_shared();
     load_queries<F>(params, shared.queue.rows.load(started - 1), shared.queries[stage],
                     queries.expect(F::QueryTile::kBytes));
   };
@@ -211,7 +221,7 @@ template <class F>
 TS_DEVICE void make_tile_bits(const ForwardParams& params, typename F::SharedMemory& shared,
                               int thread) {
   using Bits = typename F::Bits;
-  ForwardSteps<Readers::kWarp, F::kKeys> steps(shared.queue);
+  ForwardSteps<Readers::kWarp, F> steps(shared.queue);
   hw::RingWriter ring(shared.bit_ring);
   unsigned started = 0;
   for (StepFlags run = steps.start_run(); !run.stop(); run = steps.start_run()) {
