@@ -175,13 +175,10 @@ class BasicOnlineSoftmax {
 
   // Whether `follow_maximum` would do nothing, given scores up to `bounds`, and no lane `objects`.
   [[nodiscard]] TS_DEVICE bool keeps_shifts(const RowPair& bounds, const Exponent& exponent,
-                                            WeightRange range, bool objects = false) const {
+                                            bool objects = false) const {
     const RowPair tops{exponent_of(bounds[0], 0, exponent), exponent_of(bounds[1], 1, exponent)};
     const bool suffice = rule_.suffice(tops, shift_);
-    // That also takes in a row with no shift yet, which spares a register.
-    const bool may_be_huge = hw::max(fabsf(shift_[0]), fabsf(shift_[1])) > kHugeShift;
-    return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= range.highest) | may_be_huge | objects) &&
-           suffice;
+    return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= highest_) | objects) && suffice;
   }
 
   // Comes before `exponentiate`, and may restate the scores and their exponent for it. Returns
@@ -197,7 +194,7 @@ class BasicOnlineSoftmax {
   template <int kColumns>
   TS_DEVICE bool follow_maximum(hw::Accumulator<kColumns>& scores, const RowPair& largest,
                                 Exponent& exponent, WeightRange range, RowPair& correction) {
-    if (keeps_shifts(largest, exponent, range)) return false;
+    if (keeps_shifts(largest, exponent)) return false;
     move_shifts(scores, largest, exponent, range, correction);
     return true;
   }
@@ -214,7 +211,9 @@ class BasicOnlineSoftmax {
       sum_[row] *= correction[row];
       shift_[row] = shift;
     }
+    highest_ = range.highest;
     if (hw::warp_any(is_huge(shift_[0]) || is_huge(shift_[1]))) [[unlikely]] {
+      highest_ = -kInfinity;
       round_before_shifting(scores, exponent);
     }
   }
@@ -262,6 +261,7 @@ class BasicOnlineSoftmax {
 
   RowPair shift_{kNoShift, kNoShift};  // subtracted from every exponent
   RowPair sum_{0, 0};                  // of this thread's columns
+  float highest_ = -kInfinity;         // that an exponent may be; none passes beside a huge shift
   Rule rule_;
 };
 

@@ -49,8 +49,7 @@ inline constexpr std::array kForwardShapes{
                  .keys = 64,
                  .query_stages = 1,
                  .bit_stages = 2,
-                 .sent_panels = 1,
-                 .early_keys = 64},
+                 .sent_panels = 1},
 };
 
 // At this head dim the softmax outlasts the products, so a third warpgroup pays.
@@ -61,19 +60,21 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .query_stages = 1,
                                          .key_stages = 3,
                                          .support_registers = 32,
-                                         .queries_in_registers = true,
-                                         .early_keys = 96};
+                                         .queries_in_registers = true};
 
 constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
   shape.keeps_residual = keeps;
-  // With more, the math warps spill.
-  if (keeps && shape.head_dim == 128) shape.support_registers = 40;
+  if (keeps && shape.head_dim == 128) {
+    shape.support_registers = 40;  // with more, the math warps spill
+    shape.copies_qk = shape.keys == 128 && !hw::kTraced;
+  }
   return shape;
 }
 
 constexpr ForwardShape modifying(ForwardShape shape) {
   shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
   shape.modifies = true;
+  shape.copies_qk = false;
   if (shape.head_dim >= 256) shape.support_registers = 40;
   return shape;
 }
@@ -85,7 +86,6 @@ constexpr ForwardShape wide_shape(int head_dim) {
                     .query_stages = 1,
                     .bit_stages = 2,
                     .sent_panels = 1,
-                    .early_keys = 32,
                     .value_parts = 2,
                     .held_slices = 10});
 }

@@ -82,6 +82,7 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .results = RowResults::of(problem, plan.tiling, schedule.splits(), workspace),
       .scale = scale,
       .starts_early = starts_early,
+      .must_ascend = problem.batch_invariant,
       .eviction = reads_once ? hw::Eviction::kFirst : hw::Eviction::kNormal,
       .tickets = takes_tickets ? static_cast<int*>(workspace) : nullptr,
       .quantized = quantized,

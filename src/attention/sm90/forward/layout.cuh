@@ -35,6 +35,7 @@ struct Forward {
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
   static constexpr bool kReadsQueries = kQueriesInRegisters || kShape.held_slices > 0;  // by thread
+  static constexpr bool kCopiesQk = kShape.copies_qk;
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr bool kModifies = kShape.modifies;

@@ -39,7 +39,7 @@ class ForwardMath {
     start_run();
     if (steps_.ahead().stop()) return;
     if (!kTakesQueriesEarly) take_queries();
-    const PingPong<F::kMathGroups / F::kValueParts> turns(group());
+    const Turns turns(group());
     keys_to_score_.wait_filled();
     start_scores();
     hw::wgmma_commit();  // stands for a PV
@@ -49,25 +49,28 @@ class ForwardMath {
       steps_.advance();
       forget_last_step();
       await_scores();
-      if (is_plain()) [[likely]] {
+      // Most steps are whole tiles inside an item that shift no row. Each branch that they take
+      // costs them about 1%.
+      if (!steps_.is_edge() && stays_plain()) [[likely]] {
         first = false;
         exponentiate(/*opening=*/false);
         output_.take_weights(scores_);
         output_.carry_on(false, correction_);
+        if constexpr (F::kCopiesQk) take_turn(turns);
       } else {
-        const ForwardStep step = approach_edge();
+        const ForwardStep step = describe_edge();
         first = step.flags.first();
         // The warps wait for PV anyway, so the next run's latency costs least here.
         if (steps_.run_has_ended()) start_run();
         take_edge(step);
         if (steps_.ahead().stop()) break;
         if (!kTakesQueriesEarly && steps_.ahead().first()) take_queries();
+        if constexpr (F::kCopiesQk) {
+          take_turn(turns);
+          hw::keep_branch();
+        }
       }
-
-      hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
-      turns.take();
-      stamp_detail(hw::Stage::kQk);
-      start_scores();
+      if constexpr (!F::kCopiesQk) take_turn(turns);
       start_output(first);
       turns.pass();
     }
@@ -85,6 +88,7 @@ class ForwardMath {
  private:
   using Hidden = HiddenScores<F::kKeys>;
   using Element = typename F::Element;
+  using Turns = PingPong<F::kMathGroups / F::kValueParts>;
   // The wait for the next keys stands before a branch. Just before the exponentials, ptxas would
   // move those above it and leave their sums for last, which costs 10%. Early keys make use of
   // that.
@@ -136,6 +140,13 @@ class ForwardMath {
     }
   }
 
+  TS_DEVICE void take_turn(const Turns& turns) {
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForTurn : hw::Stage::kQk);
+    turns.take();
+    stamp_detail(hw::Stage::kQk);
+    start_scores();
+  }
+
   // scores = Q K^T
   TS_DEVICE void start_scores() {
     const auto& keys = shared_.key_tile(keys_to_score_.stage());
@@ -163,8 +174,7 @@ class ForwardMath {
     const RowPair bounds = row_bounds(scores_);
     const bool needs_maxima =
         F::kModifies && params_.row_maxima != nullptr && !largest_.reached_zero();
-    if (!softmax_.keeps_shifts(bounds, exponent_, output_.weight_range(), needs_maxima))
-      return false;
+    if (!softmax_.keeps_shifts(bounds, exponent_, needs_maxima)) return false;
     if constexpr (F::kModifies) largest_.raise(bounds);
     return true;
   }
@@ -177,10 +187,7 @@ class ForwardMath {
     }
   }
 
-  // Most steps are whole tiles inside an item that shift no row. Each branch that they take costs
-  // them about 1%.
-  TS_DEVICE bool is_plain() {
-    if (steps_.is_edge()) return false;
+  TS_DEVICE bool stays_plain() {
     const bool keeps = keeps_shifts();
     await_keys_first();
     return keeps;
@@ -194,7 +201,7 @@ class ForwardMath {
     return keeps_shifts();
   }
 
-  TS_DEVICE ForwardStep approach_edge() {
+  TS_DEVICE ForwardStep describe_edge() {
     const ForwardStep step = steps_.describe();
     item_ += step.flags.first() ? 1 : 0;
     if constexpr (F::kPaged) {

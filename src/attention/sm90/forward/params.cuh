@@ -35,6 +35,9 @@ struct ForwardShape {
   int blocks = 1;               // that share an SM
   bool values_in_keys = false;  // V is the first channels of K, so one tile serves as both
   int held_slices = 0;          // of 16 channels of Q, where the registers cannot hold all
+  // Inner steps and edges each have a copy of QK, which spares the former a jump and gains 3%. With
+  // any registers to spare, ptxas would move exponentials into it instead, and lose 15%.
+  bool copies_qk = false;
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
     return math_groups / value_parts * kWarpgroupRows;
@@ -68,6 +71,7 @@ struct ForwardParams {
   RowResults results;
   ScoreScale scale;
   bool starts_early;      // beside the end of the kernel before it
+  bool must_ascend;       // through the keys, as a paged call does
   hw::Eviction eviction;  // of keys and values
   int* tickets;           // zero at launch; null if the blocks take the items in rotation
   eight_bit::Quantized quantized;

@@ -143,7 +143,7 @@ class ForwardSteps {
 
  private:
   [[nodiscard]] TS_DEVICE int key_of(std::uint32_t tiles) const {
-    const bool descends = F::kModifies && run_.flags.has(TileRun::kDescends);
+    const bool descends = !F::kQuantized && !F::kPaged && run_.flags.has(TileRun::kDescends);
     return run_.first_key + hw::lowest_bit(tiles) * (descends ? -F::kKeys : F::kKeys);
   }
 

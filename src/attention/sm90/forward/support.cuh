@@ -54,6 +54,18 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask
   }
 }
 
+// Whether an item's tiles should go from last to first, which spares it rescaling its output: ALiBi
+// favours the last keys, and under a window the last rows see nothing of the first tile.
+template <class F>
+TS_DEVICE bool suits_descent(const ForwardParams& params, const mask::Plan& plan,
+                             const ForwardItem& item) {
+  constexpr int kLeastTiles = 4;  // to pay for the look at the plan
+  if (F::kQuantized || params.must_ascend) return false;
+  if (F::kModifies && params.modifier.has_alibi()) return true;
+  return item.tiles.size() >= kLeastTiles &&
+         plan.key_tile(item.keys.mask_slice, item.tiles.begin).seen_by.end < item.rows.queries.end;
+}
+
 // Only hints may come before the wait. All other roles wait for the first step.
 template <class F>
 TS_DEVICE void prefetch_and_wait(const ForwardParams& params, const ForwardItem& item) {
@@ -74,8 +86,6 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   const ForwardSchedule& schedule = params.schedule;
   const ForwardSchedule::Order order = schedule.order(plan);
   const bool draws = params.tickets != nullptr;
-  // ALiBi favours the last keys. Were they to come last, most steps would rescale the output.
-  const bool descends = F::kModifies && params.modifier.has_alibi();
   QueueWriter queue(shared.queue.runs);
   int parity = 0;
   unsigned number = 0;
@@ -96,6 +106,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     }
     const mask::Range tiles{item.tiles.begin, max_of(item.tiles.end, item.tiles.begin + 1)};
     const bool folds = F::kFolds && params.running_sums != nullptr && tiles.size() > 1;
+    const bool descends = suits_descent<F>(params, plan, item);
     const int origin = folds ? first_tile_of_sequence(plan, item) : 0;
     for (Segment segment{tiles};;
          segment.tiles.begin = past(item.block.key_tiles.gap, segment.tiles.end)) {
