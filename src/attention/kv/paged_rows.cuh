@@ -100,7 +100,7 @@ class PagedRows {
     }
   }
 
-  // Commits one group of copies. Once the thread has waited for it, `widen` completes the rows.
+  // Commits one group of copies. Once the whole warp has waited for it, `widen` completes the rows.
   TS_DEVICE void copy_to(const TileRows& tile) {
     TS_NO_UNROLL
     for (int top = 0; top < kRows; top += kRoundRows) {
@@ -120,8 +120,7 @@ class PagedRows {
   }
 
   // Converts e4m3 in place, exactly. The second half of a row's bytes goes to the next panel.
-  static TS_DEVICE void widen(const Pages& cache, const TileRows& tile) {
-    if (!cache.is_fp8()) return;
+  static TS_DEVICE void widen(const TileRows& tile) {
     TS_NO_UNROLL
     for (int panel = 0; panel + 1 < tile.panels; panel += 2)
       widen_panels<2>({tile.first + panel * kPanelBytes});
@@ -192,7 +191,6 @@ class PagedRows {
   static TS_DEVICE void widen_panels(const TileRows& rows) {
     const int lane = hw::opaque(hw::lane_index());
     const int chunk = lane / 8;
-    hw::sync_warp();
     TS_NO_UNROLL
     for (int top = 0; top < kRows; top += 16) {
       const auto at = [&](int i, int place) {

@@ -83,7 +83,9 @@ class PagedSource {
 
   template <class Tile>
   static TS_DEVICE void complete(const Params& params, Half half, Tile& tile) {
-    Gathered<Tile>::widen(cache_of(params, half), TileRows::of(tile, top()));
+    if (!cache_of(params, half).is_fp8()) return;
+    hw::sync_warp();
+    Gathered<Tile>::widen(TileRows::of(tile, top()));
   }
 
   static TS_DEVICE ScoreScale scale(const Params& params, const SharedItem<Item>& item) {

@@ -16,7 +16,7 @@ constexpr ForwardShape paged(ForwardShape shape) {
   // The loaders need more registers than wide queries would leave them.
   shape.queries_in_registers = shape.head_dim <= 128;
   shape.support_registers = ForwardShape{}.support_registers;
-  shape.held_slices = min_of(shape.held_slices, 8);
+  shape.held_slices = min_of(shape.held_slices, 6);
   return shape;
 }
 

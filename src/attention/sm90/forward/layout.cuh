@@ -61,6 +61,7 @@ struct Forward {
   static_assert(kEarlyKeys % kProductDepth == 0 && kEarlyKeys <= kKeys);
   static_assert(kKeyStages >= 2, "a step's keys are loaded while the step before's are in use");
   static_assert(!kValuesInKeys || kKeyStages >= 3, "a stage is held for two steps");
+  static_assert(!kValuesInKeys || kEarlyKeys == 0, "the next keys may need the stage of this PV");
   static_assert(kValueParts == 1 || (kValueParts == 2 && kMathGroups == 2), "see ScoreExchange");
   static_assert(kSupportRegisters % 8 == 0 && kSupportRegisters >= 24, "as setmaxnreg asks");
 

@@ -166,7 +166,13 @@ class ForwardMath {
     hw::stamp(hw::Stage::kSoftmax);
     score_product_.take(scores_);
     if constexpr (!F::kValuesInKeys) keys_.release_after_wgmma();
-    if (!F::kQueriesInRegisters && steps_.is_last()) queries_.release_after_wgmma();
+    if (!F::kQueriesInRegisters && steps_.is_last()) {
+      if constexpr (F::kReadsQueries) {
+        queries_.release_as_warp();
+      } else {
+        queries_.release_after_wgmma();
+      }
+    }
     if constexpr (F::kValueParts > 1) exchange_.add_halves(scores_, shared_.output.staging);
   }
 
@@ -302,7 +308,7 @@ class ForwardMath {
     if constexpr (F::kEarlyKeys > 0) {
       hw::stamp(hw::Stage::kWaitForOperands);
       hw::pin(scores_);
-      (F::kValuesInKeys ? values_ : keys_to_score_).wait_filled_after(softmax_.sum_so_far());
+      keys_to_score_.wait_filled_after(softmax_.sum_so_far());
     }
     hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();

@@ -36,7 +36,7 @@ struct PagedKernel {
       } else if constexpr (F::kWideners > 0) {
         if (F::wideners_of(params) == 0) return;
         hw::name_role("widener");
-        widen_tiles<F>(params, shared, warp % F::kWideners);
+        widen_tiles<F>(shared, warp % F::kWideners);
       }
     } else {
       hw::grow_registers<F::kMathRegisters>();

@@ -156,7 +156,7 @@ class PageLoader {
     }
     if (F::kWideners > 0 || !cache.is_fp8()) return;
     landings.wait_filled();
-    Gathered::widen(cache, tile);
+    Gathered::widen(tile);
     hw::fence_async_shared();
     ring.publish_as_warp();
   }

@@ -7,7 +7,7 @@
 namespace tilesieve::attn::sm90 {
 
 template <class F>
-TS_DEVICE void widen_tiles(const PagedParams& params, typename F::SharedMemory& shared, int warp) {
+TS_DEVICE void widen_tiles(typename F::SharedMemory& shared, int warp) {
   constexpr int kOwnRows = F::kKeys / F::kWideners;
   using Rows = PagedRows<typename F::Element, kOwnRows, F::kKeys, F::KeyTile::kPanels>;
   ForwardSteps<Readers::kWarp, F> steps(shared.queue);
@@ -18,7 +18,7 @@ TS_DEVICE void widen_tiles(const PagedParams& params, typename F::SharedMemory& 
   const auto widen = [&](auto& landed, auto& tiles, auto& ring, bool exists) {
     const int stage = landed.wait_filled();
     landed.skip();
-    if (exists) Rows::widen(params.paged.keys, TileRows::of(tiles[stage], warp * kOwnRows));
+    if (exists) Rows::widen(TileRows::of(tiles[stage], warp * kOwnRows));
     hw::fence_async_shared();
     ring.publish_as_warp();
   };
