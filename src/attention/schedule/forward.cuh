@@ -69,7 +69,9 @@ class ForwardSchedule {
       : replicas_(Replicas::of(plan, problem.size.batch,
                                problem.size.heads / plan.tiling.packing.heads())),
         splits_(splits_of(problem, plan.tiling)),
-        group_(problem.size.group_size()) {
+        group_(problem.size.group_size()),
+        is_level_(!plan.has_mask() && (plan.q_len <= kFewQueries ||
+                                       plan.band.covers({0, plan.q_len}, {0, plan.kv_len}))) {
     checked_item_count(std::int64_t{replicas_.most_items} * splits_);
   }
 
@@ -100,9 +102,11 @@ class ForwardSchedule {
     constexpr int kClosingItems = 1024;
     const mask::Workload work = replicas_.workload(plan);
     Order order{work.items, 0, splits_, work.items * replicas_.of_slice * splits_};
-    if (splits_ == 1) {
+    if (is_level_) {
+      order.opening = replicas_.of_slice;
+    } else if (splits_ == 1) {
       order.opening = max_of(replicas_.of_slice - ceil_div(kClosingItems, work.items), 0);
-    } else if (plan.has_mask()) {
+    } else {
       const float share =
           work.steps * static_cast<float>(replicas_.of_slice) * (1.F / kNominalBlocks);
       const auto length = static_cast<int>(ceilf(split_length_for(share)));
@@ -116,8 +120,9 @@ class ForwardSchedule {
   [[nodiscard]] TS_DEVICE ForwardItem item(const mask::Plan& plan, const Order& order, int ticket,
                                            Stretch& stretch) const {
     if (ticket >= stretch.tickets.end) [[unlikely]] {
-      stretch = ticket < order.items * order.opening ? opening_stretch(plan, order, ticket)
-                                                     : closing_stretch(plan, order, ticket);
+      stretch = ticket < order.items * order.opening * splits_
+                    ? opening_stretch(plan, order, ticket)
+                    : closing_stretch(plan, order, ticket);
     }
     const bool closes = stretch.slice < 0;
     const int copy = quotient(ticket - stretch.tickets.begin, stretch.items);
@@ -155,9 +160,10 @@ class ForwardSchedule {
   [[nodiscard]] TS_DEVICE Stretch opening_stretch(const mask::Plan& plan, const Order& order,
                                                   int ticket) const {
     const ItemList list = items_of(plan, order);
-    const int slice = list.item_at(quotient(ticket, order.opening)).slice;
+    const int copies = order.opening * splits_;
+    const int slice = replicas_.slices == 1 ? 0 : list.item_at(quotient(ticket, copies)).slice;
     const mask::Range items{list.first_item(slice), list.first_item(slice + 1)};
-    return {{items.begin * order.opening, items.end * order.opening}, slice, 0, items.size(), 1};
+    return {{items.begin * copies, items.end * copies}, slice, 0, items.size(), splits_};
   }
 
   // Past the last ticket, an empty one. Each class is half as long as the one before, and so has
@@ -169,7 +175,7 @@ class ForwardSchedule {
     const int first = items_of(plan, order).class_begin(kind);
     const int items =
         items_of(plan, order).class_begin(min_of(kind + 1, mask::kLengthClasses)) - first;
-    const int splits = plan.has_mask() ? ((order.splits - 1) >> kind) + 1 : order.splits;
+    const int splits = ((order.splits - 1) >> kind) + 1;
     const int count = items * (replicas_.of_slice - order.opening) * splits;
     const int end = order.items * order.opening +
                     hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
@@ -181,6 +187,8 @@ class ForwardSchedule {
   Replicas replicas_{};
   int splits_ = 1;
   int group_ = 1;
+  // All items are about as long, so none need come first. Sorting would part those that share keys.
+  bool is_level_ = false;
 };
 
 // Of an item that has tiles.

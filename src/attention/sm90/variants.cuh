@@ -87,7 +87,7 @@ constexpr ForwardShape wide_shape(int head_dim) {
                     .bit_stages = 2,
                     .sent_panels = 1,
                     .value_parts = 2,
-                    .held_slices = 8});
+                    .held_slices = 10});
 }
 
 // For calls with score modifiers or segments, and for all with wide heads.
