@@ -152,10 +152,11 @@ class PagedPlanner {
     };
     float length = split_length_for(work.steps / static_cast<float>(schedule.blocks));
     if (schedule.tiling.segment_tiles > 0) {
-      for (float parts = work.parts; parts > room;
-           parts = survey(schedule, shared, in_tiles(length)).parts) {
+      float parts = work.parts;
+      while (parts > room) {
         length *= 2;
         hw::sync_block();
+        parts = survey(schedule, shared, in_tiles(length)).parts;
       }
     } else if (schedule.most_parts <
                schedule.requests.tokens * schedule.heads * schedule.most_splits) {

@@ -88,7 +88,9 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .quantized = quantized,
       .modifier = {problem, scale},
       .row_maxima = problem.row_maxima,
-      .running_sums = folds ? static_cast<Quad*>(workspace) + kTicketBytes / sizeof(Quad) : nullptr,
+      .running_sums =
+          folds ? reinterpret_cast<Quad*>(static_cast<std::byte*>(workspace) + kTicketBytes)
+                : nullptr,
   };
   if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = starts_early});
