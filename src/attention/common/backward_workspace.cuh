@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "attention/common/row_terms.cuh"
-#include "attention/common/work.cuh"
 #include "attention/problem.hpp"
 #include "attention/schedule/backward.cuh"
+#include "attention/work.cuh"
 
 namespace tilesieve::attn {
 

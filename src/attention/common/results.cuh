@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "attention/common/softmax.cuh"
-#include "attention/common/work.cuh"
 #include "attention/residual.hpp"
 #include "attention/schedule/forward.cuh"
+#include "attention/work.cuh"
 
 namespace tilesieve::attn {
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "attention/common/softmax.cuh"
-#include "attention/common/work.cuh"
 #include "attention/fragments.cuh"
+#include "attention/work.cuh"
 #include "hw/hw.cuh"
 #include "hw/tile.cuh"
 

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "attention/common/work.cuh"
 #include "attention/fragments.cuh"
 #include "attention/schedule/forward.cuh"
+#include "attention/work.cuh"
 #include "hw/hw.cuh"
 #include "mask/plan.hpp"
 

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "attention/common/work.cuh"
 #include "attention/score/modifiers.hpp"
+#include "attention/work.cuh"
 #include "hw/hints.cuh"
 
 namespace tilesieve::attn {

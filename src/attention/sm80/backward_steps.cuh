@@ -4,10 +4,10 @@
 #include <cstdint>
 
 #include "attention/common/backward_workspace.cuh"
-#include "attention/common/work.cuh"
 #include "attention/schedule/row_walk.cuh"
 #include "attention/score/pairs.cuh"
 #include "attention/score/scale.cuh"
+#include "attention/work.cuh"
 
 namespace tilesieve::attn::sm80 {
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "attention/common/work.cuh"
 #include "attention/problem.hpp"
+#include "attention/work.cuh"
 #include "hw/hw.cuh"
 #include "hw/tile.cuh"
 

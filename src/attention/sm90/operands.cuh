@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "attention/common/work.cuh"
 #include "attention/kv/row_map.cuh"
 #include "attention/problem.hpp"
+#include "attention/work.cuh"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
 #include "hw/tile.cuh"

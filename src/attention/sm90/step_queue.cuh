@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "attention/common/work.cuh"
 #include "attention/schedule/step_flags.cuh"
+#include "attention/work.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"

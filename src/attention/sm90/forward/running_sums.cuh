@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "attention/common/softmax.cuh"
-#include "attention/common/work.cuh"
+#include "attention/work.cuh"
 
 namespace tilesieve::attn::sm90 {
 
