@@ -156,17 +156,15 @@ bool quantize_and_multiply(ffi::TensorView x, ffi::TensorView b, const OptionalT
   tensors.a = values;
   tensors.scale_a = view_of(input_scale, "input_scale").value_or(scales);
   tensors.out = view_of(out, "out");
-  const gemm::Product product =
+  gemm::Product product =
       gemm::check_product(tensors, {.activation = member_named<fp8::Activation>(activation),
                                     .accumulate = accumulate_of(fast),
                                     .batch_invariant = batch_invariant});
   const Scratch scratch(product.workspace_bytes(), product.device);
-  Stream stream = current_stream(product.device);
-  fp8::quantize({input, values, tensors.scale_a},
-                {.scaling = by_group ? fp8::Scaling::kGroup : fp8::Scaling::kRow,
-                 .scale_is_given = input_scale.has_value()},
-                {}, stream);
-  tune::run(product, tunes, scratch.workspace(), stream);
+  tune::run_layer(std::move(product), {input, values, tensors.scale_a},
+                  {.scaling = by_group ? fp8::Scaling::kGroup : fp8::Scaling::kRow,
+                   .scale_is_given = input_scale.has_value()},
+                  tunes, scratch.workspace(), current_stream(input.device));
   return !pending_warnings.empty();
 }
 

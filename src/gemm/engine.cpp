@@ -1,6 +1,8 @@
 // The sm90, sm80 and sim back ends: one planner in front of any build of the kernels.
 #include "gemm/engine.hpp"
 
+#include <algorithm>
+#include <span>
 #include <utility>
 
 #include "core/backend.hpp"
@@ -104,6 +106,25 @@ class KernelEngine final : public Engine {
     const Kernels* const other = &architecture_ == &kSm90 ? Override<Kernels>::current() : nullptr;
     const Kernels& kernels = other != nullptr ? *other : kernels_;
     kernels.multiply(readable, choice.variant, choice.schedule, stream);
+  }
+
+  [[nodiscard]] std::optional<Choice> quantizing(const Problem& problem, const Choice& choice,
+                                                 const Matrix& x) const override {
+    const bool fits = problem.batch == 1 && !problem.grouped && problem.k > 0 &&
+                      problem.k % kChunkBytes == 0 && size_of(x.dtype) == 2 &&
+                      x.rows_are_aligned(kChunkBytes) &&
+                      problem.m <= sm90::kMostUnquantizedTokens &&
+                      2 * problem.m * problem.k <= sm90::kMostUnquantizedBytes;
+    const std::span<const Variant> variants = architecture_.family.variants;
+    if (!fits || variants[choice.variant].for_e5m2) return std::nullopt;
+    const auto found = std::ranges::find_if(variants, [&](const Variant& variant) {
+      return variant.quantizes && variant.summation == problem.summation;
+    });
+    if (found == variants.end()) return std::nullopt;
+    // Every block repeats the quantizing, so K is split only to fill the SMs once.
+    const int filling = card_.multiprocessors / ceil_div(problem.n, found->width(problem.gated));
+    return Choice{static_cast<int>(found - variants.begin()),
+                  {.splits = clamp_to(filling, 1, choice.schedule.splits)}};
   }
 
   void quantize(const Quantization& quantization, Stream stream) const override {

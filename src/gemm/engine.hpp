@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,12 @@ class Engine {
   virtual void multiply(const Problem& problem, const Choice& choice, void* workspace,
                         Stream stream) const = 0;
 
+  // A choice in place of `choice` that makes the tokens from `x` itself, if there is one.
+  [[nodiscard]] virtual std::optional<Choice> quantizing(const Problem& /*problem*/,
+                                                         const Choice& /*choice*/,
+                                                         const Matrix& /*x*/) const {
+    return std::nullopt;
+  }
   virtual void quantize(const Quantization& quantization, Stream stream) const = 0;
 };
 

@@ -106,6 +106,9 @@ struct Problem {
   // Then the batch entries are experts, which share out the M rows of one `a` and one `out`.
   bool grouped = false;
   Routing routing;
+  // If not null, the kernel makes `a` of this, as `quantize` would: with a's one scale if that is
+  // in memory, else with row scales. Only for a choice from `Engine::quantizing`.
+  Matrix x;
 
   [[nodiscard]] bool has_bias() const {
     return b.factors.bias.data != nullptr || up.factors.bias.data != nullptr;
@@ -128,12 +131,13 @@ struct Quantization {
 
   [[nodiscard]] int regions_down() const { return ceil_div(rows, region_rows); }
   [[nodiscard]] int regions_across() const { return max_of(ceil_div(k, region_columns), 1); }
-
-  [[nodiscard]] TS_HOST_DEVICE float scale_for(float largest) const {
-    constexpr float kSmallestNormal = 0x1p-126F;
-    if (limit == 0) return largest;
-    return largest == 0 ? 1 : max_of(largest / limit, kSmallestNormal);
-  }
 };
+
+// A region's scale, given its largest magnitude and a Quantization's limit.
+TS_HOST_DEVICE float scale_for(float largest, float limit) {
+  constexpr float kSmallestNormal = 0x1p-126F;
+  if (limit == 0) return largest;
+  return largest == 0 ? 1 : max_of(largest / limit, kSmallestNormal);
+}
 
 }  // namespace tilesieve::gemm

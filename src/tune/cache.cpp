@@ -41,6 +41,14 @@ Signature signature_of(const gemm::Engine& engine, const gemm::Problem& p) {
           number(p.batch_invariant)};
 }
 
+// Older files tell apart tiles that pair their steps, as now all do that can.
+std::string current_name(std::string variant) {
+  constexpr std::string_view kPaired = "_paired";
+  if (const std::size_t at = variant.find(kPaired); at != std::string::npos)
+    variant.erase(at, kPaired.size());
+  return variant;
+}
+
 using FileStamp = std::array<std::int64_t, 4>;
 
 FileStamp stamp_of(const std::string& path) {
@@ -116,8 +124,9 @@ class Cache {
     });
 
     for (const auto& entry : tuned) {
+      const std::string name = current_name(entry->second.variant);
       const auto named = std::ranges::find_if(candidates, [&](const gemm::Candidate& candidate) {
-        return engine.name_of(candidate.choice) == entry->second.variant;
+        return engine.name_of(candidate.choice) == name;
       });
       if (named == candidates.end()) continue;
       if (entry->first.m == bucket) return {named->choice, Source::kEntry};

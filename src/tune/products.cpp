@@ -1,8 +1,11 @@
 #include "tune/products.hpp"
 
+#include <optional>
+
 #include "core/buffer.hpp"
 #include "core/device.hpp"
 #include "core/errors.hpp"
+#include "core/views.hpp"
 #include "gemm/api/scales.hpp"
 #include "tune/cache.hpp"
 #include "tune/tuner.hpp"
@@ -92,6 +95,31 @@ gemm::ProductTensors general(const fp8::GroupedGatedMatmulTensors& t) {
           t.out};
 }
 
+gemm::Choice choose(const gemm::Product& product, bool tunes_first, Stream stream) {
+  const gemm::Engine& engine = *product.engine;
+  const gemm::Problem& problem = product.problems[0];
+  const Decision decision = decide(engine, problem);
+  // The simulator's times say nothing, and a capture must not wait for the device.
+  if (!tunes_first || decision.source == Source::kEntry || product.backend == Backend::kSim ||
+      Queue::of(product.device, stream).capture != 0) {
+    return decision.choice;
+  }
+  tune(engine, problem, product.device, false);
+  return decide(engine, problem).choice;
+}
+
+// All the rows of `x`, if they are evenly spaced.
+std::optional<gemm::Matrix> as_one_matrix(const TensorView& x) {
+  gemm::Matrix matrix{.data = x.data, .dtype = x.dtype, .column_stride = x.strides[x.rank - 1]};
+  std::int64_t rows = 1;
+  for (int axis = x.rank - 2; axis >= 0; rows *= x.shape[axis--]) {
+    if (x.shape[axis] == 1) continue;
+    if (rows == 1) matrix.row_stride = x.strides[axis];
+    if (x.strides[axis] != rows * matrix.row_stride) return std::nullopt;
+  }
+  return matrix;
+}
+
 template <class Tensors>
 std::size_t workspace_for(const Tensors& tensors, const fp8::MatmulOptions& options) {
   return gemm::check_product(general(tensors), options, gemm::Purpose::kPlan).workspace_bytes();
@@ -109,16 +137,33 @@ void run(const gemm::Product& product, bool tunes_first, Workspace workspace, St
   if (product.problems.empty()) return;
   gemm::require_workspace(workspace, product.workspace_bytes());
   const DeviceGuard guard(product.device);
-  const gemm::Engine& engine = *product.engine;
-  const gemm::Problem& problem = product.problems[0];
-  Decision decision = decide(engine, problem);
-  // The simulator's times say nothing, and a capture must not wait for the device.
-  if (tunes_first && decision.source != Source::kEntry && product.backend != Backend::kSim &&
-      Queue::of(product.device, stream).capture == 0) {
-    tune(engine, problem, product.device, false);
-    decision = decide(engine, problem);
+  product.run(choose(product, tunes_first, stream), workspace, stream);
+}
+
+void run_layer(gemm::Product product, const fp8::QuantizeTensors& tensors,
+               const fp8::QuantizeOptions& options, bool tunes_first, Workspace workspace,
+               Stream stream) {
+  if (product.problems.empty()) return;
+  gemm::require_workspace(workspace, product.workspace_bytes());
+  const DeviceGuard guard(product.device);
+  gemm::Choice choice = choose(product, tunes_first, stream);
+  gemm::Problem& problem = product.problems[0];
+  gemm::Numbers& scale = problem.a.factors.row_scale;
+  const std::optional<gemm::Matrix> x = as_one_matrix(tensors.x);
+  const bool has_one_scale = scale.data != nullptr && scale.row_stride == 0;
+  const bool is_simple =
+      x && product.problems.size() == 1 && (!options.scale_is_given || has_one_scale);
+  if (const auto in_kernel =
+          is_simple ? product.engine->quantizing(problem, choice, *x) : std::nullopt) {
+    require_readable(tensors.x, "x");
+    problem.x = *x;
+    if (!options.scale_is_given) scale = gemm::kOnes;
+    choice = *in_kernel;
+  } else {
+    fp8::quantize(tensors, options, {}, stream);
+    choice.schedule.warms_up = true;  // the quantizer leaves the time for it
   }
-  product.run(decision.choice, workspace, stream);
+  product.run(choice, workspace, stream);
 }
 
 }  // namespace tilesieve::tune

@@ -9,4 +9,10 @@ namespace tilesieve::tune {
 
 void run(const gemm::Product& product, bool tunes_first, Workspace workspace, Stream stream);
 
+// The same after quantizing by row or group, where `tensors` has the product's `a` and its scale. A
+// kernel that can quantize so few tokens itself does, and then leaves those two unwritten.
+void run_layer(gemm::Product product, const fp8::QuantizeTensors& tensors,
+               const fp8::QuantizeOptions& options, bool tunes_first, Workspace workspace,
+               Stream stream);
+
 }  // namespace tilesieve::tune

@@ -10,8 +10,10 @@
 #include <tuple>
 #include <vector>
 
+#include "core/views.hpp"
 #include "gemm/api/product.hpp"
 #include "gemm/cpu/elements.hpp"
+#include "tune/products.hpp"
 #include "tune/trial.hpp"
 
 namespace tilesieve {
@@ -124,6 +126,60 @@ TEST_P(Fp8Kernels, TheQuantizerHasTheBitsOfTheCpu) {
         EXPECT_EQ(got.scales, wanted.scales);
         EXPECT_EQ(got.values, wanted.values);
       }
+    }
+  }
+}
+
+// So few tokens are quantized by the product's own kernel on sm90, unless they are too long.
+TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
+  constexpr std::int64_t kChannels = 72;
+  const auto bench = tune::Bench::on(device);
+  std::minstd_rand random(2);  // NOLINT(*-msc32-c, *-msc51-cpp, *-random-generator-seed)
+  std::normal_distribution<float> gaussian;
+  const auto tensor = [&](DType dtype, std::int64_t rows, std::int64_t columns, auto value_at) {
+    std::vector<std::byte> bytes(rows * columns * size_of(dtype));
+    for (int i = 0; i < rows * columns; ++i)
+      gemm::cpu::store_element(bytes.data(), dtype, i, value_at(i));
+    std::byte* data = bench->allocate(bytes.size());
+    bench->copy(data, bytes.data(), bytes.size());
+    return TensorView::contiguous(data, dtype, device, {rows, columns});
+  };
+  const auto download = [&](const TensorView& view) {
+    std::vector<std::uint16_t> bits(element_count(view));
+    bench->copy(bits.data(), view.data, bits.size() * size_of(view.dtype));
+    return bits;
+  };
+  const auto constant = [](float value) { return [value](int /*i*/) { return value; }; };
+
+  for (const auto& [m, k] : {std::pair{1, 14336}, {2, 272}, {3, 1552}, {4, 2832}, {4, 3600}}) {
+    for (const bool given : {false, true}) {
+      SCOPED_TRACE(testing::Message() << m << " x " << k << (given ? ", given scale" : ""));
+      const DType dtype = m % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+      // The first row has an infinity, and the third is too small for the short division.
+      const TensorView x = tensor(dtype, m, k, [&, k = k](int i) {
+        return i == 200 ? INFINITY : gaussian(random) * (i / k == 2 ? 1e-30F : 1.0F + i / k);
+      });
+      const gemm::ProductTensors tensors{
+          .a = tensor(DType::kFloat8E4M3, m, k, constant(NAN)),
+          .scale_a = tensor(DType::kFloat32, given ? 1 : m, 1, constant(0.01F)),
+          .b = {tensor(DType::kFloat8E4M3, kChannels, k,
+                       [&](int /*i*/) { return gaussian(random); }),
+                1.0F},
+          .out = tensor(DType::kBFloat16, m, kChannels, constant(NAN))};
+      const gemm::Product product = gemm::check_product(tensors, {.backend = backend});
+      const fp8::QuantizeTensors quantized{x, tensors.a, tensors.scale_a};
+      const fp8::QuantizeOptions options{.scale_is_given = given, .backend = backend};
+
+      tune::run_layer(product, quantized, options, false, {}, bench->stream());
+      const std::vector<std::uint16_t> got = download(tensors.out);
+      std::uint8_t first_token = 0;
+      bench->copy(&first_token, tensors.a.data, 1);
+      const bool in_kernel = std::get<0>(GetParam()) == Backend::kSm90 && m * k <= 14336;
+      EXPECT_EQ((first_token & 0x7F) == 0x7F, in_kernel);
+
+      fp8::quantize(quantized, options, {}, bench->stream());
+      tune::run(product, false, {}, bench->stream());
+      EXPECT_EQ(got, download(tensors.out));
     }
   }
 }

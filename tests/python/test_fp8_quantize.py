@@ -145,6 +145,20 @@ def test_linear_follows_the_float_layer(fast_backend, scaling, shape):
     assert_near(y, linear(x).detach().cpu().double(), 0.05)
 
 
+@pytest.mark.parametrize("accumulate", ["precise", "fast"])
+@pytest.mark.parametrize("rows", [(0, 0), (0, slice(0, 8, 2)), (slice(2), slice(2)), (0, slice(9))])
+def test_linear_has_the_bits_of_quantizing_first(fast_backend, accumulate, rows):
+    """On sm90, the product's kernel quantizes up to four evenly spaced rows itself."""
+    linear = torch.nn.Linear(1552, 136).to(device_of(fast_backend), torch.bfloat16)
+    layer = ts.fp8.Linear.from_float(linear, accumulate=accumulate)
+    x = torch.randn(2, 9, 1552).to(linear.weight)[rows]
+    values, scale = ts.fp8.quantize(x.reshape(-1, 1552))
+    expected = ts.fp8.matmul(
+        values, layer.weight, scale, layer.weight_scale, bias=layer.bias, accumulate=accumulate
+    )
+    assert bits(layer(x)) == bits(expected)
+
+
 def test_linear_from_a_checkpoint_uses_its_input_scale():
     weight, scale = operand((24, 64), "tensor", "cpu")
     bias, x = torch.randn(24), torch.randn(5, 64)

@@ -255,6 +255,13 @@ def test_each_set_of_kernels_reads_only_its_own_entries(cache, monkeypatch):
             assert (chosen == variant) == (simulated == kernels)
 
 
+def test_an_entry_for_a_paired_variant_of_the_first_release_serves(cache):
+    tune()
+    variant = "wide128x128_stages6_paired_cluster1x2_band16"
+    edit_entries(cache, device="simulator, 8 SMs", variant=variant)
+    assert explain(*operands(16), backend="sim").variant == variant.replace("_paired", "")
+
+
 def test_a_cache_of_format_1_serves_and_keeps_its_entries(cache):
     """Written by 0.1.0; its device and variant are the simulator's, so that it serves anywhere."""
     cache.parent.mkdir()

@@ -32,23 +32,25 @@ TS_DEVICE float load_number(const Numbers& numbers, std::int64_t index, hw::Site
   return decode(numbers, fetch_bits(numbers, index, site));
 }
 
-// The numbers at index_of(0) and on. No branch stands between the loads, so all are in flight at
-// once.
-template <int kCount, class IndexOf>
-TS_DEVICE hw::Array<float, kCount> load_numbers(const Numbers& numbers, IndexOf index_of,
+// kCount numbers from `first` on, `stride` apart; those from `count` on are zero, or the constant.
+// No branch stands between the loads, so all are in flight at once.
+template <int kCount>
+TS_DEVICE hw::Array<float, kCount> load_numbers(const Numbers& numbers, std::int64_t first,
+                                                std::int64_t stride, int count,
                                                 hw::Site site = {}) {
   hw::Array<float, kCount> values;
-  const auto load_all = [&]<class Element>(const Element* data, auto widen) {
+  const auto load_all = [&]<class Element>(const Element* at, auto widen) {
     TS_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = widen(hw::load_global(data + index_of(i), site));
+    for (int i = 0; i < kCount; ++i, at += stride)
+      values[i] = widen(i < count ? hw::load_global(at, site) : 0);
   };
   if (numbers.data == nullptr) {
     TS_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = numbers.constant;
   } else if (numbers.dtype == DType::kFloat32) {
-    load_all(static_cast<const float*>(numbers.data), [](float value) { return value; });
+    load_all(static_cast<const float*>(numbers.data) + first, [](float value) { return value; });
   } else {
-    load_all(static_cast<const std::uint16_t*>(numbers.data),
+    load_all(static_cast<const std::uint16_t*>(numbers.data) + first,
              [&](std::uint16_t bits) { return widen_16_bits(numbers.dtype, bits); });
   }
   return values;

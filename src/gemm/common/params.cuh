@@ -14,7 +14,9 @@ struct ProductParams {
         smooth_gate(problem.activation),
         order(problem, variant, schedule),
         width(variant.width(problem.gated)),
-        stores_quads(problem.out.rows_are_aligned(4 * size_of(problem.out.dtype))) {}
+        stores_quads(problem.out.rows_are_aligned(4 * size_of(problem.out.dtype))),
+        is_plain(!problem.gated && problem.activation == Activation::kNone &&
+                 size_of(problem.out.dtype) == 2 && stores_quads && problem.n % 4 == 0) {}
 
   Problem problem;
   Schedule schedule;
@@ -22,6 +24,7 @@ struct ProductParams {
   TileOrder order;
   int width;          // the output's columns in a block's tile
   bool stores_quads;  // four neighbours in the output can be stored as one
+  bool is_plain;      // the output is whole such quads of 16 bits, without a gate or an activation
 };
 
 // Calls visit(a's format, b's format). Formats are part of an instruction, so each pair is code of

@@ -6,14 +6,13 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "core/float16.hpp"
 #include "gemm/common/numbers.cuh"
+#include "gemm/common/octets.cuh"
 #include "gemm/problem.hpp"
 #include "hw/hw.cuh"
 
 namespace tilesieve::gemm {
 
-inline constexpr int kOctet = 8;       // neighbours in a row, which a thread moves together
 inline constexpr int kHeldOctets = 4;  // by each thread
 inline constexpr int kQuantizeThreads = 512;
 
@@ -25,27 +24,6 @@ struct QuantizeParams {
   int team_shift;    // 2^team_shift threads share a region
   int across_shift;  // and 2^across_shift of those a row
   bool aligned;      // a whole octet is one access
-};
-
-// Correctly rounded like `/`, in fewer instructions.
-class Divisor {
- public:
-  TS_DEVICE explicit Divisor(float divisor) : divisor_(divisor), inverse_(1 / divisor) {}
-
-  // Whether nothing overflows for magnitudes up to `largest`.
-  [[nodiscard]] TS_DEVICE bool serves(float largest) const {
-    return divisor_ > 0x1p-60F && divisor_ < 0x1p60F && largest * inverse_ < 0x1p20F;
-  }
-
-  // The estimate's own remainder corrects it.
-  [[nodiscard]] TS_DEVICE float divide(float x) const {
-    const float estimate = x * inverse_;
-    return hw::fma(-hw::fma(estimate, divisor_, -x), inverse_, estimate);
-  }
-
- private:
-  float divisor_;
-  float inverse_;
 };
 
 // kPlain is the usual case: it is aligned, and a team holds its region.
@@ -60,8 +38,7 @@ struct QuantizeKernel {
     hw::Shared<int> largest[kThreads / hw::kWarpSize];
   };
 
-  static constexpr int kWords = kOctet * sizeof(Element) / 4;
-  using Octet = hw::Array<std::uint32_t, kWords, 16>;
+  using Octet = gemm::Octet<Element>;
   using Held = hw::Array<Octet, kHeldOctets>;
 
   // Unsigned numbers make for shorter address arithmetic.
@@ -82,6 +59,8 @@ struct QuantizeKernel {
   };
 
   static TS_DEVICE void run(const Params& params, SharedMemory& shared) {
+    // First, so that the product which follows can prefetch while the kernel before this one ends.
+    if constexpr (kStartsEarly) hw::let_next_kernel_start();
     const Quantization& work = params.work;
     const int team = 1 << params.team_shift;
     const int member = hw::thread_index() & (team - 1);
@@ -93,19 +72,14 @@ struct QuantizeKernel {
     const std::int64_t scale_index = region.batch * scales.batch_stride +
                                      region.down * scales.row_stride +
                                      region.across * scales.step_stride;
-    if constexpr (kStartsEarly) {
-      // First, so that the product which follows can prefetch while the kernel before this one
-      // ends.
-      hw::let_next_kernel_start();
-      hw::wait_for_previous_kernel();
-    }
+    if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
 
     Held held;
     if constexpr (kPlain) load(params, first, held);
     // Calls visit(piece, its largest magnitude) with each of this thread's pieces held.
     const auto for_each_piece = [&](auto visit) {
       if constexpr (kPlain) {
-        visit(first, largest_in(held));
+        visit(first, largest_in<Element>(held));
       } else {
         for (int row = first_row; row < region.rows; row += team >> params.across_shift) {
           TS_NO_UNROLL
@@ -113,7 +87,7 @@ struct QuantizeKernel {
                column += kHeldOctets * first.stride) {
             const Piece piece = piece_at(params, region, row, column);
             load(params, piece, held);
-            visit(piece, largest_in(held));
+            visit(piece, largest_in<Element>(held));
           }
         }
       }
@@ -127,7 +101,7 @@ struct QuantizeKernel {
       for_each_piece([&](const Piece& piece, float largest) {
         finite = hw::max(finite, largest <= FLT_MAX ? largest : largest_finite(work, piece));
       });
-      scale = work.scale_for(largest_in_team(shared, finite, team));
+      scale = scale_for(largest_in_team(shared, finite, team), work.limit);
       if (member == 0 && region.rows > 0) {
         hw::store_global(static_cast<float*>(const_cast<void*>(scales.data)) + scale_index, scale);
       }
@@ -201,36 +175,6 @@ struct QuantizeKernel {
     }
   }
 
-  static TS_DEVICE hw::Array<float, kOctet> widen(const Octet& octet) {
-    hw::Array<float, kOctet> values;
-    TS_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
-      if constexpr (sizeof(Element) == 2) {
-        values[i] = hw::unpack<Element>(octet[i / 2])[i % 2];
-      } else {
-        values[i] = same_bits<float>(octet[i]);
-      }
-    }
-    return values;
-  }
-
-  // Passes over NaN, but not over an infinity.
-  static TS_DEVICE float largest_in(const Held& held) {
-    std::uint32_t largest = 0;
-    TS_UNROLL
-    for (int i = 0; i < kHeldOctets * kWords; ++i) {
-      const std::uint32_t word = held[i / kWords][i % kWords];
-      if constexpr (sizeof(Element) == 2) {
-        largest = hw::larger_magnitudes<Element>(largest, word);
-      } else {
-        largest = same_bits<std::uint32_t>(
-            hw::max(same_bits<float>(largest), __builtin_fabsf(same_bits<float>(word))));
-      }
-    }
-    const auto values = widen({largest});
-    return hw::max(__builtin_fabsf(values[0]), __builtin_fabsf(values[1]));
-  }
-
   static TS_DEVICE float largest_in_team(SharedMemory& shared, float largest, int team) {
     if (team < hw::kWarpSize) {
       TS_NO_UNROLL
@@ -252,12 +196,6 @@ struct QuantizeKernel {
   }
 
   template <class Format>
-  static TS_DEVICE hw::Vector<std::uint32_t, 2> narrow(const hw::Array<float, kOctet>& y) {
-    const auto pair = [&](int i) -> std::uint32_t { return hw::pack_fp8<Format>(y[i], y[i + 1]); };
-    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-  }
-
-  template <class Format>
   static TS_DEVICE void store(const Params& params, const Piece& piece, const Held& held,
                               const Divisor& divisor) {
     const std::int64_t step = column_stride(params.work.out);
@@ -266,10 +204,7 @@ struct QuantizeKernel {
     for (int i = 0; i < kHeldOctets; ++i, first += piece.stride * step) {
       const int count = piece.columns - i * piece.stride;
       if (count <= 0) break;
-      auto y = widen(held[i]);
-      TS_UNROLL
-      for (int j = 0; j < kOctet; ++j) y[j] = divisor.divide(y[j]);
-      const auto bytes = narrow<Format>(y);
+      const auto bytes = narrow<Format>(divisor.divide(widen<Element>(held[i])));
       if (kPlain || params.aligned) {
         hw::store_global(reinterpret_cast<hw::Vector<std::uint32_t, 2>*>(first), bytes);
         continue;
@@ -292,7 +227,7 @@ struct QuantizeKernel {
       if (column >= piece.columns) break;
       const hw::Array<Element, kOctet> alone{
           hw::load_global(piece.x + column * column_stride(work.x))};
-      visit(column, widen(same_bits<Octet>(alone))[0]);
+      visit(column, widen<Element>(same_bits<Octet>(alone))[0]);
     }
   }
 

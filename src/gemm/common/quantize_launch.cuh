@@ -6,6 +6,7 @@
 
 #include "core/errors.hpp"
 #include "gemm/common/quantize_kernel.cuh"
+#include "hw/carveout.cuh"
 
 namespace tilesieve::gemm {
 
@@ -31,6 +32,11 @@ inline QuantizeParams plan_teams(const Quantization& work, std::int64_t regions)
                      work.out.rows_are_aligned(kOctet)};
 }
 
+// The same code for a few rows, which need little L1. A product's blocks can then wait beside it,
+// one on each SM; else they would crowd in pairs onto the SMs that it does not use.
+template <class Element>
+struct QuantizeFewKernel : QuantizeKernel<Element, true, true> {};
+
 template <Backend kBackend>
 void quantize(const Quantization& work, Stream stream) {
   constexpr bool kStartsEarly = kBackend == Backend::kSm90;
@@ -45,6 +51,13 @@ void quantize(const Quantization& work, Stream stream) {
                      work.region_rows <= 1 << (params.team_shift - params.across_shift) &&
                      work.region_columns <= kHeldOctets * kOctet << params.across_shift;
   with_float_element(work.x.dtype, [&]<class Element>(Element) {
+    if constexpr (kStartsEarly) {
+      if (plain && blocks <= hw::multiprocessor_count()) {
+        hw::prefer_shared_memory<QuantizeFewKernel<Element>>();
+        return hw::launch<QuantizeFewKernel<Element>>(blocks, params, stream,
+                                                      {.starts_early = true});
+      }
+    }
     const auto launch = plain ? hw::launch<QuantizeKernel<Element, true, kStartsEarly>>
                               : hw::launch<QuantizeKernel<Element, false, kStartsEarly>>;
     launch(blocks, params, stream, {.starts_early = kStartsEarly});

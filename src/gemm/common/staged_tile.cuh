@@ -9,13 +9,16 @@ namespace tilesieve::gemm {
 
 template <int kTokens, int kChannels>
 class StagedTile {
+  static constexpr int kPitch = kChannels + 4;  // spreads an accumulator over all banks
+
  public:
+  static constexpr int kBytes = kTokens * kPitch * sizeof(float);
   using Factors = TileFactors<kTokens, kChannels>;
 
   // `room` is shared memory that nothing needs any more.
   template <class Room>
   TS_DEVICE explicit StagedTile(const Room& room) : start_(hw::address_of(room)) {
-    static_assert(kTokens * kPitch * sizeof(float) <= sizeof(Room));
+    static_assert(kBytes <= sizeof(Room));
   }
 
   [[nodiscard]] TS_DEVICE hw::SharedAddress at(int token, int channel) const {
@@ -64,9 +67,34 @@ class StagedTile {
     }
   }
 
- private:
-  static constexpr int kPitch = kChannels + 4;  // spreads an accumulator over all banks
+  // The same where the product `is_plain`, in a fraction of the instructions.
+  template <int kRows, class Total>
+  static TS_DEVICE void store_plain(const ProductParams& params, const Factors& factors,
+                                    const Work& work, unsigned thread, unsigned threads,
+                                    Total total) {
+    constexpr int kQuads = kChannels / 4;
+    const Matrix& out = params.problem.out;
+    const auto channel = static_cast<int>(4 * (thread % kQuads));
+    if (work.channel + channel >= params.problem.n) return;
+    Rows tokens{static_cast<int>(thread / kQuads), static_cast<int>(threads / kQuads),
+                min_of(kTokens, work.token_end - work.token)};
+    auto* row = static_cast<std::uint16_t*>(out.data) +
+                out.index(work.batch, work.token + tokens.first, 0) + work.channel + channel;
+    TS_NO_UNROLL
+    for (; tokens.has(0); tokens.first = tokens[kRows]) {
+      Quads<kRows> y = total(tokens, channel);
+      scale<kRows>(y, factors, tokens, channel);
+      TS_UNROLL
+      for (int i = 0; i < kRows; ++i, row += tokens.stride * out.row_stride) {
+        hw::store_global_if(
+            tokens.has(i), row,
+            hw::Vector<std::uint32_t, 2>{pack_16_bits(out.dtype, y[4 * i], y[4 * i + 1]),
+                                         pack_16_bits(out.dtype, y[4 * i + 2], y[4 * i + 3])});
+      }
+    }
+  }
 
+ private:
   // Rounded just as in the wide kernel, which `batch_invariant` relies on.
   template <int kRows>
   static TS_DEVICE void scale(Quads<kRows>& y, const Factors& factors, Rows tokens, int channel) {

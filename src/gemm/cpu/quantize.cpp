@@ -27,7 +27,7 @@ void quantize_region(const Quantization& work, int batch, int down, int across) 
       if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
     });
     store_element(const_cast<void*>(work.scale.data), DType::kFloat32,
-                  work.scale.index(batch, down, across), work.scale_for(largest));
+                  work.scale.index(batch, down, across), scale_for(largest, work.limit));
   }
   if (work.out.data == nullptr) return;
   const float scale = number_at(work.scale, batch, down, across);

@@ -8,14 +8,13 @@ namespace tilesieve::gemm {
 namespace {
 
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
-constexpr int kLongPrefetch = 8;             // megabytes
 constexpr std::array kBandTiles{16, 8, 32};  // along M; the likeliest first
 
 bool can_run(const Variant& variant, const Problem& problem) {
   const bool has_e5m2 =
       problem.a.matrix.dtype == DType::kFloat8E5M2 || problem.b.matrix.dtype == DType::kFloat8E5M2;
   return variant.summation == problem.summation && variant.for_e5m2 == has_e5m2 &&
-         (variant.can_gate() || !problem.gated);
+         (variant.can_gate() || !problem.gated) && !variant.quantizes;
 }
 
 std::vector<Schedule> schedules_for(const Variant& variant, const Problem& problem) {
@@ -25,9 +24,9 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
     const int most = problem.batch_invariant ? 1 : std::max(problem.steps(), 1);
     for (const int splits : kSplits) {
       if (splits > most) break;
-      schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch});
+      schedules.push_back({.splits = splits, .warms_up = true});
       if (problem.grouped) continue;  // it cannot prefetch
-      schedules.push_back({.splits = splits, .prefetch_megabytes = kLongPrefetch / 2});
+      schedules.push_back({.splits = splits});
     }
     return schedules;
   }
@@ -75,7 +74,7 @@ std::string name_of(const Variant& variant, const Schedule& schedule) {
   if (variant.layout == Layout::kMma) return variant.name() + "_band" + to_string(schedule.band);
   if (variant.layout == Layout::kNarrow) {
     return variant.name() + "_split" + to_string(schedule.splits) +
-           (schedule.prefetch_megabytes == kLongPrefetch ? "_prefetch" : "_halfprefetch");
+           (schedule.warms_up ? "_prefetch" : "_halfprefetch");
   }
   return variant.name() + "_cluster" + to_string(schedule.cluster_m) + "x" +
          to_string(schedule.cluster_n) + "_band" + to_string(schedule.band);

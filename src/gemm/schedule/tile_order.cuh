@@ -8,6 +8,7 @@
 
 #include "gemm/problem.hpp"
 #include "gemm/schedule/band.hpp"
+#include "gemm/schedule/fast_divisor.hpp"
 #include "gemm/schedule/variant.hpp"
 #include "hw/hw.cuh"
 
@@ -37,7 +38,11 @@ struct TileOrder {
         rows_of_batch(ceil_div(m, tile_tokens)),
         rows(problem.grouped ? most_tile_rows(problem, tile_tokens)
                              : rows_of_batch * problem.batch),
-        columns(ceil_div(problem.n, tile_width)) {}
+        columns(ceil_div(problem.n, tile_width)),
+        by_columns(columns),
+        by_band_height(band_height),
+        by_rows_of_batch(rows_of_batch),
+        by_cluster_blocks(schedule.cluster_blocks()) {}
 
   // In a grouped product, the last of these may be empty.
   [[nodiscard]] TS_HOST_DEVICE int most_tiles() const { return rows * columns; }
@@ -48,7 +53,7 @@ struct TileOrder {
   }
 
   [[nodiscard]] TS_DEVICE Work tile(unsigned index) const {
-    const unsigned row = index / columns;
+    const unsigned row = index / by_columns;
     const Band band = list != nullptr ? hw::load_global(list->of_row(row)) : dense_band(row);
     const unsigned in_band = index - band.first_row * columns;
     const auto down = static_cast<int>(in_band % band.height);
@@ -65,7 +70,7 @@ struct TileOrder {
   // `token_end` and come after `rows_before` others.
   [[nodiscard]] TS_DEVICE Band band_in(int batch, int token, int token_end, int rows_before,
                                        int own_rows, unsigned row) const {
-    const auto number = static_cast<int>(row / band_height);
+    const int number = row / by_band_height;
     const int first = number * band_height;
     return {batch,
             token + first * tile_tokens,
@@ -84,10 +89,14 @@ struct TileOrder {
   int rows_of_batch;
   int rows;  // at most
   int columns;
+  FastDivisor by_columns;
+  FastDivisor by_band_height;
+  FastDivisor by_rows_of_batch;
+  FastDivisor by_cluster_blocks;
 
  private:
   [[nodiscard]] TS_DEVICE Band dense_band(unsigned row) const {
-    const auto batch = static_cast<int>(row / rows_of_batch);
+    const int batch = row / by_rows_of_batch;
     const int rows_before = batch * rows_of_batch;
     return band_in(batch, 0, m, rows_before, rows_of_batch, row - rows_before);
   }

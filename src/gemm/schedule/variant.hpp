@@ -24,15 +24,17 @@ struct Variant {
   int channels;  // of a tile; in a gated product, half are the gate's and half are up's
   int stages;
   int blocks_per_sm = 1;
-  bool for_e5m2 = false;     // for products with an e5m2 operand
-  bool pairs_steps = false;  // two steps' products are in flight at once, in sums of their own
+  bool for_e5m2 = false;   // for products with an e5m2 operand
+  bool quantizes = false;  // it makes its tokens from Problem::x
 
   // The columns of the output that a tile covers.
   [[nodiscard]] constexpr int width(bool gated) const { return gated ? channels / 2 : channels; }
 
-  // The wide kernel stores 64 channels at a time.
+  // The wide kernel stores 64 channels at a time. Under block scales, halves of other widths would
+  // cut its tile into too many strips with scales of their own.
   [[nodiscard]] constexpr bool can_gate() const {
-    return layout != Layout::kWide || channels >= 128;
+    return layout != Layout::kWide ||
+           (channels >= 128 && (summation != Summation::kScaled || channels % 64 == 0));
   }
 
   // Such as "wide128x256_stages4". It tells apart the variants of one summation.
@@ -40,7 +42,7 @@ struct Variant {
     constexpr std::array kLayouts{"wide", "narrow", "mma"};
     return kLayouts[static_cast<int>(layout)] + std::to_string(tokens) + "x" +
            std::to_string(channels) + "_stages" + std::to_string(stages) +
-           (for_e5m2 ? "_e5m2" : "") + (pairs_steps ? "_paired" : "");
+           (for_e5m2 ? "_e5m2" : "") + (quantizes ? "_quantizing" : "");
   }
 };
 
@@ -52,9 +54,9 @@ struct Schedule {
   int band = 1;
   // Narrow: the blocks that share a tile's sum.
   int splits = 1;
-  // Wide and narrow: how much of the weights to ask L2 for while the previous kernel ends. More
-  // than memory delivers in that time only delays the loads.
-  int prefetch_megabytes = 4;
+  // Narrow: whether it loads weights for as long as it waits for the previous kernel, or only asks
+  // L2 for the first few.
+  bool warms_up = false;
 
   [[nodiscard]] TS_HOST_DEVICE int cluster_blocks() const { return cluster_m * cluster_n * splits; }
 };

@@ -5,6 +5,7 @@
 #include "gemm/common/operands.cuh"
 #include "gemm/common/params.cuh"
 #include "gemm/common/tile_factors.cuh"
+#include "gemm/sm90/step_scales.cuh"
 #include "gemm/sm90/variants.hpp"
 #include "hw/cluster_ring.cuh"
 #include "hw/host_or_device.hpp"
@@ -17,11 +18,14 @@ struct Params : ProductParams {
   using ProductParams::ProductParams;
 
   hw::TensorMap tokens{};
-  hw::TensorMap channels[2]{};   // b and up
-  hw::TensorMap out_panels{};    // only if `stores_panels`
-  int prefetch_steps = 0;        // of each block's first tile
-  int token_box = 0;             // the rows that one copy brings
-  int channel_box = 0;           // likewise
+  hw::TensorMap channels[2]{};  // b and up
+  hw::TensorMap out_panels{};   // only if `stores_panels`
+  int prefetch_steps = 0;       // of each block's first tile
+  int warm_up_steps = 0;        // at most, in their place
+  int ahead_steps = 0;  // after a warm-up, L2 is asked for so many beyond the ring's first lap
+  int lead_steps = 0;   // and the next kernel may start with so many left to load
+  int token_box = 0;    // the rows that one copy brings; none if the block quantizes them
+  int channel_box = 0;  // likewise
   bool streams_weights = false;  // only one row of tiles reads each, so L2 need not keep them
   bool stores_panels = false;    // the output has 16 bits and TMA can write it
 };
@@ -51,6 +55,8 @@ struct Config {
   static constexpr Variant kVariant = kVariantValue;
   static constexpr bool kWide = kVariant.layout == Layout::kWide;
   static constexpr bool kScaled = kVariant.summation == Summation::kScaled;
+  static constexpr bool kPairsSteps = pairs_steps(kVariant);
+  static constexpr bool kCanGate = kVariant.can_gate();
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kChannels = kVariant.channels;
   static constexpr int kStages = kVariant.stages;
@@ -74,8 +80,6 @@ struct Config {
 
   static constexpr int kStripChannels = strip_channels_of(kVariant);
   static constexpr int kStrips = kChannels / kStripChannels;
-  // Step scales travel in batches that use a whole 32-byte sector of each row.
-  static constexpr int kBatchSteps = 8;
   static_assert(kTokens >= kThinnestTile);
 };
 
@@ -86,27 +90,6 @@ struct HandedFactors : TileFactors<Config::kTokens, Config::kChannels> {
   alignas(16) hw::Shared<Work> work;
 };
 
-// What each step of a scaled sum needs.
-template <class Config, bool = Config::kScaled>
-struct StepScales {
-  static constexpr int kDepth = 2;
-  hw::Ring<kDepth> ring;
-  // The padding spreads the eight steps of one token over the banks.
-  Floats<Config::kTokens + 4> tokens[kDepth][Config::kBatchSteps];
-  Floats<Config::kStrips * Config::kBatchSteps> strips[kDepth];
-
-  // In pairs, which are read together.
-  static TS_DEVICE int strip_index(int strip, int slot) {
-    return (strip / 2 * Config::kBatchSteps + slot) * 2 + strip % 2;
-  }
-};
-
-template <class Config>
-struct StepScales<Config, false> {
-  static constexpr int kDepth = 1;
-  hw::Ring<kDepth> ring;  // stays unused
-};
-
 // Everything in shared memory but the operands and the output.
 template <class Config>
 struct Supplies {
@@ -114,10 +97,10 @@ struct Supplies {
   HandedFactors<Config> factors;
   StepScales<Config> step_scales;
 
-  // A stage of operands is free once the math warps of all `sharing_blocks` that it is sent to have
-  // read theirs.
+  // A stage of operands is filled by TMA, and by a factor warp if that quantizes. It is free once
+  // the math warps of all `sharing_blocks` that it is sent to have read theirs.
   TS_DEVICE void init(int sharing_blocks) {
-    operand_ring.init(1, Config::kMathWarps * sharing_blocks);
+    operand_ring.init(Config::kVariant.quantizes ? 2 : 1, Config::kMathWarps * sharing_blocks);
     factors.ring.init(Config::kFactorWarps, Config::kMathWarps);
     if constexpr (Config::kScaled) step_scales.ring.init(Config::kFactorWarps, Config::kMathWarps);
     hw::fence_barrier_init();

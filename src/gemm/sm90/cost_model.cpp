@@ -11,34 +11,41 @@ namespace tilesieve::gemm::sm90 {
 namespace {
 
 constexpr double kCyclesPerMicrosecond = 1680;  // at the power limit
-constexpr double kCopyMicroseconds = 1.19;  // from asking for a stage to its release, under load
-constexpr double kGapMicroseconds = 1.46;   // between two kernels
-constexpr double kHiddenGapMicroseconds = 0.9;  // if the next finds room beside this one
+constexpr double kCopyMicroseconds = 0.81;  // from asking for a stage to its release, under load
+constexpr double kGapMicroseconds = 1.3;    // between two kernels
+constexpr double kHiddenGapMicroseconds = 0.31;  // if the next finds room beside this one
 
 // Of one SM, in a cycle.
 constexpr double kMultiplyAdds = 4096;
 constexpr double kSharedBytes = 128;
-constexpr double kWriteWeight = 0.4;  // of a byte that TMA writes, against one that wgmma reads
-constexpr double kFetchedBytes = 62;  // from L2, when all SMs ask
+constexpr double kWriteWeight = 0.49;  // of a byte that TMA writes, against one that wgmma reads
+constexpr double kFetchedBytes = 65;   // from L2, when all SMs ask
+constexpr double kTokenWeight =
+    0.55;  // of a byte of tokens, which many ask for, against one of weights
 
 // Cycles on a block's own path through a step.
-constexpr double kIssueCycles = 157;       // of one loading thread
-constexpr double kMulticastCycles = 30;    // waiting for the other blocks
-constexpr double kDrainCycles = 119;       // for each sum that is waited for
-constexpr double kAddCycles = 0.4;         // for each column that is added into fp32
-constexpr double kScaleCycles = 40;        // for block scales,
-constexpr double kStripCycles = 8;         // each strip of them in a wide tile,
-constexpr double kTokenScaleCycles = 0.3;  // and each token of a narrow one
+constexpr double kIssueCycles = 157;        // of one loading thread
+constexpr double kFilledRowCycles = 12;     // for each row past the tokens' end that TMA fills in
+constexpr double kMulticastCycles = 51;     // waiting for the other blocks
+constexpr double kDrainCycles = 72;         // for each sum that is waited for
+constexpr double kPairedCycles = 34;        // in its place, where steps are paired,
+constexpr double kPairedShare = 0.71;       // beside this much of the products
+constexpr double kAddCycles = 0.56;         // for each column that is added into fp32
+constexpr double kScaleCycles = 37;         // for block scales,
+constexpr double kFmaCycles = 0.33;         // each column of a wide tile's pass,
+constexpr double kStripCycles = 9.8;        // each strip of them in a wide tile,
+constexpr double kTokenScaleCycles = 0.37;  // and each token of a narrow one
 
 // Cycles around the main loop.
-constexpr double kWideEpilogueCycles = 627;
-constexpr double kWideChannelCycles = 14.3;
-constexpr double kNarrowStartCycles = 3375;  // of a block that takes another's place
-constexpr double kNarrowEpilogueCycles = 809;
-constexpr double kSplitCycles = 286;
-constexpr double kStagedBytes = 13;  // of sums, in a cycle
+constexpr double kWideEpilogueCycles = 447;
+constexpr double kWideChannelCycles = 19;
+constexpr double kNarrowStartCycles = 2090;  // of a block that takes another's place
+constexpr double kNarrowEpilogueCycles = 1540;
+constexpr double kSplitCycles = 203;
+constexpr double kStagedBytes = 22;  // of sums, in a cycle
 
 // SMs come in groups of uneven size, whose odd ones large clusters leave over.
+constexpr int kUsualGroup = 16;
 constexpr double kReachOfLargeClusters = 120.0 / 132;
 
 struct StepCycles {
@@ -56,9 +63,13 @@ StepCycles step_cycles(const Variant& variant, const Schedule& schedule) {
   const double read = warpgroups * (64 * passes + columns) * kStepDepth;
   const double written = (variant.tokens + variant.channels) * kStepDepth;
 
-  double own = adds_in_fp32 ? products + kAddCycles * columns + kDrainCycles * passes : 0;
+  // A warpgroup that pairs its steps adds one during the other's products, in part.
+  const double serial = pairs_steps(variant) ? kPairedShare * products + kPairedCycles
+                                             : products + kDrainCycles * passes;
+  double own = adds_in_fp32 ? serial + kAddCycles * columns : 0;
   if (variant.summation == Summation::kScaled) {
-    own += kScaleCycles + (wide ? kStripCycles * columns / strip_channels_of(variant)
+    own += kScaleCycles + (wide ? kStripCycles * columns / strip_channels_of(variant) +
+                                      kFmaCycles * columns / passes
                                 : kTokenScaleCycles * columns);
   }
   own = std::max(own, kIssueCycles / operand_warps_of(variant));
@@ -76,25 +87,32 @@ double epilogue_cycles(const Problem& problem, const Variant& variant, const Sch
          sum_bytes / kStagedBytes / std::sqrt(schedule.splits);
 }
 
+double usable_multiprocessors(const Card& card, int cluster_blocks) {
+  if (cluster_blocks <= 2) return card.multiprocessors;
+  const double in_clusters = kUsualGroup - kUsualGroup % cluster_blocks;
+  return std::round(card.multiprocessors * kReachOfLargeClusters * in_clusters / kUsualGroup);
+}
+
 }  // namespace
 
 double predict_microseconds(const Problem& problem, const Variant& variant,
                             const Schedule& schedule, const Card& card) {
   const double blocks = block_count(problem, variant, schedule);
-  const double usable = std::round(card.multiprocessors *
-                                   (schedule.cluster_blocks() > 2 ? kReachOfLargeClusters : 1));
+  const double usable = usable_multiprocessors(card, schedule.cluster_blocks());
   const double slots = usable * variant.blocks_per_sm;
   const double full_waves = std::ceil(blocks / slots) - 1;
   const double last_wave = blocks - full_waves * slots;
 
   const int steps = ceil_div(problem.steps(), schedule.splits);
   const StepCycles step = step_cycles(variant, schedule);
-  const double fetched = (static_cast<double>(variant.tokens) / schedule.cluster_n +
+  const double fetched = (kTokenWeight * variant.tokens / schedule.cluster_n +
                           static_cast<double>(variant.channels) / schedule.cluster_m) *
                          kStepDepth;
+  const double filling =
+      variant.layout == Layout::kWide ? kFilledRowCycles * (variant.tokens - problem.m) : 0;
   const double memory = memory_microseconds(problem, variant, schedule, card, blocks / slots);
   const auto main_loops = [&](double wave) {
-    const double on_sm = std::max(std::ceil(wave / usable) * step.shared, step.own);
+    const double on_sm = std::max({std::ceil(wave / usable) * step.shared, step.own, filling});
     const double from_l2 = wave / card.multiprocessors * fetched / kFetchedBytes;
     return soft_maximum({steps * on_sm / kCyclesPerMicrosecond,
                          steps * from_l2 / kCyclesPerMicrosecond,

@@ -27,18 +27,39 @@ inline bool tma_can_store(const Problem& problem) {
          out.row_stride > 0 && out.batch_stride >= 0;
 }
 
-inline int prefetch_steps_for(const Problem& problem, const Schedule& schedule) {
-  if (problem.grouped) return 0;  // the previous kernel is still finding out which experts to read
-  const double per_step = static_cast<double>(problem.batch) * problem.n * kStepDepth *
-                          (problem.gated ? 2 : 1) * schedule.splits;
-  return static_cast<int>(min_of(schedule.prefetch_megabytes * 1e6 / per_step + 0.5, 32.0));
+// What a block may fetch of the weights before its turn, in megabytes for all blocks together.
+inline void plan_prefetch(Params& params, const Variant& variant) {
+  constexpr double kPrefetch = 4;  // more than memory delivers between two kernels delays the loads
+  constexpr double kWarmUp = 18;   // well within L2
+  constexpr double kAhead = 3;
+  constexpr double kLead = 12;  // memory takes about as long for it as two kernels take to start
+  const Problem& problem = params.problem;
+  if (problem.grouped) return;  // the previous kernel is still finding out which experts to read
+  const double step_bytes = static_cast<double>(problem.batch) * problem.n * kStepDepth *
+                            (problem.gated ? 2 : 1) * params.schedule.splits;
+  const auto steps = [&](double megabytes) {
+    return static_cast<int>(min_of(megabytes * 1e6 / step_bytes + 0.5, 32.0));
+  };
+  if (variant.layout == Layout::kNarrow && params.schedule.warms_up) {
+    params.warm_up_steps = steps(kWarmUp);
+    params.ahead_steps = steps(kAhead);
+    params.lead_steps = steps(kLead);
+  } else {
+    params.prefetch_steps = steps(kPrefetch);
+  }
+}
+
+// TMA is slow to fill in rows past the end, so a narrow block clears those once itself.
+inline int token_box_of(const Problem& problem, const Variant& variant, const Schedule& schedule) {
+  if (variant.layout == Layout::kWide) return variant.tokens / schedule.cluster_n;
+  return variant.quantizes ? 0 : min_of(variant.tokens, problem.m);
 }
 
 inline Params make_params(const Problem& problem, const Variant& variant,
                           const Schedule& schedule) {
   Params params(problem, variant, schedule);
-  params.prefetch_steps = prefetch_steps_for(problem, schedule);
-  params.token_box = variant.tokens / schedule.cluster_n;
+  plan_prefetch(params, variant);
+  params.token_box = token_box_of(problem, variant, schedule);
   params.channel_box = min_of(params.width, variant.channels / schedule.cluster_m);
   params.streams_weights =
       problem.m / (problem.grouped ? problem.batch : 1) <= params.order.tile_tokens;
@@ -46,7 +67,9 @@ inline Params make_params(const Problem& problem, const Variant& variant,
   const auto map_weights = [&](const Operand& weights) {
     return map_of(weights.matrix, problem.batch, problem.n, problem.k, params.channel_box);
   };
-  params.tokens = map_of(problem.a.matrix, problem.batch, problem.m, problem.k, params.token_box);
+  if (params.token_box > 0) {
+    params.tokens = map_of(problem.a.matrix, problem.batch, problem.m, problem.k, params.token_box);
+  }
   params.channels[0] = map_weights(problem.b);
   if (problem.gated) params.channels[1] = map_weights(problem.up);
   if (params.stores_panels) {

@@ -18,16 +18,12 @@ class FactorLoader {
         scale_ring_(supplies.step_scales.ring),
         thread_(hw::thread_index() - (Config::kThreads - Config::kFactorThreads)) {}
 
+  // It waits for the previous kernel itself, as late as it can.
   TS_DEVICE void load(const Work& work) {
     if constexpr (Config::kScaled) {
-      TS_NO_UNROLL
-      for (int done = 0; done < work.steps; done += Config::kBatchSteps) {
-        hw::stamp(hw::Stage::kWaitForReaders);
-        const int stage = scale_ring_.acquire();
-        hw::stamp(hw::Stage::kLoad);
-        load_step_scales(work, done, stage);
-        scale_ring_.publish_as_warp();
-      }
+      load_step_scales(work);
+    } else {
+      hw::wait_for_previous_kernel();
     }
     hw::stamp(hw::Stage::kWaitForReaders);
     factor_ring_.acquire();
@@ -38,36 +34,52 @@ class FactorLoader {
   }
 
  private:
-  // Eight neighbouring threads take the eight steps of a row.
-  TS_DEVICE void load_step_scales(const Work& work, int done, int stage) {
-    constexpr int kRowsAtOnce = Config::kFactorThreads / Config::kBatchSteps;
+  // Eight neighbouring threads take the eight steps of a row. Every instruction in the loop is
+  // taken from a math warp, whose scheduler has none to spare.
+  TS_DEVICE void load_step_scales(const Work& work) {
+    using Scales = StepScales<Config>;
+    constexpr int kRowsAtOnce = Config::kFactorThreads / kBatchSteps;
     constexpr int kRounds = ceil_div(Config::kTokens, kRowsAtOnce);
-    static_assert(Config::kStrips <= kRowsAtOnce);
-    const int row = thread_ / Config::kBatchSteps;
-    const int slot = thread_ % Config::kBatchSteps;
-    const int step = work.first_step + min_of(done + slot, work.steps - 1);
+    static_assert(Scales::kPaddedStrips <= kRowsAtOnce);
+    const int row = static_cast<unsigned>(thread_) / kBatchSteps;
+    const int slot = static_cast<unsigned>(thread_) % kBatchSteps;
+    const int first_step = work.first_step + slot;
 
+    const Numbers& of_tokens = problem_.a.factors.step_scale;
+    const int rounds =
+        ceil_div(min_of(work.token_end - work.token, Config::kTokens) - row, kRowsAtOnce);
+    std::int64_t token_at = of_tokens.index(work.batch, work.token + row, first_step);
     const Channel channel = channel_at<Config::kChannels>(
         problem_, work, row % Config::kStrips * Config::kStripChannels);
     const Numbers& of_strips = channel.weights.factors.step_scale;
-    const Numbers& of_tokens = problem_.a.factors.step_scale;
-    const auto strip = load_numbers<1>(of_strips, [&](int /*round*/) {
-      return of_strips.index(work.batch, min_of(channel.row, problem_.n - 1), step);
-    });
-    const auto tokens = load_numbers<kRounds>(of_tokens, [&](int round) {
-      const int token = min_of(work.token + row + round * kRowsAtOnce, work.token_end - 1);
-      return of_tokens.index(work.batch, token, step);
-    });
+    std::int64_t strip_at =
+        of_strips.index(work.batch, min_of(channel.row, problem_.n - 1), first_step);
 
-    auto& scales = supplies_.step_scales;
-    TS_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const int token = round * kRowsAtOnce + row;
-      if (token >= Config::kTokens) continue;
-      hw::store_shared(scales.tokens[stage][slot].at(token), tokens[round]);
-    }
-    if (row < Config::kStrips) {
-      hw::store_shared(scales.strips[stage].at(scales.strip_index(row, slot)), strip[0]);
+    Scales& scales = supplies_.step_scales;
+    hw::wait_for_previous_kernel();
+    TS_NO_UNROLL
+    for (int left = work.steps; left > 0; left -= kBatchSteps) {
+      hw::stamp(hw::Stage::kLoad);
+      const bool has_strip = row < Scales::kPaddedStrips && slot < left;
+      const std::uint32_t strip = has_strip ? fetch_bits(of_strips, strip_at) : 0;
+      const auto tokens = load_numbers<kRounds>(
+          of_tokens, token_at, kRowsAtOnce * of_tokens.row_stride, slot < left ? rounds : 0);
+      token_at += kBatchSteps * of_tokens.step_stride;
+      strip_at += kBatchSteps * of_strips.step_stride;
+
+      hw::stamp(hw::Stage::kWaitForReaders);
+      const int stage = scale_ring_.acquire();
+      TS_UNROLL
+      for (int round = 0; round < kRounds; ++round) {
+        const int token = round * kRowsAtOnce + row;
+        if (round == kRounds - 1 && token >= Config::kTokens) break;
+        hw::store_shared(scales.tokens[stage][slot].at(token), tokens[round]);
+      }
+      if (has_strip) {
+        hw::store_shared(scales.strips[stage].at(Scales::strip_index(row, slot)),
+                         decode(of_strips, strip));
+      }
+      scale_ring_.publish_as_warp();
     }
   }
 

@@ -7,6 +7,34 @@
 
 namespace tilesieve::gemm::sm90 {
 
+// Calls visit(row in the tile, map, coordinates) for a block's part of a step's channels, which
+// begins at `first_row`.
+template <class Config, class Visit>
+TS_DEVICE void for_each_channel_box(const Params& params, bool gated, const Work& work,
+                                    int first_row, int step, Visit visit) {
+  constexpr int kHalf = Config::kChannels / 2;
+  const auto visit_row = [&](int row) {
+    const bool is_up = gated && row >= kHalf;
+    const bool batched = (is_up ? params.problem.up : params.problem.b).matrix.batch_stride != 0;
+    const int channel = work.channel + row - (is_up ? kHalf : 0);
+    visit(row, params.channels[is_up ? 1 : 0],
+          {step * kStepDepth, channel, batched ? work.batch : 0});
+  };
+  visit_row(first_row);
+  if (gated && (!Config::kWide || params.schedule.cluster_m == 1)) visit_row(kHalf);
+}
+
+// Only the first row of tiles prefetches: the others have the same weights.
+TS_DEVICE bool leads_column(const Params& params, const Work& work) {
+  return work.token < params.order.tile_tokens;
+}
+
+TS_DEVICE void prefetch_tensor_maps(const Params& params) {
+  if (params.token_box > 0) hw::prefetch_tensor_map(params.tokens);
+  hw::prefetch_tensor_map(params.channels[0]);
+  if (params.problem.gated) hw::prefetch_tensor_map(params.channels[1]);
+}
+
 // Blocks with the same tokens each fetch a part of them for all, and likewise with channels.
 template <class Config>
 class OperandLoader {
@@ -22,42 +50,27 @@ class OperandLoader {
         same_channels_(place.same_channels),
         turn_(turn) {
     if (kLoaders > 1 && turn > 0) ring_.skip();
-    hw::prefetch_tensor_map(params.tokens);
-    hw::prefetch_tensor_map(params.channels[0]);
-    if (params.problem.gated) hw::prefetch_tensor_map(params.channels[1]);
   }
 
-  // Safe while the previous kernel runs: L2 stays coherent with whatever that still writes.
-  TS_DEVICE void prefetch_channels(const Work& work) const {
-    const int steps = min_of(work.steps, params_.prefetch_steps);
+  // The work's steps `from` to `to`. Safe while the previous kernel runs: L2 stays coherent with
+  // whatever that still writes.
+  TS_DEVICE void prefetch_channels(const Work& work, int from, int to) const {
+    if (!leads_column(params_, work)) return;
+    const int end = work.first_step + min_of(to, work.steps);
     TS_NO_UNROLL
-    for (int step = work.first_step + turn_; step < work.first_step + steps; step += kLoaders) {
-      for_each_channel_box(work, step, [](int /*row*/, const auto& map, hw::Coordinates<3> at) {
-        hw::tma_prefetch(map, at);
-      });
+    for (int step = work.first_step + from + turn_; step < end; step += kLoaders) {
+      for_each_channel_box<Config>(
+          params_, params_.problem.gated, work, channel_row_, step,
+          [](int /*row*/, const auto& map, hw::Coordinates<3> at) { hw::tma_prefetch(map, at); });
     }
   }
 
-  TS_DEVICE void load(const Work& work) {
-    const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
-    const auto eviction = params_.streams_weights ? hw::Eviction::kFirst : hw::Eviction::kNormal;
-    const int end = work.first_step + work.steps;
-    int step = work.first_step + turn_;
-    TS_NO_UNROLL
-    for (; step < end; step += kLoaders) {
-      hw::stamp(hw::Stage::kWaitForReaders);
-      Operands<Config>& stage = stages_[ring_.acquire()];
-      hw::stamp(hw::Stage::kLoad);
-      hw::Barrier& filled = ring_.expect(sizeof(stage));
-      for_each_channel_box(work, step, [&](int row, const auto& map, hw::Coordinates<3> at) {
-        copy(stage.channels, row, map, at, filled, same_channels_, eviction);
-      });
-      copy(stage.tokens, token_row_, params_.tokens,
-           {step * kStepDepth, work.token + token_row_, token_batch}, filled, same_tokens_,
-           hw::Eviction::kNormal);
-      if (kLoaders > 1) ring_.skip();
-    }
-    if (kLoaders > 1) turn_ = step - end;
+  // Calls before(step) for each of this thread's steps.
+  template <class Before>
+  TS_DEVICE void load(const Work& work, Before before) {
+    // The loop is short only where it knows whether it is gated.
+    if (Config::kCanGate && params_.problem.gated) return load_steps(work, true, before);
+    load_steps(work, false, before);
   }
 
   // Waits for the last releases, which other blocks send to this one's barriers.
@@ -74,20 +87,33 @@ class OperandLoader {
  private:
   static constexpr int kLoaders = Config::kOperandWarps;
 
-  // Calls visit(row in the tile, map, coordinates) for this block's part of a step's channels.
-  template <class Visit>
-  TS_DEVICE void for_each_channel_box(const Work& work, int step, Visit visit) const {
-    constexpr int kHalf = Config::kChannels / 2;
-    const Problem& problem = params_.problem;
-    const auto visit_row = [&](int row) {
-      const bool is_up = problem.gated && row >= kHalf;
-      const bool batched = (is_up ? problem.up : problem.b).matrix.batch_stride != 0;
-      const int channel = work.channel + row - (is_up ? kHalf : 0);
-      visit(row, params_.channels[is_up ? 1 : 0],
-            {step * kStepDepth, channel, batched ? work.batch : 0});
-    };
-    visit_row(channel_row_);
-    if (problem.gated && (!Config::kWide || params_.schedule.cluster_m == 1)) visit_row(kHalf);
+  template <class Before>
+  TS_DEVICE void load_steps(const Work& work, bool gated, Before before) {
+    const int token_batch = params_.problem.a.matrix.batch_stride == 0 ? 0 : work.batch;
+    const auto eviction = params_.streams_weights ? hw::Eviction::kFirst : hw::Eviction::kNormal;
+    const int token_rows = Config::kWide ? Config::kTokens : params_.token_box;
+    const int end = work.first_step + work.steps;
+    int step = work.first_step + turn_;
+    TS_NO_UNROLL
+    for (; step < end; step += kLoaders) {
+      hw::stamp(hw::Stage::kWaitForReaders);
+      before(step);
+      Operands<Config>& stage = stages_[ring_.acquire()];
+      hw::stamp(hw::Stage::kLoad);
+      hw::Barrier& filled = ring_.expect(sizeof(stage.channels) + token_rows * kStepDepth);
+      for_each_channel_box<Config>(params_, gated, work, channel_row_, step,
+                                   [&](int row, const auto& map, hw::Coordinates<3> at) {
+                                     copy(stage.channels, row, map, at, filled, same_channels_,
+                                          eviction);
+                                   });
+      if constexpr (!Config::kVariant.quantizes) {
+        copy(stage.tokens, token_row_, params_.tokens,
+             {step * kStepDepth, work.token + token_row_, token_batch}, filled, same_tokens_,
+             hw::Eviction::kNormal);
+      }
+      if (kLoaders > 1) ring_.skip();
+    }
+    if (kLoaders > 1) turn_ = step - end;
   }
 
   template <class Tile>

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gemm/sm90/block.cuh"
+#include "gemm/sm90/operand_reader.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -14,11 +15,10 @@ class Multiplier {
 
   TS_DEVICE Multiplier(const Operands<Config>* stages, Supplies<Config>& supplies, int warp,
                        unsigned writers)
-      : stages_(stages),
-        step_scales_(supplies.step_scales),
+      : tokens_(stages[0].tokens.rows_from(Config::kWide ? first_row_of(warp) : 0)),
+        channels_(stages[0].channels.rows_from(Config::kWide ? 0 : first_row_of(warp))),
         operand_ring_(supplies.operand_ring, writers),
-        scale_ring_(supplies.step_scales.ring),
-        warp_(warp) {}
+        scales_(supplies.step_scales, warp) {}
 
   // `steps` is at least 1.
   TS_DEVICE void multiply(Sums& sums, const Problem& problem, int steps) {
@@ -28,9 +28,17 @@ class Multiplier {
       if constexpr (Config::kVariant.summation == Summation::kFast) {
         this->template sum_in_tensor_cores<RowFormat, ColumnFormat>(sums, steps);
       } else {
-        this->template sum_in_fp32<RowFormat, ColumnFormat>(sums, steps);
+        TS_UNROLL
+        for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
+        if constexpr (Config::kPairsSteps) {
+          this->template sum_in_pairs<RowFormat, ColumnFormat>(sums, steps);
+        } else {
+          this->template sum_in_turns<RowFormat, ColumnFormat>(sums, steps);
+        }
+        scales_.finish();
       }
     });
+    operand_ring_.finish();
   }
 
  private:
@@ -38,32 +46,20 @@ class Multiplier {
   static constexpr int kPasses = Config::kColumns > kWidestSinglePass ? 2 : 1;
   static constexpr int kPassColumns = Config::kColumns / kPasses;
   using Partial = hw::Accumulator<kPassColumns>;
+  using TokenSlices = decltype(Operands<Config>::tokens.rows_from(0));
+  using ChannelSlices = decltype(Operands<Config>::channels.rows_from(0));
 
-  // A thread's scales for one step: of its two rows if wide, of its columns if narrow.
-  struct Scales {
-    hw::Array<float, Config::kWide ? 2 : Config::kTokens / 4> tokens;
-    hw::Array<float, Config::kWide ? Config::kStrips : 1> strips;
-  };
-
-  struct ScaleAddresses {
-    hw::SharedAddress tokens;
-    hw::SharedAddress strips;
-  };
-
-  TS_DEVICE int take_operands(hw::Site site = {}) {
-    hw::stamp(hw::Stage::kWaitForOperands);
-    return operand_ring_.take(site);
-  }
+  static TS_DEVICE int first_row_of(int warp) { return warp / hw::kWarpsPerWarpgroup * 64; }
 
   // Each step is issued before the previous one ends.
   template <class RowFormat, class ColumnFormat>
   TS_DEVICE void sum_in_tensor_cores(Sums& sums, int steps) {
-    int previous = take_operands();
+    int previous = operand_ring_.take_first();
     hw::pin(sums);
     start_step<RowFormat, ColumnFormat>(sums, previous, 0, false);
     TS_NO_UNROLL
     for (int step = 1; step < steps; ++step) {
-      const int stage = take_operands();
+      const int stage = operand_ring_.take_next();
       start_step<RowFormat, ColumnFormat>(sums, stage, 0, true);
       hw::wgmma_wait<1>();
       operand_ring_.release(previous);
@@ -74,89 +70,102 @@ class Multiplier {
     operand_ring_.release(previous);
   }
 
-  // While one warpgroup adds a step into its sums, the other has the tensor cores.
+  // While one warpgroup adds a step into its sums, the other has the tensor cores. That leaves time
+  // for nothing but the additions, so all else is done while a warpgroup's own products run.
   template <class RowFormat, class ColumnFormat>
-  TS_DEVICE void sum_in_fp32(Sums& sums, int steps) {
-    TS_UNROLL
-    for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
-    if constexpr (Config::kScaled) {
-      // All bookkeeping is outside the inner loop: there it would keep the tensor cores waiting.
-      TS_NO_UNROLL
-      for (int left = steps; left > 0; left -= Config::kBatchSteps) {
-        hw::stamp(hw::Stage::kWaitForOperands);
-        ScaleAddresses next = first_scales(scale_ring_.wait_filled());
-        add_steps<RowFormat, ColumnFormat>(sums, min_of(left, Config::kBatchSteps),
-                                           [&] { return take_scales(next); });
-        scale_ring_.release_as_warp();
-      }
-    } else {
-      add_steps<RowFormat, ColumnFormat>(sums, steps, [] { return Scales{}; });
-    }
-  }
-
-  template <class RowFormat, class ColumnFormat, class LoadScales>
-  TS_DEVICE void add_steps(Sums& sums, int steps, LoadScales load_scales) {
+  TS_DEVICE void sum_in_turns(Sums& sums, int steps) {
+    // The first of two passes is too short to hide the scales' latency, so they start before it.
+    constexpr bool kScalesFirst = kPasses == 2;
     Partial partial;
-    if constexpr (Config::kVariant.pairs_steps) {
-      Partial second;
-      TS_NO_UNROLL
-      for (; steps >= 2; steps -= 2) {
-        add_pair<RowFormat, ColumnFormat>(sums, partial, second, load_scales);
-      }
-    }
+    int stage = operand_ring_.take_first();
+    if constexpr (kScalesFirst) scales_.enter(0);
     TS_NO_UNROLL
-    for (; steps > 0; --steps) add_step<RowFormat, ColumnFormat>(sums, partial, load_scales);
+    for (int step = 0; step < steps; ++step) {
+      ThreadScales<Config> loaded{};
+      if constexpr (kScalesFirst) loaded = scales_.load();
+      hw::pin(partial);
+      start_step<RowFormat, ColumnFormat>(partial, stage, 0, false);
+      if constexpr (kScalesFirst) {
+        if (step + 1 < steps) scales_.enter(step + 1);
+      } else {
+        scales_.enter(step);
+        loaded = scales_.load();
+      }
+      const auto scales = multiplied_out(loaded);
+      if constexpr (kPasses == 2) {
+        finish_step<0>(sums, partial, stage, 0, scales);
+        hw::pin(partial);
+        start_step<RowFormat, ColumnFormat>(partial, stage, 1, false);
+      }
+      const int next = operand_ring_.take_next(step + 1 < steps);
+      finish_step<0>(sums, partial, stage, kPasses - 1, scales);
+      stage = next;
+    }
   }
 
-  // The first step is added while the tensor cores have the second.
-  template <class RowFormat, class ColumnFormat, class LoadScales>
-  TS_DEVICE void add_pair(Sums& sums, Partial& first, Partial& second, LoadScales load_scales) {
+  // Two partial sums take turns: one is added while the tensor cores have the other.
+  template <class RowFormat, class ColumnFormat>
+  TS_DEVICE void sum_in_pairs(Sums& sums, int steps) {
     static_assert(kPasses == 1);
-    const int first_stage = take_operands();
-    hw::pin(first);
-    start_step<RowFormat, ColumnFormat>(first, first_stage, 0, false);
-    const int second_stage = take_operands();
-    hw::pin(second);
-    start_step<RowFormat, ColumnFormat>(second, second_stage, 0, false);
-    finish_step<1>(sums, first, first_stage, load_scales());
-    finish_step<0>(sums, second, second_stage, load_scales());
+    const auto start = [&](Partial& partial, int stage) {
+      hw::pin(partial);
+      start_step<RowFormat, ColumnFormat>(partial, stage, 0, false);
+    };
+    Partial even;
+    Partial odd;
+    int stage = operand_ring_.take_first();
+    start(even, stage);
+    scales_.enter(0);
+    ThreadScales<Config> scales = scales_.load();
+    int next = operand_ring_.take_next(steps > 1);
+    const auto add_and_start = [&](int step, Partial& current, Partial& following) {
+      start(following, next);
+      scales_.enter(step + 1);
+      finish_step<1>(sums, current, stage, 0, scales);
+      scales = scales_.load();
+      stage = next;
+      next = operand_ring_.take_next(step + 2 < steps);
+    };
+    int step = 0;
+    TS_NO_UNROLL
+    for (; step + 2 < steps; step += 2) {
+      add_and_start(step, even, odd);
+      add_and_start(step + 1, odd, even);
+    }
+    if (step + 1 < steps) {
+      add_and_start(step, even, odd);
+      finish_step<0>(sums, odd, stage, 0, scales);
+    } else {
+      finish_step<0>(sums, even, stage, 0, scales);
+    }
   }
 
-  template <int kPending>
-  TS_DEVICE void finish_step(Sums& sums, Partial& partial, int stage, const Scales& scales) {
+  template <int kPending, class Scales>
+  TS_DEVICE void finish_step(Sums& sums, Partial& partial, int stage, int pass,
+                             const Scales& scales) {
     hw::wgmma_wait<kPending>();
     hw::pin(partial);
-    operand_ring_.release(stage);
+    if (pass == kPasses - 1) operand_ring_.release(stage);
     hw::stamp(hw::Stage::kAdd);
-    add(sums, partial, 0, scales);
-    hw::pin(sums);
-  }
-
-  template <class RowFormat, class ColumnFormat, class LoadScales>
-  TS_DEVICE void add_step(Sums& sums, Partial& partial, LoadScales load_scales) {
-    const int stage = take_operands();
-    Scales scales;
     TS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      hw::pin(partial);
-      start_step<RowFormat, ColumnFormat>(partial, stage, pass, false);
-      if (pass == 0) scales = load_scales();  // while the tensor cores work
-      hw::wgmma_wait<0>();
-      hw::pin(partial);
-      if (pass == kPasses - 1) operand_ring_.release(stage);
-      hw::stamp(hw::Stage::kAdd);
-      add(sums, partial, pass, scales);
-      hw::pin(sums);
+    for (int i = 0; i < Partial::kSize; ++i) {
+      const int at = pass * Partial::kSize + i;
+      if constexpr (Config::kScaled) {
+        sums[at] = hw::fma(partial[i], scales[at], sums[at]);
+      } else {
+        sums[at] += partial[i];
+      }
     }
+    hw::pin(sums);
   }
 
   template <class RowFormat, class ColumnFormat, class Accumulator>
   TS_DEVICE void start_step(Accumulator& d, int stage, int pass, bool accumulate) const {
-    const Operands<Config>& operands = stages_[stage];
-    const int first_row = warp_ / hw::kWarpsPerWarpgroup * 64;
-    const int first_column = pass * kPassColumns;
-    const auto tokens = operands.tokens.rows_from(Config::kWide ? first_row : first_column);
-    const auto channels = operands.channels.rows_from(Config::kWide ? first_column : first_row);
+    // Descriptors count in units of 16 bytes.
+    const int to_stage = stage * static_cast<int>(sizeof(Operands<Config>) / 16);
+    const int to_pass = pass * kPassColumns * kStepDepth / 16;
+    const TokenSlices tokens{tokens_.start + to_stage + (Config::kWide ? 0 : to_pass)};
+    const ChannelSlices channels{channels_.start + to_stage + (Config::kWide ? to_pass : 0)};
     const auto rows = [&](int slice) { return Config::kWide ? tokens[slice] : channels[slice]; };
     const auto columns = [&](int slice) { return Config::kWide ? channels[slice] : tokens[slice]; };
     hw::stamp(hw::Stage::kProduct);
@@ -169,62 +178,10 @@ class Multiplier {
     hw::wgmma_commit();
   }
 
-  [[nodiscard]] TS_DEVICE ScaleAddresses first_scales(int stage) const {
-    const int lane = hw::lane_index();
-    const int token = Config::kWide ? warp_ * 16 + lane / 4 : lane % 4 * 2;
-    const int strip = Config::kWide ? 0 : warp_ * 16 / Config::kStripChannels;
-    return {step_scales_.tokens[stage][0].at(token),
-            step_scales_.strips[stage].at(step_scales_.strip_index(strip, 0))};
-  }
-
-  // Moves `next` on to the following step.
-  TS_DEVICE Scales take_scales(ScaleAddresses& next) const {
-    using Pair = hw::Vector<float, 2>;
-    constexpr int kFloat = sizeof(float);
-    Scales scales;
-    if constexpr (Config::kWide) {
-      scales.tokens = {hw::load_shared<float>(next.tokens),
-                       hw::load_shared<float>(next.tokens + 8 * kFloat)};
-      TS_UNROLL
-      for (int strip = 0; strip < Config::kStrips; strip += 2) {
-        const auto pair =
-            hw::load_shared<Pair>(next.strips + step_scales_.strip_index(strip, 0) * kFloat);
-        scales.strips[strip] = pair[0];
-        scales.strips[strip + 1] = pair[1];
-      }
-    } else {
-      scales.strips[0] = hw::load_shared<float>(next.strips);
-      TS_UNROLL
-      for (int group = 0; group < Config::kTokens / 8; ++group) {
-        const auto pair = hw::load_shared<Pair>(next.tokens + 8 * group * kFloat);
-        scales.tokens[2 * group] = pair[0];
-        scales.tokens[2 * group + 1] = pair[1];
-      }
-    }
-    next = {next.tokens + sizeof(step_scales_.tokens[0][0]),
-            next.strips + step_scales_.strip_index(0, 1) * kFloat};
-    return scales;
-  }
-
-  static TS_DEVICE void add(Sums& sums, const Partial& partial, int pass, const Scales& scales) {
-    TS_UNROLL
-    for (int i = 0; i < Partial::kSize; ++i) {
-      const int at = pass * Partial::kSize + i;
-      if constexpr (Config::kScaled) {
-        const int token = Config::kWide ? at / 2 % 2 : at / 4 * 2 + at % 2;
-        const int strip = Config::kWide ? at / 4 * 8 / Config::kStripChannels : 0;
-        sums[at] = hw::fma(partial[i], scales.tokens[token] * scales.strips[strip], sums[at]);
-      } else {
-        sums[at] += partial[i];
-      }
-    }
-  }
-
-  const Operands<Config>* stages_;
-  const StepScales<Config>& step_scales_;
-  hw::ClusterRingReader<Config::kStages> operand_ring_;
-  hw::RingReader<StepScales<Config>::kDepth> scale_ring_;
-  int warp_;
+  TokenSlices tokens_;  // in the first stage
+  ChannelSlices channels_;
+  OperandReader<Config::kStages> operand_ring_;
+  StepScaleReader<Config> scales_;
 };
 
 }  // namespace tilesieve::gemm::sm90

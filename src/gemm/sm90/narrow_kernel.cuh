@@ -5,7 +5,7 @@
 // their ranks, straight from each other's shared memory: no workspace, no atomics.
 //
 // Of the thin tiles, two or three blocks fit on an SM. So the next product starts while this one
-// ends, and asks L2 for its first weights in the time that memory would otherwise stand idle.
+// ends, and fetches its first weights in the time that memory would otherwise stand idle.
 #pragma once
 
 #include "gemm/common/staged_tile.cuh"
@@ -13,6 +13,8 @@
 #include "gemm/sm90/load_factors.cuh"
 #include "gemm/sm90/load_operands.cuh"
 #include "gemm/sm90/multiply.cuh"
+#include "gemm/sm90/quantize_tokens.cuh"
+#include "gemm/sm90/warm_up.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -32,22 +34,34 @@ struct NarrowKernel {
   struct SharedMemory {
     Operands<Config> stages[Config::kStages];  // in the end, the block's sums
     Supplies<Config> supplies;
+    WarmUp<Config> warm_up;
+    TokenQuantizer<Config> quantizer;
   };
 
   static_assert(kVariant.blocks_per_sm * (sizeof(SharedMemory) + 1024) <=
                 hw::kMaxSharedBytes + 1024);
+  static_assert(Staged::kBytes <= WarmUp<Config>::kFirstBorrowed * sizeof(Operands<Config>));
 
   static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
     SharedMemory& shared = hw::with_address_in_register(memory);
     const int warp = hw::warp_index();
-    if (hw::thread_index() == 0) shared.supplies.init(1);
+    if (hw::thread_index() == 0) prefetch_tensor_maps(params);
+    if (hw::thread_index() == hw::kWarpSize) {
+      shared.warm_up.init();
+      shared.supplies.init(1);
+    }
     if (params.problem.grouped) hw::wait_for_previous_kernel();
     const Work work = own_work(params);
     if (work.is_empty()) return;
+    if (params.problem.m < Config::kTokens) clear_missing_tokens(shared, params.problem.m);
     hw::sync_block();
 
     if (warp < Config::kMathWarps) {
       hw::name_role("math");
+      if (warp == 0 && hw::elect_one()) shared.warm_up.run(params, work, shared.stages);
+      // Survives "skip sync_warp": it only gathers the lanes again.
+      hw::sync_warp();
+      if constexpr (kVariant.quantizes) shared.quantizer.find_largest(params.problem, warp);
       Sums sums;
       Multiplier<Config>(shared.stages, shared.supplies, warp, 1U << hw::cluster_rank())
           .multiply(sums, params.problem, work.steps);
@@ -55,17 +69,9 @@ struct NarrowKernel {
       hw::named_barrier_sync(kMathBarrier, Config::kMathThreads);  // no warp reads a stage now
       Staged(shared.stages).stage(sums, 0, warp * 16);
     } else if (warp >= Config::kMathWarps + Config::kOperandWarps) {
-      hw::name_role("factor loader");
-      hw::wait_for_previous_kernel();
-      FactorLoader<Config>(params, shared.supplies).load(work);
+      load_factors(params, shared, work, warp - Config::kMathWarps - Config::kOperandWarps);
     } else if (hw::elect_one()) {
-      hw::name_role("operand loader");
-      OperandLoader<Config> loader(params, shared.stages, shared.supplies, Place{},
-                                   Config::turn_of(warp));
-      if (work.token == 0) loader.prefetch_channels(work);
-      hw::wait_for_previous_kernel();
-      loader.load(work);
-      hw::let_next_kernel_start();
+      load_operands(params, shared, work, Config::turn_of(warp));
     }
 
     // Survives "skip sync_warp": it only gathers the lanes that the loader left behind.
@@ -76,12 +82,65 @@ struct NarrowKernel {
     if (params.schedule.splits > 1) hw::sync_cluster();  // and no block reads them any more
   }
 
+  // Nothing else writes the rows from `tokens` on.
+  static TS_DEVICE void clear_missing_tokens(SharedMemory& shared, int tokens) {
+    using Chunk = hw::Vector<std::uint32_t, 4>;
+    constexpr int kChunk = sizeof(Chunk);
+    TS_NO_UNROLL
+    for (int at = tokens * kStepDepth + hw::thread_index() * kChunk;
+         at < Config::kTokens * kStepDepth; at += kThreads * kChunk) {
+      TS_UNROLL
+      for (const auto& stage : shared.stages) hw::store_shared(stage.tokens.panel(0) + at, Chunk{});
+    }
+    hw::fence_async_shared();
+  }
+
+  static TS_DEVICE void load_factors(const Params& params, SharedMemory& shared, const Work& work,
+                                     int turn) {
+    hw::name_role("factor loader");
+    Supplies<Config>& supplies = shared.supplies;
+    if constexpr (kVariant.quantizes) {
+      shared.quantizer.fill_ring(params.problem, work, shared.stages, supplies.operand_ring, turn);
+    }
+    FactorLoader<Config>(params, supplies).load(work);
+    if constexpr (kVariant.quantizes) {
+      // Over the ones that the same threads have just written.
+      if (turn == 0) shared.quantizer.store_scales(params.problem, supplies.factors.token_scales);
+    }
+  }
+
+  static TS_DEVICE void load_operands(const Params& params, SharedMemory& shared, const Work& work,
+                                      int turn) {
+    constexpr int kFirstBorrowed = WarmUp<Config>::kFirstBorrowed;
+    hw::name_role("operand loader");
+    OperandLoader<Config> loader(params, shared.stages, shared.supplies, Place{}, turn);
+    loader.prefetch_channels(work, 0, params.prefetch_steps);
+    hw::wait_for_previous_kernel();
+    shared.warm_up.stop();
+    loader.load(work, [&](int step) {
+      const int done = step - work.first_step;
+      if (done >= kFirstBorrowed && done < Config::kStages) shared.warm_up.wait(done);
+      // The ring is full, and memory would have nothing to do until its first stage is free.
+      if (done >= Config::kStages && done < Config::kStages + Config::kOperandWarps) {
+        loader.prefetch_channels(work, Config::kStages, Config::kStages + params.ahead_steps);
+      }
+      if (done + params.lead_steps >= work.steps) hw::let_next_kernel_start();
+    });
+    hw::let_next_kernel_start();
+    if (turn > 0) return;
+    // Shared memory must outlive the loads into stages that so short a sum has not needed.
+    TS_NO_UNROLL
+    for (int stage = max_of(work.steps, kFirstBorrowed); stage < Config::kStages; ++stage) {
+      shared.warm_up.wait(stage);
+    }
+  }
+
   static TS_DEVICE Work own_work(const Params& params) {
-    const unsigned splits = params.schedule.splits;
-    const unsigned rank = hw::cluster_rank();
+    const FastDivisor& splits = params.order.by_cluster_blocks;
+    const int rank = hw::cluster_rank();
     Work work = params.order.tile(hw::block_index() / splits);
-    work.first_step = static_cast<int>(work.steps * rank / splits);
-    work.steps = static_cast<int>(work.steps * (rank + 1) / splits) - work.first_step;
+    work.first_step = work.steps * rank / splits;
+    work.steps = work.steps * (rank + 1) / splits - work.first_step;
     return work;
   }
 
@@ -113,9 +172,15 @@ struct NarrowKernel {
     const int thread =
         (hw::thread_index() - lane) * splits + hw::cluster_rank() * hw::kWarpSize + lane;
     const Staged staged(shared.stages);
-    Staged::template store<kRows>(
-        params, shared.supplies.factors, work, thread, kThreads * splits,
-        [&](Rows tokens, int channel) { return total(staged, splits, tokens, channel); });
+    const auto sum = [&](Rows tokens, int channel) {
+      return total(staged, splits, tokens, channel);
+    };
+    const auto& factors = shared.supplies.factors;
+    if (params.is_plain) {
+      Staged::template store_plain<kRows>(params, factors, work, thread, kThreads * splits, sum);
+    } else {
+      Staged::template store<kRows>(params, factors, work, thread, kThreads * splits, sum);
+    }
   }
 };
 

@@ -22,13 +22,26 @@ constexpr int operand_warps_of(const Variant& variant) {
 
 // Wherever a tile starts, gated or not, a strip of this many channels has one block scale.
 constexpr int strip_channels_of(const Variant& variant) {
-  return std::gcd(variant.channels / 2, kStepDepth);
+  return std::gcd(variant.width(variant.can_gate()), kStepDepth);
 }
+
+// Whether a warpgroup has two steps in flight, in partial sums of their own: wherever its registers
+// hold those. Variants for e5m2 have three main loops, and keep them short.
+constexpr bool pairs_steps(const Variant& variant) {
+  if (variant.summation == Summation::kFast || variant.for_e5m2) return false;
+  if (variant.layout == Layout::kWide) return variant.channels <= 128;
+  return variant.tokens * variant.channels * variant.blocks_per_sm <=
+         (variant.blocks_per_sm > 1 ? 4096 : 8192);
+}
+
+// What a block quantizes itself. It reads the tokens twice, so they must fit what is left of L1.
+inline constexpr int kMostUnquantizedTokens = 4;
+inline constexpr int kMostUnquantizedBytes = 28 * 1024;
 
 inline constexpr auto kVariants = [] {
   using enum Layout;
   using enum Summation;
-  // layout, summation, tokens, channels, stages, blocks on an SM, e5m2, pairs steps
+  // layout, summation, tokens, channels, stages, blocks on an SM, e5m2, quantizes
   return std::to_array<Variant>({
       {kWide, kFast, 128, 256, 4},
       {kWide, kFast, 128, 224, 4},
@@ -48,6 +61,7 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kFast, 128, 128, 6},
       {kWide, kFast, 128, 128, 6, 1, true},
       {kNarrow, kFast, 32, 64, 8, 2, true},
+      {kNarrow, kFast, 16, 64, 10, 2, false, true},
 
       {kWide, kPrecise, 128, 256, 4},
       {kWide, kPrecise, 128, 224, 4},
@@ -66,17 +80,17 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kPrecise, 64, 128, 8},
       {kNarrow, kPrecise, 128, 64, 8},
       {kNarrow, kPrecise, 128, 128, 6},
-      {kWide, kPrecise, 128, 128, 6, 1, false, true},
-      {kWide, kPrecise, 128, 96, 7, 1, false, true},
-      {kWide, kPrecise, 128, 64, 8, 1, false, true},
-      {kNarrow, kPrecise, 128, 64, 8, 1, false, true},
       {kWide, kPrecise, 128, 128, 6, 1, true},
       {kNarrow, kPrecise, 32, 64, 8, 2, true},
+      {kNarrow, kPrecise, 16, 64, 10, 2, false, true},
 
       {kWide, kScaled, 128, 256, 4},
+      {kWide, kScaled, 128, 224, 4},
       {kWide, kScaled, 128, 192, 5},
-      {kWide, kScaled, 128, 160, 5},
-      {kWide, kScaled, 128, 128, 6},
+      {kWide, kScaled, 128, 176, 5},
+      {kWide, kScaled, 128, 144, 5},
+      {kWide, kScaled, 128, 128, 5},
+      {kWide, kScaled, 128, 112, 6},
       {kWide, kScaled, 128, 96, 7},
       {kWide, kScaled, 128, 64, 8},
       {kNarrow, kScaled, 16, 64, 10, 2},
@@ -85,11 +99,6 @@ inline constexpr auto kVariants = [] {
       {kNarrow, kScaled, 64, 64, 6, 2},
       {kNarrow, kScaled, 64, 128, 8},
       {kNarrow, kScaled, 128, 64, 8},
-      {kNarrow, kScaled, 128, 128, 6},
-      {kWide, kScaled, 128, 128, 6, 1, false, true},
-      {kWide, kScaled, 128, 64, 8, 1, false, true},
-      {kNarrow, kScaled, 128, 64, 8, 1, false, true},
-      {kNarrow, kScaled, 64, 128, 8, 1, false, true},
       {kWide, kScaled, 128, 128, 6, 1, true},
       {kNarrow, kScaled, 32, 64, 8, 2, true},
   });

@@ -22,10 +22,7 @@ class WideEpilogue {
       : params_(params), factors_(factors), ring_(factors.ring), buffers_(buffers), warp_(warp) {}
 
   TS_DEVICE void store(const Sums& sums) {
-    constexpr int kHalf = Config::kChannels / 2;
     const Problem& problem = params_.problem;
-    const bool gated = kHalf >= kPanelColumns && problem.gated;
-    const int width = gated ? kHalf : Config::kChannels;
     hw::stamp(hw::Stage::kWaitForFactors);
     ring_.wait_filled();
     hw::stamp(hw::Stage::kStore);
@@ -33,6 +30,58 @@ class WideEpilogue {
     const int token = work.token + warp_ * 16;
     // TMA stops at the output's end, but not at an expert's.
     const bool owns_all_rows = token + 16 <= work.token_end || work.token_end == problem.m;
+    wait_for_buffers<0>();
+    if (params_.is_plain && params_.stores_panels && owns_all_rows && token < work.token_end) {
+      store_plain<0>(sums, token_scales(), work, token);
+    } else {
+      store_any(sums, work, token, owns_all_rows);
+    }
+    ring_.release_as_warp();
+  }
+
+  // Shared memory must outlive the copies that read it.
+  TS_DEVICE void finish() const { wait_for_buffers<0>(); }
+
+ private:
+  static constexpr int kPanelSize = kPanelColumns / 2;
+  static constexpr bool kMayOverlap =
+      Config::kChannels > kPanelColumns&& Config::kChannels % (2 * kPanelColumns) != 0;
+  using Panel = hw::Array<float, kPanelSize>;  // laid out as an accumulator
+  using TokenScales = hw::Array<float, 2>;
+
+  // The tensor cores stand idle meanwhile, so the usual case has straight code of its own.
+  template <int kPanel>
+  TS_DEVICE void store_plain(const Sums& sums, const TokenScales& token_scales, const Work& work,
+                             int token) const {
+    constexpr int kFirst = kPanel * kPanelColumns;
+    constexpr int kColumns = min_of(Config::kChannels - kFirst, kPanelColumns);
+    constexpr bool kIsLast = kFirst + kColumns == Config::kChannels;
+    hw::Array<float, kColumns / 2> y;
+    TS_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) y[i] = sums[kFirst / 2 + i] * token_scales[i / 2 % 2];
+    scale_channels(y, kFirst);
+    const auto pairs = rounded(y);
+    if constexpr (kPanel > 0 && kPanel % kBuffers == 0) wait_for_buffers<0>();
+    const StagedPanel& staged = buffers_[kPanel % kBuffers];
+    stage(pairs, staged);
+    // Panels leave together once all buffers are full, since each fence holds up the warp.
+    if constexpr (kIsLast || (kPanel + 1) % kBuffers == 0) {
+      constexpr int kOldest = kPanel - kPanel % kBuffers;
+      constexpr int kWhole = kPanel - kOldest + (kColumns == kPanelColumns ? 1 : 0);
+      if constexpr (kWhole > 0)
+        store_by_tma(0, kWhole, work, token, work.channel + kOldest * kPanelColumns);
+    }
+    if constexpr (kColumns < kPanelColumns)
+      store_by_lanes<kColumns>(staged, work, token, work.channel + kFirst);
+    if constexpr (!kIsLast) store_plain<kPanel + 1>(sums, token_scales, work, token);
+  }
+
+  TS_DEVICE void store_any(const Sums& sums, const Work& work, int token,
+                           bool owns_all_rows) const {
+    constexpr int kHalf = Config::kChannels / 2;
+    const Problem& problem = params_.problem;
+    const bool gated = Config::kCanGate && problem.gated;
+    const int width = gated ? kHalf : Config::kChannels;
     TS_NO_UNROLL
     for (int done = 0; done < width && token < work.token_end; done += kPanelColumns) {
       // Where panels do not divide the tile, the last one overlaps its neighbour.
@@ -49,54 +98,54 @@ class WideEpilogue {
       } else if (!owns_all_rows || (kMayOverlap && first < done)) {
         store_by_pairs(y, work, token, work.channel + first, done - first);
       } else {
-        store_by_tma(y, {work.channel + first, token, problem.grouped ? 0 : work.batch});
+        const auto pairs = rounded(y);
+        const int buffer = done / kPanelColumns % kBuffers;
+        wait_for_buffers<kBuffers - 1>();
+        stage(pairs, buffers_[buffer]);
+        store_by_tma(buffer, 1, work, token, work.channel + first);
       }
     }
-    ring_.release_as_warp();
   }
-
-  // Shared memory must outlive the copies that read it.
-  TS_DEVICE void finish() const {
-    if (hw::elect_one()) hw::wait_stores_read<0>();
-  }
-
- private:
-  static constexpr int kPanelSize = kPanelColumns / 2;
-  static constexpr bool kMayOverlap =
-      Config::kChannels > kPanelColumns&& Config::kChannels % (2 * kPanelColumns) != 0;
-  using Panel = hw::Array<float, kPanelSize>;  // laid out as an accumulator
 
   static TS_HOST_DEVICE constexpr bool starts_panel(int column) {
     constexpr int kHalf = Config::kChannels / 2;
     if (column % kPanelColumns == 0 || column == Config::kChannels - kPanelColumns) return true;
-    return kHalf >= kPanelColumns && (column == kHalf - kPanelColumns ||
-                                      (column >= kHalf && (column - kHalf) % kPanelColumns == 0));
+    return Config::kCanGate && (column == kHalf - kPanelColumns ||
+                                (column >= kHalf && (column - kHalf) % kPanelColumns == 0));
   }
 
   // Scaled and biased. Registers have no run-time index, so each possible `first` has a branch for
   // the one multiplication that moves its sums; all the code after it is shared.
   [[nodiscard]] TS_DEVICE Panel panel_from(const Sums& sums, int first) const {
-    const int lane = hw::lane_index();
-    const int row = warp_ * 16 + lane / 4;
-    const hw::Array<float, 2> token_scales{factors_.token_scales.template load<1>(row)[0],
-                                           factors_.token_scales.template load<1>(row + 8)[0]};
     Panel y;
-    move_panel<0>(y, sums, first, token_scales);
+    move_panel<0>(y, sums, first, token_scales());
+    scale_channels(y, first);
+    return y;
+  }
+
+  [[nodiscard]] TS_DEVICE TokenScales token_scales() const {
+    const int row = warp_ * 16 + hw::lane_index() / 4;
+    return {factors_.token_scales.template load<1>(row)[0],
+            factors_.token_scales.template load<1>(row + 8)[0]};
+  }
+
+  // And adds their biases.
+  template <int kSize>
+  TS_DEVICE void scale_channels(hw::Array<float, kSize>& y, int first) const {
     TS_UNROLL
-    for (int group = 0; group < kPanelSize / 4; ++group) {
-      const int column = first + 8 * group + lane % 4 * 2;
+    for (int group = 0; group < kSize / 4; ++group) {
+      const int column = first + 8 * group + hw::lane_index() % 4 * 2;
       const auto scales = factors_.channel_scales.template load<2>(column);
       const auto biases = factors_.biases.template load<2>(column);
       TS_UNROLL
       for (int i = 4 * group; i < 4 * group + 4; ++i)
         y[i] = hw::fma(y[i], scales[i % 2], biases[i % 2]);
     }
-    return y;
   }
 
   template <int kColumn>
   static TS_DEVICE void move_panel(Panel& y, const Sums& sums, int first,
-                                   const hw::Array<float, 2>& token_scales) {
+                                   const TokenScales& token_scales) {
     constexpr bool kLast = kColumn == Config::kChannels - kPanelColumns;
     if (kLast || (starts_panel(kColumn) && first == kColumn)) {
       TS_UNROLL
@@ -107,31 +156,65 @@ class WideEpilogue {
     }
   }
 
-  TS_DEVICE void store_by_tma(const Panel& y, hw::Coordinates<3> corner) {
-    hw::Array<std::uint32_t, kPanelSize / 2> pairs;
-    if (params_.problem.out.dtype == DType::kBFloat16) {
-      TS_UNROLL
-      for (int i = 0; i < kPanelSize; i += 2) pairs[i / 2] = hw::pack<BFloat16>(y[i], y[i + 1]);
-      hw::keep_branch();
-    } else {
-      TS_UNROLL
-      for (int i = 0; i < kPanelSize; i += 2) pairs[i / 2] = hw::pack<Float16>(y[i], y[i + 1]);
-    }
-    const StagedPanel& staged = buffers_[next_buffer_];
-    next_buffer_ = (next_buffer_ + 1) % kBuffers;
-    if (hw::elect_one()) hw::wait_stores_read<kBuffers - 1>();
+  // Until all but the last kPending calls of store_by_tma have left their buffers.
+  template <int kPending>
+  static TS_DEVICE void wait_for_buffers() {
+    if (hw::elect_one()) hw::wait_stores_read<kPending>();
     hw::sync_warp();
+  }
+
+  template <int kSize>
+  [[nodiscard]] TS_DEVICE hw::Array<std::uint32_t, kSize / 2> rounded(
+      const hw::Array<float, kSize>& y) const {
+    hw::Array<std::uint32_t, kSize / 2> pairs;
+    TS_UNROLL
+    for (int i = 0; i < kSize; i += 2)
+      pairs[i / 2] = pack_16_bits(params_.problem.out.dtype, y[i], y[i + 1]);
+    return pairs;
+  }
+
+  template <int kSize>
+  static TS_DEVICE void stage(const hw::Array<std::uint32_t, kSize>& pairs,
+                              const StagedPanel& staged) {
     const int lane = hw::lane_index();
     TS_UNROLL
-    for (int i = 0; i < kPanelSize / 2; i += 4) {
+    for (int i = 0; i < kSize; i += 4) {
       hw::store_matrices(staged.at(lane % 16, 4 * i + lane / 16 * 8),
                          {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]});
     }
+  }
+
+  // `count` neighbouring panels, which lie in the buffers from `buffer` on.
+  TS_DEVICE void store_by_tma(int buffer, int count, const Work& work, int token,
+                              int channel) const {
     hw::fence_async_shared();
     hw::sync_warp();
-    if (hw::elect_one()) {
-      hw::tma_store(params_.out_panels, corner, staged.panel(0));
-      hw::commit_stores();
+    if (!hw::elect_one()) return;
+    const int batch = params_.problem.grouped ? 0 : work.batch;
+    TS_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const hw::Coordinates<3> corner{channel + i * kPanelColumns, token, batch};
+      hw::tma_store(params_.out_panels, corner, buffers_[buffer + i].panel(0));
+    }
+    hw::commit_stores();
+  }
+
+  // For a last panel that is thinner than TMA's box. Two lanes store a sector of a row.
+  template <int kColumns>
+  TS_DEVICE void store_by_lanes(const StagedPanel& staged, const Work& work, int token,
+                                int channel) const {
+    using Octet = hw::Vector<std::uint32_t, 4>;
+    const Problem& problem = params_.problem;
+    const int row = hw::lane_index() % 16;
+    const int first = hw::lane_index() / 16 * 8;
+    auto* out = static_cast<std::uint16_t*>(problem.out.data) +
+                problem.out.index(work.batch, token + row, channel);
+    hw::sync_warp();
+    TS_UNROLL
+    for (int done = 0; done < kColumns; done += 16) {
+      const int column = done + first;
+      hw::store_global_if(token + row < work.token_end && channel + column < problem.n,
+                          out + column, hw::load_shared<Octet>(staged.at(row, column)));
     }
   }
 
@@ -186,7 +269,6 @@ class WideEpilogue {
   hw::RingReader<1> ring_;
   StagedPanel* buffers_;
   int warp_;
-  unsigned next_buffer_ = 0;
 };
 
 }  // namespace tilesieve::gemm::sm90

@@ -19,8 +19,8 @@ class TileWalk {
  public:
   TS_DEVICE explicit TileWalk(const Params& params)
       : params_(params),
-        index_(hw::block_index() / params.schedule.cluster_blocks()),
-        stride_(hw::block_count() / params.schedule.cluster_blocks()),
+        index_(hw::block_index() / params.order.by_cluster_blocks),
+        stride_(hw::block_count() / params.order.by_cluster_blocks),
         end_(params.order.tiles()) {}
 
   [[nodiscard]] TS_DEVICE bool done() const { return index_ >= end_; }
@@ -59,7 +59,7 @@ struct WideKernel {
   // Only tiles whose sums outgrow an even share of the registers take those of the loading warps.
   static constexpr bool kMovesRegisters =
       Config::kChannels > (kVariant.summation == Summation::kFast ? 160
-                           : kVariant.pairs_steps                 ? 64
+                           : Config::kPairsSteps                  ? 64
                                                                   : 112);
   static_assert(Config::kTokens == 128 && kVariant.blocks_per_sm == 1);
 
@@ -73,19 +73,22 @@ struct WideKernel {
     SharedMemory& shared = hw::with_address_in_register(memory);
     const Place place = Place::in_cluster(params.schedule);
     const unsigned sharers = place.same_tokens | place.same_channels;
-    if (hw::thread_index() == 0) shared.supplies.init(hw::count_bits(sharers));
-    hw::sync_cluster();
-    if (params.problem.grouped) hw::wait_for_previous_kernel();
-
     const int warp = hw::warp_index();
+    if (params.problem.grouped) hw::wait_for_previous_kernel();
+    // Each role gets ready before it joins the cluster's barrier: a block that starts late is the
+    // last to end.
     if (warp < Config::kMathWarps) {
+      if (hw::thread_index() == 0) shared.supplies.init(hw::count_bits(sharers));
+      if (hw::thread_index() == hw::kWarpSize) prefetch_tensor_maps(params);
+      // Survives "skip sync_warp": it only gathers the lanes again.
+      hw::sync_warp();
       if constexpr (kMovesRegisters) hw::grow_registers<232>();
       compute(params, shared, warp, sharers);
     } else {
       if constexpr (kMovesRegisters) hw::shrink_registers<40>();
       if (warp >= Config::kMathWarps + Config::kOperandWarps) {
         load_factors(params, shared, place);
-      } else if (hw::elect_one()) {
+      } else {
         load_operands(params, shared, place, Config::turn_of(warp));
       }
     }
@@ -97,10 +100,12 @@ struct WideKernel {
     OperandLoader<Config> loader(params, shared.stages, shared.supplies, place, turn);
     TileWalk<Config> tiles(params);
     Work work = tiles.work(place);
-    if (work.token < params.schedule.cluster_m * Config::kTokens) loader.prefetch_channels(work);
+    hw::sync_cluster();
+    if (!hw::elect_one()) return;
+    loader.prefetch_channels(work, 0, params.prefetch_steps);
     hw::wait_for_previous_kernel();
     while (!tiles.done()) {
-      loader.load(work);
+      loader.load(work, [](int /*step*/) {});
       tiles.advance();
       if (!tiles.done()) work = tiles.work(place);
     }
@@ -111,8 +116,8 @@ struct WideKernel {
   static TS_DEVICE void load_factors(const Params& params, SharedMemory& shared,
                                      const Place& place) {
     hw::name_role("factor loader");
+    hw::sync_cluster();
     FactorLoader<Config> loader(params, shared.supplies);
-    hw::wait_for_previous_kernel();
     for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance())
       loader.load(tiles.work(place));
   }
@@ -123,6 +128,7 @@ struct WideKernel {
     Multiplier<Config> multiplier(shared.stages, shared.supplies, warp, sharers);
     WideEpilogue<Config, kBuffers> epilogue(params, shared.supplies.factors, shared.staging[warp],
                                             warp);
+    hw::sync_cluster();
     if (params.stores_panels && hw::thread_index() == 0) hw::prefetch_tensor_map(params.out_panels);
     for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance()) {
       typename Multiplier<Config>::Sums sums;

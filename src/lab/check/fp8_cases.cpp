@@ -65,6 +65,11 @@ void launch_product(Tensors& tensors, const Kernels& kernels, int index, const V
       operand(tensors, "a", variant.for_e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3, shape.m, k);
   (scaled ? problem.a.factors.step_scale : problem.a.factors.row_scale) =
       numbers(tensors, "scale of a", shape.m, 0, scaled ? shape.steps : 1);
+  if (variant.quantizes) {
+    problem.x = {tensors.gaussian("x", DType::kBFloat16, static_cast<std::size_t>(shape.m) * k),
+                 DType::kBFloat16, 0, k};
+    problem.a.factors.row_scale = kOnes;
+  }
   problem.b = weights("b");
   problem.gated = shape.gated && variant.can_gate();
   if (problem.gated) problem.up = weights("up");
@@ -98,18 +103,23 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
             {"gated, ragged, FP8", tokens - 3, channels - 5, 2, {}, DType::kFloat8E4M3, true},
             {"long", tokens, channels, variant.stages + 2, {}}};
   }
+  if (variant.quantizes) {
+    return {{"long", 3, channels, long_k, {}},
+            {"split in three, gated", 1, channels - 8, 4, {.splits = 3}, DType::kBFloat16, true}};
+  }
   if (variant.layout == Layout::kNarrow) {
-    return {rejected,
-            grouped("experts", {.splits = 2}, tokens + 22),
-            {"split in three", tokens - 3, channels - 8, 4, {.splits = 3}},
-            {"gated, ragged, FP8",
-             tokens + 1,
-             channels - 5,
-             2,
-             {.splits = 2},
-             DType::kFloat8E4M3,
-             true},
-            {"long", 1, channels, long_k, {}}};
+    return {
+        rejected,
+        grouped("experts", {.splits = 2}, tokens + 22),
+        {"split in three, warmed up", tokens - 3, channels - 8, 4, {.splits = 3, .warms_up = true}},
+        {"gated, ragged, FP8",
+         tokens + 1,
+         channels - 5,
+         2,
+         {.splits = 2},
+         DType::kFloat8E4M3,
+         true},
+        {"long, warmed up", 1, channels, long_k, {.warms_up = true}}};
   }
   return {rejected,
           grouped("experts", {}, tokens + 22),
@@ -132,7 +142,9 @@ std::vector<KernelUnderTest> products_under_test(const std::string& kernel, cons
     const Variant& variant = variants[index];
     const auto synchronises_alike = [&](const Variant& other) {
       return other.layout == variant.layout && other.summation == variant.summation &&
-             other.pairs_steps == variant.pairs_steps;
+             other.quantizes == variant.quantizes &&
+             (variant.layout == Layout::kMma ||
+              sm90::pairs_steps(other) == sm90::pairs_steps(variant));
     };
     constexpr std::array kPrefixes{"/fast/", "/precise/", "/scaled/"};
     KernelUnderTest tested{kernel + kPrefixes[static_cast<int>(variant.summation)] +

@@ -1,0 +1,67 @@
+// Memory stands idle from one kernel's last load to the next one's first. A narrow block can spend
+// that time on loading its first weights and dropping them, which leaves them in the nearest part
+// of L2. Only a few loads are in flight: a queue at the memory would hold up the very kernel that
+// this one waits for.
+#pragma once
+
+#include "gemm/sm90/load_operands.cuh"
+#include "hw/early_loads.cuh"
+
+namespace tilesieve::gemm::sm90 {
+
+template <class Config>
+class WarmUp {
+ public:
+  // Each load in flight borrows one of the ring's last stages.
+  static constexpr int kInFlight = 3;
+  static constexpr int kFirstBorrowed = Config::kStages - kInFlight;
+
+  TS_DEVICE void init() {
+    stop_.init();
+    hw::init_barrier(ended_, 1);
+    for (hw::Barrier& landed : landed_) hw::init_barrier(landed, 1);
+  }
+
+  // By one thread, which has nothing else to do until the first operands land.
+  TS_DEVICE void run(const Params& params, const Work& work, Operands<Config>* stages) {
+    const int steps = leads_column(params, work) ? min_of(work.steps, params.warm_up_steps) : 0;
+    int step = 0;
+    TS_NO_UNROLL
+    for (; step < steps; ++step) {
+      if (step >= kInFlight) wait_for(step - kInFlight);
+      if (stop_.is_raised()) break;
+      const auto& channels = stages[kFirstBorrowed + step % kInFlight].channels;
+      hw::Barrier& landed = landed_[step % kInFlight];
+      hw::arrive_expecting(landed, sizeof(channels));
+      for_each_channel_box<Config>(params, params.problem.gated, work, 0, work.first_step + step,
+                                   [&](int row, const auto& map, hw::Coordinates<3> at) {
+                                     hw::tma_touch(channels.at(row, 0), map, at, landed);
+                                   });
+    }
+    hw::store_shared(hw::address_of(issued_), step);
+    hw::arrive(ended_);
+  }
+
+  // Once the previous kernel has ended.
+  TS_DEVICE void stop() { stop_.raise(); }
+
+  // Until the last load into a borrowed stage has landed.
+  TS_DEVICE void wait(int stage) {
+    hw::wait(ended_, 0);
+    const int first = stage - kFirstBorrowed;
+    const int later = hw::load_shared<int>(hw::address_of(issued_)) - 1 - first;
+    if (later >= 0) wait_for(first + later / kInFlight * kInFlight);
+  }
+
+ private:
+  TS_DEVICE void wait_for(unsigned step) {
+    hw::wait(landed_[step % kInFlight], step / kInFlight % 2);
+  }
+
+  hw::Barrier landed_[kInFlight];
+  hw::Barrier ended_;
+  hw::Shared<int> issued_;
+  hw::StopSignal stop_;
+};
+
+}  // namespace tilesieve::gemm::sm90
