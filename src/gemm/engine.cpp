@@ -121,8 +121,11 @@ class KernelEngine final : public Engine {
       return variant.quantizes && variant.summation == problem.summation;
     });
     if (found == variants.end()) return std::nullopt;
-    // Every block repeats the quantizing, so K is split only to fill the SMs once.
-    const int filling = card_.multiprocessors / ceil_div(problem.n, found->width(problem.gated));
+    // Every block repeats the quantizing, so K is split only to fill the SMs once. Clusters of more
+    // than two do not reach them all.
+    const int tiles = ceil_div(problem.n, found->width(problem.gated));
+    const int sms = card_.multiprocessors;
+    const int filling = max_of(min_of(sms / tiles, 2), sms * 7 / 8 / tiles);
     return Choice{static_cast<int>(found - variants.begin()),
                   {.splits = clamp_to(filling, 1, choice.schedule.splits)}};
   }

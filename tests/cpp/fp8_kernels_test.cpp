@@ -151,13 +151,14 @@ TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
   };
   const auto constant = [](float value) { return [value](int /*i*/) { return value; }; };
 
-  for (const auto& [m, k] : {std::pair{1, 14336}, {2, 272}, {3, 1552}, {4, 2832}, {4, 3600}}) {
+  for (const auto& [m, k] : {std::pair{1, 8192}, {2, 272}, {3, 2704}, {4, 2048}, {4, 2064}}) {
     for (const bool given : {false, true}) {
       SCOPED_TRACE(testing::Message() << m << " x " << k << (given ? ", given scale" : ""));
       const DType dtype = m % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
       // The first row has an infinity, and the third is too small for the short division.
       const TensorView x = tensor(dtype, m, k, [&, k = k](int i) {
-        return i == 200 ? INFINITY : gaussian(random) * (i / k == 2 ? 1e-30F : 1.0F + i / k);
+        const int row = i / k;
+        return i == 200 ? INFINITY : gaussian(random) * (row == 2 ? 1e-30F : 1.0F + row);
       });
       const gemm::ProductTensors tensors{
           .a = tensor(DType::kFloat8E4M3, m, k, constant(NAN)),
@@ -174,7 +175,7 @@ TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
       const std::vector<std::uint16_t> got = download(tensors.out);
       std::uint8_t first_token = 0;
       bench->copy(&first_token, tensors.a.data, 1);
-      const bool in_kernel = std::get<0>(GetParam()) == Backend::kSm90 && m * k <= 14336;
+      const bool in_kernel = std::get<0>(GetParam()) == Backend::kSm90 && m * k <= 8192;
       EXPECT_EQ((first_token & 0x7F) == 0x7F, in_kernel);
 
       fp8::quantize(quantized, options, {}, bench->stream());

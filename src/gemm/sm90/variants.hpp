@@ -34,9 +34,9 @@ constexpr bool pairs_steps(const Variant& variant) {
          (variant.blocks_per_sm > 1 ? 4096 : 8192);
 }
 
-// What a block quantizes itself. It reads the tokens twice, so they must fit what is left of L1.
+// What a block quantizes itself. It reads the tokens twice, so they must stay in a small L1.
 inline constexpr int kMostUnquantizedTokens = 4;
-inline constexpr int kMostUnquantizedBytes = 28 * 1024;
+inline constexpr int kMostUnquantizedBytes = 16 * 1024;
 
 inline constexpr auto kVariants = [] {
   using enum Layout;
