@@ -32,6 +32,15 @@ class PairModifier : public ScoreModifiers {
   [[nodiscard]] TS_DEVICE float to_exponent() const { return to_exponent_; }
   [[nodiscard]] TS_DEVICE float to_logit() const { return to_logit_; }
 
+  // For a kernel that loads the bias ahead of its scores. `pairs` must outlive the words.
+  template <int kColumns>
+  [[nodiscard]] TS_DEVICE auto bias_words(const KeyPairs& pairs) const {
+    return BiasWords<mask::Axis::kKeys, kColumns>(*this, last_, pairs);
+  }
+  [[nodiscard]] TS_DEVICE float biased(float score, float term) const {
+    return hw::fma(score, score_to_logit_, term);
+  }
+
   // To scores that have had their soft cap.
   template <class Element, mask::Axis kLines, int kColumns>
   TS_DEVICE void add_bias(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
