@@ -32,10 +32,10 @@ struct RowParams {
   float lse_to_score;
 
   static RowParams of(const BackwardProblem& problem, const mask::Plan& plan,
-                      const BackwardWorkspace& workspace, const ScoreScale& scale,
-                      int ticket_steps) {
+                      const BackwardWorkspace& workspace, const ScoreScale& scale, int ticket_steps,
+                      TileSpacing spacing = {}) {
     return {problem, plan,
-            BackwardSchedule(problem.forward.size, plan, workspace.slots(), ticket_steps),
+            BackwardSchedule(problem.forward.size, plan, workspace.slots(), ticket_steps, spacing),
             workspace, static_cast<float>(std::numbers::log2e / scale.to_exponent)};
   }
 };

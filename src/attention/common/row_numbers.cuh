@@ -28,6 +28,9 @@ class SharedRowNumbers {
       : first_(first_row + lane % 4 * 2 * kBytes) {}
 
   // These take an element of the scores.
+  [[nodiscard]] TS_DEVICE RowNumbers all(int i, hw::Site site = {}) const {
+    return hw::load_shared<RowNumbers>(first_ + column_of_element(i) * kBytes, site);
+  }
   [[nodiscard]] TS_DEVICE float minus_lse(int i, hw::Site site = {}) const {
     return word(i, 0, site);
   }

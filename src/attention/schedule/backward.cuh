@@ -46,17 +46,27 @@ struct KeyItem {
   int bundle = 1;  // it and the items of the next KV heads
 };
 
+// A key tile should reach each row block a step or two after the tile before it: sooner, and it
+// waits for its turn; later, and the rows have left L2. So heads take turns, until a round of them
+// has this many steps. A round of 132 puts one step between a head's tiles.
+struct TileSpacing {
+  int level = 300;     // where tiles begin at the same rows
+  int staggered = 64;  // where each begins ahead of the one that follows it
+};
+
 class BackwardSchedule {
  public:
   BackwardSchedule() = default;
 
   // `slots`: how many items may leave partial sums.
   // `ticket_steps`: about how many steps a bundle may have.
-  BackwardSchedule(const Extents& size, const mask::Plan& plan, int slots, int ticket_steps)
+  BackwardSchedule(const Extents& size, const mask::Plan& plan, int slots, int ticket_steps,
+                   TileSpacing spacing = {})
       : replicas_(Replicas::of(plan, size.batch, size.kv_heads)),
         group_(size.group_size()),
         slots_(slots),
-        ticket_steps_(ticket_steps) {}
+        ticket_steps_(ticket_steps),
+        spacing_(spacing) {}
 
   [[nodiscard]] int most_tickets() const { return replicas_.most_items + slots_; }
 
@@ -89,7 +99,7 @@ class BackwardSchedule {
     }
 
     const auto phase = [&](int count, int its_parts, bool sorted) {
-      const int round = !sorted && work.is(Workload::kLevel) ? kLevelRound : kStaggeredRound;
+      const int round = !sorted && work.is(Workload::kLevel) ? spacing_.level : spacing_.staggered;
       const auto heads = static_cast<float>(ceil_div(group_, its_parts));
       return Phase{count, its_parts, chains_for(round, mean * heads * static_cast<float>(bundle)),
                    sorted};
@@ -152,11 +162,6 @@ class BackwardSchedule {
   static constexpr int kLeastBundles = 16 * kNominalBlocks;
   static constexpr float kUneven = 1.25F;        // the longest item over the mean
   static constexpr float kWorthSorting = 0.05F;  // the longest item over a block's work
-  // A key tile should reach each row block a step or two after the tile before it: sooner, and it
-  // waits for its turn; later, and the rows have left L2. Where tiles begin at the same rows, heads
-  // take turns to give that distance. A round of 132 steps puts one step between a head's tiles.
-  static constexpr int kLevelRound = 300;
-  static constexpr int kStaggeredRound = 64;
 
   static TS_DEVICE int round_up_to_int(float value) {
     return static_cast<int>(min_of(value, float{mask::kFar})) + 1;
@@ -191,6 +196,7 @@ class BackwardSchedule {
   int group_ = 1;
   int slots_ = 0;
   int ticket_steps_ = 0;
+  TileSpacing spacing_;
 };
 
 }  // namespace tilesieve::attn

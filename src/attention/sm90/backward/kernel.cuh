@@ -25,9 +25,7 @@ TS_DEVICE void differentiate_key_tiles(const BackwardParams& params,
   BackwardStages<B> math(params, shared, warp);
   const BackwardStep first = math.next_step();
   if (first.flags.stop()) return;
-  math.clear_spare_rows();
-  math.fetch_hidden(first);
-  math.find_hidden(first);
+  math.start(first);
   run_pipeline(typename B::Pipeline{}, math, first.flags);
   hw::stamp(hw::Stage::kEnd);
 }
@@ -86,7 +84,8 @@ void launch_backward(const BackwardProblem& problem, const mask::Plan& plan, voi
   using B = Backward<Element, kShape>;
   const BackwardWorkspace workspace = kShape.workspace(forward, memory);
   const ScoreScale scale = ScoreScale::invertible(forward);
-  const RowParams rows = RowParams::of(problem, plan, workspace, scale, /*ticket_steps=*/24);
+  const RowParams rows =
+      RowParams::of(problem, plan, workspace, scale, /*ticket_steps=*/24, kShape.spacing());
   const BackwardParams params{
       .maps = {map_q<typename B::QueryTile>(forward), map_k<typename B::KeyTile>(forward),
                map_v<typename B::ValueTile>(forward)},

@@ -68,6 +68,12 @@ struct Backward {
   static constexpr int kDScoreStages = Pipeline::kDScoreStages;
   static TS_DEVICE int piece_row(int piece) { return piece / kPiecesAcross * kPieceSide; }
   static TS_DEVICE int piece_column(int piece) { return piece % kPiecesAcross * kPieceSide; }
+  // At head dims between two panels, the second warpgroup's piece is narrow.
+  static constexpr int kLastPieceColumns = kHeadDim - (kPiecesAcross - 1) * kPieceSide;
+  static_assert(kLastPieceColumns == kPieceSide || kPiecesAcross == kBackwardGroups);
+  static TS_DEVICE int share_columns(int group) {
+    return group == 0 ? kPieceSide : kLastPieceColumns;
+  }
 
   using QueryTile = hw::Tile<Element, kRows, in_panels(kHeadDim)>;
   using DOutTile = hw::Tile<Element, kRows, in_panels(kValueDim)>;
@@ -80,7 +86,8 @@ struct Backward {
   // dQ, of which each warp has a slab, or two panels of dK or dV.
   static constexpr int kStagingPanels = 2;
   static constexpr int kSlabRows = kStagingPanels * kWarpRows;
-  static constexpr int kSlabBytes = kWarpRows * kPieceSide * sizeof(float);
+  static constexpr int kColumnBytes = kWarpRows * sizeof(float);  // of a slab
+  static constexpr int kSlabBytes = kPieceSide * kColumnBytes;
   using KeyPanel = hw::Tile<Element, kWarpgroupRows, kStagedColumns>;
   using Staging = hw::Tile<Element, kStagingPanels * kWarpgroupRows, kStagedColumns>;
   static_assert(Staging::kBytes == hw::kWarpsPerWarpgroup * kSlabBytes);
@@ -138,9 +145,8 @@ class MathWarp {
   // `index` counts through the math warps.
   TS_DEVICE explicit MathWarp(int index) : index_(index) {}
 
-  // Only shapes with one piece of dQ a warpgroup have a register to keep it in.
   [[nodiscard]] TS_DEVICE int lane() const {
-    return B::kPieces == kBackwardGroups ? hw::opaque(lane_) & (hw::kWarpSize - 1) : late_lane();
+    return kKeepsLane ? hw::opaque(lane_) & (hw::kWarpSize - 1) : late_lane();
   }
   [[nodiscard]] TS_DEVICE int group() const { return index_ / hw::kWarpsPerWarpgroup; }
   [[nodiscard]] TS_DEVICE int in_group() const { return index_ % hw::kWarpsPerWarpgroup; }
@@ -149,6 +155,9 @@ class MathWarp {
   }
 
  private:
+  // Other shapes have no register to keep it in.
+  static constexpr bool kKeepsLane = B::kPieces == kBackwardGroups && B::kRows < 128;
+
   int index_;
   // Through a shuffle, or ptxas would read the slow special register again at each use.
   int lane_ = hw::shuffle_xor(hw::lane_index() ^ 1, 1);

@@ -39,6 +39,14 @@ struct BackwardShape {
     return keys / kWarpgroupRows * panels();
   }
 
+  // Narrow heads' steps are shorter, while a turn takes as long to pass, and L2 holds more of their
+  // rows.
+  [[nodiscard]] constexpr TileSpacing spacing() const {
+    if (head_dim <= 64) return {.level = 600, .staggered = 264};
+    if (head_dim < 128) return {.level = 450, .staggered = 132};
+    return {};
+  }
+
   // With a null `memory`, good only for bytes().
   [[nodiscard]] BackwardWorkspace workspace(const ForwardProblem& problem, void* memory) const {
     return {problem, {rows, keys}, problem.size.head_dim, slot_panels(), memory};
@@ -48,8 +56,8 @@ struct BackwardShape {
 template <class T>
 concept BackwardPipeline = requires {
   { T::kDScoreStages } -> std::convertible_to<int>;
-  // Whether the warps wait until a stage of dS has been read before they write it again.
-  { T::kAwaitsDScoreReaders } -> std::convertible_to<bool>;
+  // Whether the ring of dS orders its writers and readers.
+  { T::kUsesDScoreRing } -> std::convertible_to<bool>;
   // Whether dK's product reads dS from registers, which then stay taken until it is done.
   { T::kDScoresInRegisters } -> std::convertible_to<bool>;
   // Whether an item's dK and dV reach the writer before its last piece of dQ.
@@ -67,8 +75,8 @@ struct DeferredDq {
   static_assert(kShape.query_stages >= 2, "the warpgroups are up to a step apart");
 
   static constexpr int kDScoreStages = 2;
-  // That a warp has published the next dS says that it is done with the one before.
-  static constexpr bool kAwaitsDScoreReaders = false;
+  // The warpgroups' turns order them.
+  static constexpr bool kUsesDScoreRing = false;
   static constexpr bool kDScoresInRegisters = true;
   static constexpr bool kKeyGradientsFirst = true;
   static constexpr bool kSplitsProducts = false;
@@ -81,7 +89,7 @@ struct UnevenDq {
   static_assert(kShape.keys == kBackwardGroups * kWarpgroupRows);
 
   static constexpr int kDScoreStages = 1;
-  static constexpr bool kAwaitsDScoreReaders = true;
+  static constexpr bool kUsesDScoreRing = true;
   static constexpr bool kDScoresInRegisters = false;  // the second piece takes them
   static constexpr bool kKeyGradientsFirst = false;
   static constexpr bool kSplitsProducts = false;
@@ -94,7 +102,7 @@ struct SplitProducts {
   static_assert(kShape.keys == kWarpgroupRows, "both warpgroups work on the same keys");
 
   static constexpr int kDScoreStages = 1;
-  static constexpr bool kAwaitsDScoreReaders = true;
+  static constexpr bool kUsesDScoreRing = true;
   static constexpr bool kDScoresInRegisters = true;
   static constexpr bool kKeyGradientsFirst = false;
   static constexpr bool kSplitsProducts = true;

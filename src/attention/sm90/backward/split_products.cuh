@@ -30,12 +30,14 @@ TS_DEVICE void run_warpgroup(BackwardStages<B>& math, StepFlags step) {
       math.start_value_gradients(step);
       hw::wgmma_wait<0>();
       math.release_d_outs();
+      math.await_d_scores();
       math.start_query_gradients(math.group());
       math.template await_query_gradients<0>();
       math.hand_over_piece(step);
     } else {
       math.take_weights(step);
       math.share_d_scores();
+      math.await_d_scores();
       math.start_query_gradients(math.group());
       math.start_key_gradients(step);
       math.template await_query_gradients<1>();
@@ -44,6 +46,7 @@ TS_DEVICE void run_warpgroup(BackwardStages<B>& math, StepFlags step) {
       math.release_queries();
     }
     math.start_query_gradients(math.group() + kBackwardGroups);
+    math.fetch_modifiers(next);
     math.fetch_hidden(next);
     math.find_hidden(next);
     math.template await_query_gradients<0>();

@@ -3,11 +3,11 @@
 // registers.
 #pragma once
 
-#include "attention/common/modified_keys.cuh"
 #include "attention/common/row_numbers.cuh"
 #include "attention/common/tile_bits.cuh"
 #include "attention/sm90/backward/layout.cuh"
 #include "attention/sm90/backward/staging.cuh"
+#include "attention/sm90/backward/step_modifier.cuh"
 
 namespace tilesieve::attn::sm90 {
 
@@ -26,23 +26,31 @@ class BackwardStages {
         d_outs_(shared.d_out_ring),
         d_scores_out_(shared.d_score_ring),
         d_scores_in_(shared.d_score_ring),
-        staging_(shared, warp_) {}
+        staging_(shared, warp_),
+        modifier_(params, warp_) {}
 
   [[nodiscard]] TS_DEVICE int group() const { return warp_.group(); }
 
-  // A tile of fewer rows than a piece of dQ still multiplies a whole piece.
-  TS_DEVICE void clear_spare_rows() {
+  // Before the block's first step.
+  TS_DEVICE void start(const BackwardStep& step) {
+    // A tile of fewer rows than a piece of dQ still multiplies a whole piece.
     TS_UNROLL
     for (int row = B::kRows; row % kPieceSide != 0; row += kProductDepth) {
       for (auto& tile : shared_.d_scores)
         store_fragment(tile, warp_.first_key(), row, {}, hw::lane_index());
     }
+    fetch_modifiers(step);
+    fetch_hidden(step);
+    find_hidden(step);
   }
 
   TS_DEVICE BackwardStep next_step() { return pop<Readers::kWarp>(shared_.queue, steps_); }
 
+  TS_DEVICE void fetch_modifiers(const BackwardStep& step) {
+    if constexpr (B::kModifies) modifier_.fetch(step);
+  }
+
   TS_DEVICE void fetch_hidden(const BackwardStep& step) {
-    if constexpr (B::kModifies) corner_ = TileCorner::of(step);
     // An item's intervals are the same at every step, unless its query heads have their own.
     const bool changes =
         params_.plan.has_cells() || params_.plan.mask_heads > params_.size.kv_heads;
@@ -52,8 +60,11 @@ class BackwardStages {
                                  step.keys.begin() + warp_.first_key(), warp_.lane());
   }
 
+  // Or the bits of the step before would hold their registers all through the loop.
+  TS_DEVICE void forget_hidden() { hidden_ = {}; }
+
   TS_DEVICE void find_hidden(const BackwardStep& step) {
-    hidden_ = {};
+    forget_hidden();
     if (!step.flags.partial()) return;
     hw::stamp(hw::Stage::kMask);
     hidden_ = Bits::make(params_.plan, hidden_source_, step.cuts(), step.rows.begin(),
@@ -90,9 +101,58 @@ class BackwardStages {
     await_scores<1>();
     const BackwardStep next = next_step();
     await_d_p(flags);
+    center();
     exponentiate_late();
     apply_weights(flags);
     return next;
+  }
+
+  // S and dP.
+  TS_DEVICE void await_products(hw::Site site = {}) {
+    hw::wgmma_wait<0>(site);
+    hw::pin(scores_, d_p_);
+    hw::stamp(hw::Stage::kSoftmax);
+  }
+
+  // Whether `apply_soft_cap` must come before `differentiate_at_once`.
+  [[nodiscard]] TS_DEVICE bool caps_apart() const { return !B::kModifies && params_.scale.capped; }
+
+  TS_DEVICE void apply_soft_cap() {
+    if (!caps_apart()) return;
+    params_.scale.cap(scores_);
+    finish_soft_cap();
+  }
+
+  // Makes P and dS in one basic block, where the other arithmetic fills the exponentials' gaps.
+  TS_DEVICE void differentiate_at_once(StepFlags flags) {
+    values_.release_after_wgmma_if(flags.last());
+    if constexpr (!B::kModifies) {
+      exponentiate();
+      multiply_by_weights();
+      round_to_operands();
+    } else if (modifier_.is_dropout_alone()) {
+      modifier_.differentiate_with_dropout(scores_, d_p_, row_numbers());
+      round_to_operands();
+    } else if (modifier_.has_fetched_bias()) {
+      modifier_.differentiate_with_bias(scores_, d_p_, row_numbers());
+      round_to_operands();
+    } else {
+      if (params_.scale.capped) params_.scale.cap(scores_);
+      center();
+      exponentiate_late();
+      multiply_by_weights();
+      round_to_operands();
+    }
+  }
+
+  // Follows `differentiate_at_once`, and so masks the rounded numbers.
+  TS_DEVICE void hide(StepFlags flags) {
+    if (!flags.partial()) return;
+    hidden_.for_each([&](int i) {
+      const std::uint32_t other_half = i % 2 == 0 ? 0xFFFF0000 : 0xFFFF;
+      weights_[i / 8][i / 2 % 4] &= other_half;
+      d_scores_[i / 8][i / 2 % 4] &= other_half;
+    });
   }
 
   // Sends P, times the soft cap's derivative, to the dK warpgroup. That has read the step before's,
@@ -111,6 +171,7 @@ class BackwardStages {
 
   TS_DEVICE void take_weights(StepFlags flags) {
     await_d_p(flags);
+    center();
     d_outs_.release_after_wgmma();
     if (flags.last()) keys_to_score_.skip();
     hw::wait(shared_.weights.written, weights_parity_);
@@ -122,9 +183,15 @@ class BackwardStages {
   // Each warpgroup's dQ needs the other's dS.
   TS_DEVICE void share_d_scores() {
     stamp_detail(hw::Stage::kWaitForReaders);
-    if (B::Pipeline::kAwaitsDScoreReaders) d_scores_out_.acquire();
+    d_scores_out_.acquire();
     store_d_scores();
-    publish_d_scores();
+    hw::fence_async_shared();
+    d_scores_out_.publish_as_warp();
+  }
+
+  TS_DEVICE void await_d_scores() {
+    stamp_gradients(hw::Stage::kWaitForShare);
+    d_scores_in_.wait_filled();
   }
 
   TS_DEVICE void store_d_scores() {
@@ -139,9 +206,10 @@ class BackwardStages {
     }
   }
 
-  TS_DEVICE void publish_d_scores() {
+  // Where the warpgroups' turns order dS, and not its ring.
+  TS_DEVICE void fence_d_scores() {
     hw::fence_async_shared();
-    d_scores_out_.publish_as_warp();
+    d_scores_out_.skip();
   }
 
   // dV += P^T dO
@@ -187,9 +255,8 @@ class BackwardStages {
 
   // A piece of dQ = dS K.
   TS_DEVICE void start_query_gradients(int piece) {
-    stamp_gradients(hw::Stage::kWaitForShare);
-    const auto& d_scores = shared_.d_scores[d_scores_in_.wait_filled()];
-    stamp_detail(hw::Stage::kQueryGradients);
+    const auto& d_scores = shared_.d_scores[d_scores_in_.stage()];
+    stamp_gradients(hw::Stage::kQueryGradients);
     hw::start_product<B::kKeys / kProductDepth>(
         d_queries_, d_scores.columns_from(B::piece_row(piece)),
         shared_.keys[keys_.stage()].columns_from(B::piece_column(piece)), false);
@@ -202,16 +269,23 @@ class BackwardStages {
   }
 
   TS_DEVICE void release_keys(StepFlags flags) {
-    if constexpr (B::Pipeline::kAwaitsDScoreReaders) {
+    if constexpr (B::Pipeline::kUsesDScoreRing) {
       d_scores_in_.release_after_wgmma();
     } else {
       d_scores_in_.skip();
     }
-    if (flags.last()) keys_.release_after_wgmma();
+    keys_.release_after_wgmma_if(flags.last());
   }
 
   TS_DEVICE void hand_over_piece(StepFlags flags) {
-    staging_.hand_over_piece(d_queries_, flags, params_.gradient_scale);
+    if (!BackwardStep::has_share(flags)) return;
+    await_staging();
+    stage_piece(flags);
+  }
+  // The same in two parts.
+  TS_DEVICE void await_staging() { staging_.await_empty(); }
+  TS_DEVICE void stage_piece(StepFlags flags) {
+    staging_.stage_piece(d_queries_, flags, params_.gradient_scale);
     stamp_gradients(hw::Stage::kKeyGradients);
   }
   TS_DEVICE void hand_over_d_keys(StepFlags flags) {
@@ -229,12 +303,10 @@ class BackwardStages {
     hw::stamp(hw::kTracesDetail ? detail : hw::Stage::kGradients);
   }
 
-  [[nodiscard]] TS_DEVICE ModifiedKeys<Element, B::kRows> modified() const {
-    return {params_.modifier,
-            corner_.pairs(warp_.first_key(), warp_.lane()),
-            {hw::address_of(shared_.terms[queries_.stage()]), warp_.lane()},
-            params_.scale.capped || B::Pipeline::kSplitsProducts};
+  [[nodiscard]] TS_DEVICE SharedRowNumbers row_numbers() const {
+    return {hw::address_of(shared_.terms[queries_.stage()]), warp_.lane()};
   }
+  [[nodiscard]] TS_DEVICE auto modified() const { return modifier_.keys(row_numbers()); }
 
   TS_DEVICE void release_query_stage(hw::Site site = {}) {
     if constexpr (B::kModifies) {
@@ -273,20 +345,24 @@ class BackwardStages {
     }
   }
 
-  // With both products done, makes the weights that had to wait. The cap's slope goes into the
-  // gradient.
+  // With both products done: the cap's slope goes into the gradient, and lse is subtracted at last.
+  TS_DEVICE void finish_soft_cap() {
+    TS_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
+    if constexpr (!B::kModifies) {
+      hw::pin(scores_);
+      hw::wgmma_fence();
+      add_terms(scores_, TermPickers::kLse);
+      hw::wgmma_wait<0>();
+      hw::pin(scores_);
+    }
+  }
+
+  // With both products done, makes the weights that had to wait.
   TS_DEVICE void exponentiate_late() {
     if (params_.scale.capped) {
-      TS_UNROLL
-      for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= hw::fma(-scores_[i], scores_[i], 1);
-      if constexpr (!B::kModifies) {
-        hw::pin(scores_);
-        hw::wgmma_fence();
-        add_terms(scores_, TermPickers::kLse);
-        hw::wgmma_wait<0>();
-        hw::pin(scores_);
-        exponentiate();
-      }
+      finish_soft_cap();
+      if constexpr (!B::kModifies) exponentiate();
     }
     if constexpr (B::kModifies) modified().weigh(scores_);
   }
@@ -309,20 +385,31 @@ class BackwardStages {
     hw::wgmma_wait<0>();
     hw::pin(d_p_);
     stamp_detail(hw::Stage::kScoreGradients);
-    if (flags.last()) values_.release_after_wgmma();
+    values_.release_after_wgmma_if(flags.last());
+  }
+
+  TS_DEVICE void center() {
     if constexpr (B::kModifies) modified().center(d_p_);
   }
 
   // dS = P (dP - delta)
-  TS_DEVICE void apply_weights(StepFlags flags) {
+  TS_DEVICE void multiply_by_weights() {
     if constexpr (B::kModifies) {
       modified().differentiate(scores_, d_p_);
     } else {
       TS_UNROLL
       for (int i = 0; i < Scores::kSize; ++i) d_p_[i] *= scores_[i];
     }
+  }
+
+  TS_DEVICE void apply_weights(StepFlags flags) {
+    multiply_by_weights();
     // Last of all, since a hidden key may hold values so large that either is infinite.
     if (flags.partial()) hidden_.for_each([&](int i) { scores_[i] = d_p_[i] = 0; });
+    round_to_operands();
+  }
+
+  TS_DEVICE void round_to_operands() {
     round_to_fragments(scores_, weights_);
     round_to_fragments(d_p_, d_scores_);
   }
@@ -344,11 +431,11 @@ class BackwardStages {
   hw::RingWriter<B::kDScoreStages> d_scores_out_;
   hw::RingReader<B::kDScoreStages> d_scores_in_;
   GradientStaging<B> staging_;
+  StepModifier<B> modifier_;
   int weights_parity_ = 0;
 
   typename Bits::Source hidden_source_{};
   Bits hidden_;
-  TileCorner corner_{};                           // of the step whose mask was fetched last
   Scores scores_;                                 // [keys, rows]
   Scores d_p_;                                    // [keys, rows]
   Fragments<Element, B::kRows> weights_;          // [keys, rows]

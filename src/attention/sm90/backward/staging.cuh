@@ -37,25 +37,30 @@ class GradientStaging {
   TS_DEVICE GradientStaging(typename B::SharedMemory& shared, const MathWarp<B>& warp)
       : shared_(shared), warp_(warp), loads_(shared.staging_ring[warp.group()]) {}
 
-  // A piece of dQ leaves as a share of the running sum, or with that sum as a result.
-  TS_DEVICE void hand_over_piece(const Piece& share, StepFlags flags, float factor) {
+  TS_DEVICE void await_empty(hw::Site site = {}) {
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
+    loads_.acquire(site);
+  }
+
+  // Into the empty buffer. A piece of dQ leaves as a share of the running sum, or with that sum as
+  // a result.
+  TS_DEVICE void stage_piece(const Piece& share, StepFlags flags, float factor) {
     if (!BackwardStep::has_share(flags)) return;
-    load([&](auto& staging) {
-      const int lane = warp_.lane();
-      const hw::SharedAddress slab = own_quads(staging, lane);
-      if (BackwardStep::adds(flags)) {
-        stamp_detail(hw::Stage::kAdd);
-        store_quads(share, slab, hw::kWarpSize);
-      } else {
-        hw::stamp(hw::Stage::kStore);
-        Piece sums = share;
-        if constexpr (B::kPieces % kBackwardGroups != 0)
-          hw::pin(sums);  // or ptxas spills the addresses below
-        if (flags.has(BackwardStep::kFollows)) add_running_sum(sums, slab);
-        stage_panel<Element>(sums, {factor, factor}, 0, staging, lane,
-                             warp_.in_group() * B::kSlabRows);
-      }
-    });
+    auto& staging = shared_.staging[warp_.group()];
+    const int lane = warp_.lane();
+    if (BackwardStep::adds(flags)) {
+      stamp_detail(hw::Stage::kAdd);
+      stage_share(share, lane);
+    } else {
+      hw::stamp(hw::Stage::kStore);
+      Piece sums = share;
+      if constexpr (B::kPieces % kBackwardGroups != 0)
+        hw::pin(sums);  // or ptxas spills the addresses below
+      if (flags.has(BackwardStep::kFollows)) add_running_sum(sums, own_quads(lane));
+      stage_panel<Element>(sums, {factor, factor}, 0, staging, lane,
+                           warp_.in_group() * B::kSlabRows);
+    }
+    loads_.publish_as_warp();
   }
 
   // dK or dV, at the end of an item.
@@ -85,23 +90,34 @@ class GradientStaging {
   TS_DEVICE void hand_over_part(const hw::Accumulator<kChannels>& sums) {
     TS_UNROLL
     for (int first = 0; first < sums.kSize; first += Piece::kSize) {
-      load([&](auto& staging) {
+      load([&](auto& /*staging*/) {
         hw::stamp(hw::Stage::kStore);
-        store_quads(sums, own_quads(staging, warp_.lane()), hw::kWarpSize, first, Piece::kSize);
+        store_quads(sums, own_quads(warp_.lane()), hw::kWarpSize, first, Piece::kSize);
       });
     }
   }
 
-  [[nodiscard]] TS_DEVICE hw::SharedAddress own_quads(typename B::Staging& staging,
-                                                      int lane) const {
-    return hw::address_of(staging) + warp_.in_group() * B::kSlabBytes + lane * int{sizeof(Quad)};
+  // The slabs of a narrow share lie side by side, so that they leave in one copy.
+  TS_DEVICE void stage_share(const Piece& share, int lane) {
+    constexpr int kNarrow = B::kLastPieceColumns / 2;
+    const int columns = B::share_columns(warp_.group());
+    const hw::SharedAddress slab = own_quads(lane, columns);
+    store_quads(share, slab, hw::kWarpSize, 0, kNarrow);
+    if (columns == kPieceSide) {
+      store_quads(share, slab + kNarrow * hw::kWarpSize * int{sizeof(float)}, hw::kWarpSize,
+                  kNarrow);
+    }
+  }
+
+  [[nodiscard]] TS_DEVICE hw::SharedAddress own_quads(int lane, int columns = kPieceSide) const {
+    return hw::address_of(shared_.staging[warp_.group()]) +
+           warp_.in_group() * columns * B::kColumnBytes + lane * int{sizeof(Quad)};
   }
 
   // Calls fill(staging) once the writer has emptied the staging buffer, and passes it back.
   template <class Fill>
   TS_DEVICE void load(Fill fill, hw::Site site = {}) {
-    hw::stamp(hw::kTracesDetail ? hw::Stage::kWaitForReaders : hw::Stage::kAdd);
-    loads_.acquire(site);
+    await_empty(site);
     fill(shared_.staging[warp_.group()]);
     loads_.publish_as_warp(site);
   }

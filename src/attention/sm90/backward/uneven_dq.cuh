@@ -14,6 +14,7 @@ TS_DEVICE void run_pipeline(UnevenDq<kShape>, BackwardStages<B>& math, StepFlags
     math.start_d_p(step);
     const BackwardStep next = math.differentiate(step);
     math.share_d_scores();
+    math.await_d_scores();
     math.start_query_gradients(math.group());
     math.start_value_gradients(step);
     math.template await_query_gradients<1>();
@@ -21,6 +22,7 @@ TS_DEVICE void run_pipeline(UnevenDq<kShape>, BackwardStages<B>& math, StepFlags
     // Survives "weaken wgmma_wait": Q is released later and refilled first. It frees P's registers.
     hw::wgmma_wait<0>();
     math.release_d_outs();
+    math.fetch_modifiers(next);
     math.fetch_hidden(next);
     if (math.group() == 0) {
       math.start_query_gradients(kBackwardGroups);

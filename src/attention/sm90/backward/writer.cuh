@@ -14,29 +14,29 @@ class PieceCopies {
     const int rows = clamp_to(step.rows.size() - B::piece_row(piece), 0, kPieceSide);
     const int slabs = ceil_div(rows, kWarpRows);
     const int columns = clamp_to(params.size.head_dim - B::piece_column(piece), 0, kPieceSide);
-    bytes_ = slabs * columns * kColumnBytes;
-    // Each copy costs the writer over 100 cycles, so full slabs go as one.
-    run_bytes_ = columns == kPieceSide ? bytes_ : columns * kColumnBytes;
+    slab_bytes_ = columns * B::kColumnBytes;
+    bytes_ = slabs * slab_bytes_;
     sums_ = params.workspace.query_sums(step.slab + B::piece_row(piece) / kWarpRows,
                                         slabs * B::piece_column(piece));
   }
 
   [[nodiscard]] TS_DEVICE int bytes() const { return bytes_; }
 
-  // Calls copy(sums, slab, bytes) for each run.
+  // Calls copy(sums, slab, bytes) for each run, where each slab has room for `columns`.
   template <class Copy>
-  TS_DEVICE void for_each(hw::SharedAddress slab, Copy copy) const {
+  TS_DEVICE void for_each(hw::SharedAddress slab, int columns, Copy copy) const {
+    const int stride = columns * B::kColumnBytes;
+    // Each copy costs the writer over 100 cycles, so full slabs go as one.
+    const int run = slab_bytes_ == stride ? bytes_ : slab_bytes_;
     TS_NO_UNROLL
-    for (int done = 0; done < bytes_; done += run_bytes_, slab = slab + B::kSlabBytes) {
-      copy(sums_ + done / static_cast<int>(sizeof(float)), slab, run_bytes_);
+    for (int done = 0; done < bytes_; done += run, slab = slab + stride) {
+      copy(sums_ + done / static_cast<int>(sizeof(float)), slab, run);
     }
   }
 
  private:
-  static constexpr int kColumnBytes = kWarpRows * sizeof(float);
-
   int bytes_;
-  int run_bytes_;
+  int slab_bytes_;
   float* sums_;
 };
 
@@ -128,22 +128,24 @@ class GradientWriter {
 
   TS_DEVICE void add_share(const BackwardStep& step, const PieceCopies<B>& copies) {
     await_load();
-    copies.for_each(staging_row(0), [&](float* sums, hw::SharedAddress slab, int bytes) {
-      if (step.follows()) {
-        hw::bulk_add(sums, slab, bytes);
-      } else {
-        hw::bulk_store(sums, slab, bytes);
-      }
-    });
+    copies.for_each(staging_row(0), B::share_columns(group_),
+                    [&](float* sums, hw::SharedAddress slab, int bytes) {
+                      if (step.follows()) {
+                        hw::bulk_add(sums, slab, bytes);
+                      } else {
+                        hw::bulk_store(sums, slab, bytes);
+                      }
+                    });
     hw::commit_stores();
   }
 
   TS_DEVICE void fetch_sum(const PieceCopies<B>& copies) {
     hw::Barrier& loaded = shared_.sum_loaded[group_];
     hw::arrive_expecting(loaded, copies.bytes());
-    copies.for_each(staging_row(0), [&](const float* sums, hw::SharedAddress slab, int bytes) {
-      hw::bulk_load(slab, sums, bytes, loaded);
-    });
+    copies.for_each(staging_row(0), kPieceSide,
+                    [&](const float* sums, hw::SharedAddress slab, int bytes) {
+                      hw::bulk_load(slab, sums, bytes, loaded);
+                    });
   }
 
   // The maps clip rows and channels that do not exist.
