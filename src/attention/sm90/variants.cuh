@@ -203,8 +203,7 @@ inline constexpr std::array kEightBitShapes{
 
 // Rows are as many as the registers hold beside dK and dV; stages, as many as shared memory holds.
 inline constexpr std::array kBackwardShapes{
-    BackwardShape{
-        .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3},
+    BackwardShape{.head_dim = 64, .value_dim = 64, .rows = 128, .support_registers = 24},
     BackwardShape{.head_dim = 80, .value_dim = 80, .rows = 64},
     BackwardShape{.head_dim = 96, .value_dim = 96, .rows = 64},
     BackwardShape{.head_dim = 128, .value_dim = 128, .rows = 64, .support_registers = 24},
@@ -219,13 +218,29 @@ inline constexpr std::array kBackwardShapes{
                   .support_registers = 24},
 };
 
+// For lengths that would leave much of a taller tile empty, and to make room for score modifiers.
+inline constexpr BackwardShape kShortBackwardShape{
+    .head_dim = 64, .value_dim = 64, .rows = 96, .query_stages = 3, .d_out_stages = 3};
+
+// Calls visit.template operator()<shape>() for the shape that serves a call without modifiers.
+template <class Visit>
+auto with_plain_backward_shape(const Extents& size, Visit visit) {
+  constexpr double kTallStep = 1.2;  // its time, over that of a short one
+  if (max_of(size.head_dim, size.value_dim) <= kShortBackwardShape.head_dim &&
+      ceil_div(size.q_len, kShortBackwardShape.rows) <
+          kTallStep * ceil_div(size.q_len, kBackwardShapes[0].rows)) {
+    return visit.template operator()<kShortBackwardShape>();
+  }
+  return with_shape<kBackwardShapes>(size, visit);
+}
+
 constexpr BackwardShape modifying(BackwardShape shape) {
   shape.modifies = true;
   return shape;
 }
 
 inline constexpr std::array kModifiedBackwardShapes{
-    modifying(kBackwardShapes[0]), modifying(kBackwardShapes[3]), modifying(kBackwardShapes[5])};
+    modifying(kShortBackwardShape), modifying(kBackwardShapes[3]), modifying(kBackwardShapes[5])};
 
 // dK and dV of a wgmma's 64 keys would fill all of an SM's registers. The kernel of the older cards
 // can take 32.
@@ -242,7 +257,7 @@ template <class Visit>
 auto with_backward_shape(const ForwardProblem& problem, Visit visit) {
   if (problem.size.is_wide()) return visit.template operator()<kWideBackwardShape>();
   return problem.modifiers.any() ? with_shape<kModifiedBackwardShapes>(problem.size, visit)
-                                 : with_shape<kBackwardShapes>(problem.size, visit);
+                                 : with_plain_backward_shape(problem.size, visit);
 }
 
 // Calls visit(Element{}) for the element type of `dtype`.

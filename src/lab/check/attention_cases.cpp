@@ -185,8 +185,9 @@ class Call {
   }
 
   void backward() {
+    add_inputs(engine_.backward_tiling({call_}).tile, workload_.steps, workload_.items);
+    // The longer of these lengths get taller tiles at head dim 64.
     const mask::Tiling tiling = engine_.backward_tiling({call_});
-    add_inputs(tiling.tile, workload_.steps, workload_.items);
     const Extents& size = call_.size;
     const mask::Plan plan = make_plan(tensors_, workload_.pattern, size.q_len, size.kv_len, tiling);
     call_.residual = tensors_.input<std::uint8_t>("the residual", residual_bytes());
