@@ -69,12 +69,19 @@ struct FillCells {
     const int slice = strip / strips();
     const int first = strip % strips() * kStrip;
     const int row_block = row_cell * kCellSide / pattern.block_rows;
-    for (int key_cell = first; key_cell < min_of(first + kStrip, pattern.across()); ++key_cell) {
-      const bool visible =
-          pattern.keep.at(slice / pattern.heads, slice % pattern.heads,
-                          key_cell * kCellSide / pattern.block_keys, row_block) != 0;
-      const int bitmap = visible ? kAllVisible : kAllHidden;
-      hw::store_global(grid + ((slice * pattern.across() + key_cell) * pattern.down() + row_cell),
+    // All loads come first, so that they are in flight together.
+    hw::Array<bool, kStrip> visible;
+    TS_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      const int key = min_of(first + i, pattern.across() - 1) * kCellSide;
+      visible[i] = pattern.keep.at(slice / pattern.heads, slice % pattern.heads,
+                                   key / pattern.block_keys, row_block) != 0;
+    }
+    TS_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      if (first + i >= pattern.across()) break;
+      const int bitmap = visible[i] ? kAllVisible : kAllHidden;
+      hw::store_global(grid + ((slice * pattern.across() + first + i) * pattern.down() + row_cell),
                        bitmap);
     }
   }

@@ -12,7 +12,7 @@
 
 namespace tilesieve::mask {
 
-inline constexpr int kCrew = 16;
+inline constexpr int kCrew = 32;
 
 // Bounds of 32, 32^2 and 32^3 neighbouring key tiles let a search pass over empty ones.
 inline constexpr int kMostLevels = 3;

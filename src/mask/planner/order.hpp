@@ -89,14 +89,18 @@ struct OrderItems {
   template <hw::Team Team>
   static TS_DEVICE Tally total(const Draft& draft) {
     Tally all{};
-    TS_UNROLL
-    for (int member = 0; member < kCrew; ++member) {
+    for (int member = Team::rank(); member < kCrew; member += Team::kSize) {
       const Tally its = Team::load(draft.tallies + member);
       all = {all.steps + its.steps, max_of(all.longest, its.longest),
              max_of(all.most_urgent, its.most_urgent), all.level + its.level,
              all.out_of_order + its.out_of_order};
     }
-    return all;
+    // In two parts, since a team adds 32-bit numbers.
+    constexpr int kLowBits = 24;
+    const std::int64_t high = Team::sum(static_cast<int>(all.steps >> kLowBits));
+    const int low = Team::sum(static_cast<int>(all.steps & ((1 << kLowBits) - 1)));
+    return {(high << kLowBits) + low, Team::max(all.longest), Team::max(all.most_urgent),
+            Team::sum(all.level), Team::sum(all.out_of_order)};
   }
 
   // A counting sort, which keeps the order within a class. It runs twice: to count, and to place.
