@@ -92,6 +92,8 @@ struct Masking {
 
   Form form = kBand;
   bool per_query_head = false;
+  bool has_window = false;       // that hides earlier keys
+  bool is_causal = false;        // by the call or by its mask
   mask::Band band;               // of `causal` and `window`, unless offsets align them
   std::optional<int> sequences;  // how many offsets mark
   bool scattered = false;        // see mask::is_scattered

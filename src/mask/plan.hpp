@@ -151,9 +151,10 @@ struct Plan {
     const int slab = (own < 0 ? index - of.first_block : own) * slabs;
     const int down = packing.spread == 1 ? slab : slab / packing.spread;
     const int first_slab = slab - down * packing.spread;
-    const int first = all.begin + down * packing.slab_queries();
+    const int first = all.begin + down * packing.slab_queries() - (own < 0 ? 0 : rows_left_out(of));
     const int last_slab_row = first + packing.corner_of(first_slab + slabs - 1).query;
-    const Range rows{first, min_of(last_slab_row + packing.slab_queries(), all.end)};
+    const Range rows{max_of(first, all.begin),
+                     min_of(last_slab_row + packing.slab_queries(), all.end)};
 
     RowBlock block{{}, rows, kv_len, of.keys.end, index, first_slab};
     const Range keys = intersection(band.keys_seen_by(rows), of.keys);
@@ -293,6 +294,18 @@ struct Plan {
   }
 
  private:
+  // Of a sequence's first block, so that the diagonal cuts one tile of each later block and not
+  // two. That never takes one more block.
+  [[nodiscard]] TS_HOST_DEVICE int rows_left_out(const Sequence& of) const {
+    if (!tiling.follows_diagonal || band.min_lag == -kFar || tile().rows % tile().keys != 0)
+      return 0;
+    const auto rest = [](int number, unsigned divisor) {
+      return static_cast<int>(static_cast<unsigned>(number) % divisor);
+    };
+    const int rows = rest(of.rows.begin - band.min_lag - of.keys.begin, tile().keys);
+    return rows + rest(of.rows.size() - 1, tile().rows) < tile().rows ? rows : 0;
+  }
+
   // Calls align the band with the last row and key, so those need no padding.
   [[nodiscard]] TS_HOST_DEVICE Sequence band_sequence() const {
     const int first_row = tiling.by_sequence ? clamp_to(band.min_lag, 0, q_len) : 0;

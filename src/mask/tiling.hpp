@@ -76,6 +76,7 @@ struct Tiling {
   Axis items = Axis::kRows;  // whether work items are row blocks or key tiles
   bool by_sequence = true;   // if not, all the rows and all the keys that they see are one sequence
   KeyOrigin origin = KeyOrigin::kFirstSeen;  // only plans of intervals follow it
+  bool follows_diagonal = false;  // a first row block may be short: see Plan::rows_left_out
   int segment_tiles = 0;  // if not 0, the kernel sums that many tiles apart, counted likewise
   friend constexpr bool operator==(const Tiling&, const Tiling&) = default;
 };

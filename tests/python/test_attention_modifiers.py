@@ -53,6 +53,29 @@ def test_each_alone(backend, name, softcap):
     check(backend, q, k, v, causal=softcap is None, softcap=softcap, **alone(name, q, k))
 
 
+@pytest.mark.parametrize("name", ALONE)
+@pytest.mark.parametrize(("heads", "dtype"), [(1, BF16), (3, FP16)], ids=str)
+def test_each_alone_in_its_own_kernel(backend, name, heads, dtype):
+    """The second document has inner steps, and the third starts at an odd key."""
+    dims = 64 if name in ("bias", "dropout") else 128
+    q, k, v = inputs(backend, 1, 496, heads=heads, kv_heads=1, dims=dims, dtype=dtype)
+    ids = torch.bucketize(*(torch.tensor(x, device=q.device) for x in (range(496), [7, 458])))
+    mask = ts.Mask.documents(ids[None], causal=heads == 1)
+    rule = lambda i, j: (ids[i] == ids[j]) & ((j <= i) | (heads > 1))  # noqa: E731
+    check(backend, q, k, v, mask, rule, **alone(name, q, k))
+
+
+@pytest.mark.parametrize("slope", [2.0, -0.02])
+def test_alibi_far_from_the_diagonal(backend, slope):
+    """A steep slope leaves whole tiles without weight, unless a score makes up for it."""
+    q, k, v = inputs(backend, 1, 140, 800, heads=1, dims=128)
+    q[0, 100, 0, 0] = k[0, 300, 0, 0] = 110
+    q[0, :100, 0, 0] = q[0, 101:, 0, 0] = 0
+    slopes = torch.tensor([slope], device=q.device)
+    out = check(backend, q, k, v, causal=True, alibi_slopes=slopes)["out"]
+    assert torch.equal(out[0, 100], v[0, 300])
+
+
 @pytest.mark.parametrize(
     ("dims", "dtype"),
     [(13, BF16), (64, FP16), (80, BF16), (128, BF16), (128, FP16), ((192, 128), BF16), (256, FP16)],

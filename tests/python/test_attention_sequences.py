@@ -65,6 +65,37 @@ def test_a_document_has_the_same_output_wherever_it_is_packed(backend, causal):
     oracle.assert_same_bits(packed_after(1), packed_after(77))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_document_has_the_same_output_among_many_short_ones(backend, causal):
+    """Those give the call other tiles."""
+    q, k, v = inputs(backend, 1, 400, heads=1)
+    lengths = [290, 1, 40, 0, 65, 3, 1]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=q.device)
+    options = {"causal": causal, "return_lse": True, "backend": backend}
+    out, lse = ts.attention_varlen(q[0], k[0], v[0], offsets, **options)
+
+    mask = documents(lengths, q.device, causal)
+    usual = ts.attention(q, k, v, mask, return_lse=True, backend=backend)
+    assert torch.equal(out, usual[0][0])
+    assert torch.equal(lse, usual[1][0])
+
+
+@pytest.mark.parametrize(("kv_len", "window"), [(256, None), (250, None), (384, (150, 0))])
+@pytest.mark.parametrize("dims", [64, 256])
+def test_rows_that_start_between_key_tiles(backend, kv_len, window, dims):
+    """Their first block may be short, so that the later ones follow the diagonal."""
+    q, k, v = inputs(backend, 1, 201, kv_len, heads=1, dims=dims)
+    oracle.check(backend, q, k, v, causal=True, window=window)
+
+
+@pytest.mark.parametrize("dims", [72, 80])
+def test_packed_images(backend, dims):
+    q, k, v = inputs(backend, 1, 420, heads=1, dims=dims)
+    ids = torch.arange(420, device=q.device) // 390
+    mask = ts.Mask.documents(ids[None], causal=False)
+    oracle.check(backend, q, k, v, mask, lambda i, j: ids[i] == ids[j])
+
+
 @pytest.mark.parametrize("group", [3, 5, 6, 7, 12])
 def test_groups_of_any_size_are_packed(backend, group):
     q, k, v = inputs(backend, 1, 133, heads=group, kv_heads=1)

@@ -75,6 +75,13 @@ def test_one_long_request_among_short_ones(backend):
     check(backend, batch, sinks=torch.randn(4, device=device_of(backend)))
 
 
+@pytest.mark.parametrize(("requests", "length"), [(66, 2600), (131, 1300)])
+def test_requests_of_like_length(fast_backend, requests, length):
+    """On a GPU they get just the splits that fill whole waves."""
+    lengths = [(1, length - i) for i in range(requests)]
+    check(fast_backend, batch_of(fast_backend, lengths, (1, 1), dims=16, page_size=64))
+
+
 def test_hundreds_of_requests(backend):
     requests = [(int(i % 37 == 0), 1 + i % 11) for i in range(600)]
     check(backend, batch_of(backend, requests, (1, 1), page_size=8))
@@ -200,8 +207,9 @@ def test_an_fp8_cache_of_128k_keys(fast_backend):
 
 
 @pytest.mark.parametrize(("page_size", "stored"), [(16, None), (3, None), (16, E4M3)])
-def test_latent_attention(backend, page_size, stored):
-    batch = batch_of(backend, [(1, 300), (5, 40)], (16, 1), (576, 512), page_size, stored=stored)
+@pytest.mark.parametrize("new", [3, 5], ids=["few_rows", "many_rows"])
+def test_latent_attention(backend, page_size, stored, new):
+    batch = batch_of(backend, [(1, 300), (new, 40)], (16, 1), (576, 512), page_size, stored=stored)
     scales = {"k_scale": 0.5, "v_scale": 0.5} if stored else {}
     latent = batch._replace(
         v_cache=batch.k_cache[..., :512], values=[k[..., :512] for k in batch.keys]

@@ -77,12 +77,14 @@ mask::KeyOrigin Execution::key_origin() const {
 
 Masking Execution::masking() const {
   if (call_.size.kv_len == 0) return {.band = mask::kEmptyBand};
-  Masking masking;
+  Masking masking{.has_window = call_.reach.left != mask::Reach::kOpen,
+                  .is_causal = call_.reach.right == 0};
   if (call_.has_one_band)
     masking.band = mask::band_of(call_.reach, call_.size.q_len, call_.size.kv_len);
   if (const std::optional<Mask>& mask = call_.options.mask) {
     masking.form = mask->has_bitmaps() ? Masking::kCells : Masking::kIntervals;
     masking.per_query_head = mask->heads() > call_.size.kv_heads;
+    masking.is_causal |= mask::State::of(*mask).form().causal;
     masking.scattered = mask::State::of(*mask).is_scattered();
   } else if (call_.packing) {
     masking.form = Masking::kIntervals;

@@ -70,15 +70,21 @@ void require_floats(const TensorView& view, const char* name) {
   }
 }
 
+bool holds_indices(const TensorView& view) {
+  return view.dtype == DType::kInt32 || view.dtype == DType::kInt64;
+}
+
+Indices indices_of(const TensorView& view) {
+  return {view.data, view.dtype == DType::kInt64, view.strides[view.rank - 1], view.strides[0]};
+}
+
 Indices checked_indices(const TensorView& view, const char* name, const Leader& leader,
                         std::initializer_list<std::int64_t> shape) {
   require_well_formed(view, name);
   require_device(view, name, leader.view.device, leader.name);
-  if (view.dtype != DType::kInt32 && view.dtype != DType::kInt64) {
-    fail_type(name, " must be int32 or int64, got ", view.dtype);
-  }
+  if (!holds_indices(view)) fail_type(name, " must be int32 or int64, got ", view.dtype);
   require_shape(view, name, shape);
-  return {view.data, view.dtype == DType::kInt64, view.strides[view.rank - 1], view.strides[0]};
+  return indices_of(view);
 }
 
 CheckedCache checked_cache(const PagedCache& cache, const Leader& leader) {

@@ -20,6 +20,9 @@ void require_axes(const TensorView& view, const char* name, int rank, const char
 // bf16, fp16 or fp32.
 void require_floats(const TensorView& view, const char* name);
 
+bool holds_indices(const TensorView& view);
+Indices indices_of(const TensorView& view);
+
 Indices checked_indices(const TensorView& view, const char* name, const Leader& leader,
                         std::initializer_list<std::int64_t> shape);
 

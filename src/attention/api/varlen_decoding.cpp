@@ -2,26 +2,19 @@
 
 #include <cstdint>
 
+#include "attention/api/serving_arguments.hpp"
 #include "mask/band.hpp"
 
 namespace tilesieve::attn {
 namespace {
 
-bool holds_indices(const TensorView& view) {
-  return view.dtype == DType::kInt32 || view.dtype == DType::kInt64;
-}
-
-Indices indices_of(const TensorView& view) {
-  return {view.data, view.dtype == DType::kInt64, view.strides[0]};
-}
-
 // A long sequence's bits must not depend on its neighbours, and so not on which kernels they
 // choose. Both give the same where their key tiles lie alike.
-bool keeps_bits(const Call& call, const ForwardProblem& problem, const Engine& engine) {
+bool keeps_bits(const ForwardProblem& problem, const Engine& engine) {
   if (problem.size.q_len <= kFewQueries || problem.batch_invariant) return true;
   ForwardProblem invariant = problem;
   invariant.batch_invariant = true;
-  return call.reach.left == mask::Reach::kOpen &&
+  return !problem.masking.has_window &&
          engine.forward_tiling(problem).tile.keys == engine.forward_tiling(invariant).tile.keys;
 }
 
@@ -43,7 +36,7 @@ bool is_decoding_step(const Call& call, const ForwardProblem& problem) {
 
 std::optional<PagedProblem> as_decoding_step(const Call& call, const ForwardProblem& problem,
                                              const Engine& engine) {
-  if (!is_decoding_step(call, problem) || !keeps_bits(call, problem, engine)) return {};
+  if (!is_decoding_step(call, problem) || !keeps_bits(problem, engine)) return {};
   const Extents& size = problem.size;
   const auto one_page = [&](const Operand& operand, int channels) {
     return Pages::of({operand.data,

@@ -20,9 +20,9 @@ TS_DEVICE RowPairs pairs_of(const Slab& slab, const mask::HeadPacking& packing, 
 
 // After the weights have been summed.
 template <int kKeys>
-TS_DEVICE void drop_weights(const PairModifier& modifier, const RowPairs& pairs,
+TS_DEVICE void drop_weights(const Draws<mask::Axis::kRows>& draws, const Dropout& dropout,
                             hw::Accumulator<kKeys>& weights) {
-  modifier.for_each_draw<kKeys>(pairs, [&](int i, bool dropped) {
+  draws.for_each<kKeys>(dropout, [&](int i, bool dropped) {
     if (dropped) weights[i] = 0;
   });
 }
@@ -43,11 +43,10 @@ class LargestScores {
  public:
   // Of scores that have been modified and hidden. Returns their row_maxima.
   template <int kKeys>
-  TS_DEVICE RowPair follow(const PairModifier& modifier, hw::Accumulator<kKeys>& scores) {
+  TS_DEVICE RowPair follow(hw::Accumulator<kKeys>& scores, bool has_bias) {
     RowPair maxima = row_maxima(scores);
     raise({quad_max(maxima[0]), quad_max(maxima[1])});
-    if (modifier.has_bias() && hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1])))
-        [[unlikely]] {
+    if (has_bias && hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1]))) [[unlikely]] {
       TS_UNROLL
       for (int i = 0; i < scores.kSize; ++i) scores[i] = squeezed(scores[i]);
       maxima = {squeezed(maxima[0]), squeezed(maxima[1])};

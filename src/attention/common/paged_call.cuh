@@ -43,7 +43,7 @@ struct PagedLayout {
 // Merges the splits, a row to a warp. If any kernel has met a bad value, it spoils all results.
 template <class Element, bool kStartsEarly>
 struct PagedFinish {
-  using Merge = MergeKernel<Element, kStartsEarly>;
+  using Merge = MergeKernel<Element, kStartsEarly, /*kBatch=*/8>;
   struct Params {
     PagedProblem problem;
     RowResults results;

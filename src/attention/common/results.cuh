@@ -38,10 +38,10 @@ inline constexpr int kTicketBytes = 256;
 struct alignas(8) KeyPart {
   int split = 0;
   std::uint16_t room = 1;    // for splits, in each row's partial results; 1 if it has none
-  std::uint8_t splits = 1;   // of those, how many are used. Paged calls use all.
+  std::uint8_t splits = 1;   // of those, how many are used; only the merge of a dense call reads it
   std::uint8_t segment = 0;  // a Segment's place
 
-  static TS_DEVICE KeyPart of(int split, int room, int splits = 0, std::uint8_t segment = 0) {
+  static TS_DEVICE KeyPart of(int split, int room, int splits, std::uint8_t segment = 0) {
     return {split, static_cast<std::uint16_t>(room), static_cast<std::uint8_t>(splits), segment};
   }
   [[nodiscard]] TS_DEVICE bool is_split() const { return room > 1; }

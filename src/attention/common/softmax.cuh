@@ -181,6 +181,13 @@ class BasicOnlineSoftmax {
     return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= highest_) | objects) && suffice;
   }
 
+  // Whether all of the warp's weights would be zero, given scores up to `bounds`.
+  [[nodiscard]] TS_DEVICE bool underflows(const RowPair& bounds, const Exponent& exponent) const {
+    constexpr float kBelowAllFloats = -151;
+    return !hw::warp_any(!(exponent_of(bounds[0], 0, exponent) < kBelowAllFloats) |
+                         !(exponent_of(bounds[1], 1, exponent) < kBelowAllFloats));
+  }
+
   // Comes before `exponentiate`, and may restate the scores and their exponent for it. Returns
   // whether the warp changed its shifts, in which case all that was summed with earlier weights
   // must be multiplied by `correction`.

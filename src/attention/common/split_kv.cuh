@@ -8,8 +8,9 @@
 
 namespace tilesieve::attn {
 
-// A warp merges one row of one head, four channels to a lane.
-template <class Element, bool kStartsEarly>
+// A warp merges one row of one head, four channels to a lane. The loads of kBatch splits are in
+// flight together.
+template <class Element, bool kStartsEarly, int kBatch>
 struct MergeKernel {
   struct Params {
     RowResults results;
@@ -25,9 +26,7 @@ struct MergeKernel {
     return std::int64_t{size.batch} * size.heads * size.q_len;
   }
 
-  // Follows the forward kernel.
   static void launch(const RowResults& results, const Operand& out, bool uneven, Stream stream) {
-    if (results.splits == 1) return;
     hw::launch<MergeKernel>(ceil_div(checked_item_count(rows(results.size)), kWarps),
                             {results, out, uneven}, stream, {.starts_early = kStartsEarly});
   }
@@ -103,8 +102,6 @@ struct MergeKernel {
   static TS_DEVICE Merged merge(const PartialRow* parts, const float* sums, int splits,
                                 int stride) {
     Merged merged{.shift = kNoShift};
-    // In batches, whose loads are in flight together.
-    constexpr int kBatch = 8;
     for (int first = 0; first < splits; first += kBatch) {
       TS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -124,5 +121,17 @@ struct MergeKernel {
     return merged;
   }
 };
+
+// Follows the forward kernel. A longer batch than a row has splits would take registers, and so
+// warps, for nothing.
+template <class Element, bool kStartsEarly>
+void launch_merge(const RowResults& results, const Operand& out, bool uneven, Stream stream) {
+  if (results.splits == 1) return;
+  const auto launch = results.splits <= 4 ? MergeKernel<Element, kStartsEarly, 4>::launch
+                      : results.splits <= 8 || uneven
+                          ? MergeKernel<Element, kStartsEarly, 8>::launch
+                          : MergeKernel<Element, kStartsEarly, 16>::launch;
+  launch(results, out, uneven, stream);
+}
 
 }  // namespace tilesieve::attn

@@ -58,11 +58,11 @@ class SlabPair {
                                                                                            : 0x3210;
   }
 
-  // For each key, a bit for each row from which `cuts` hide it. run_of(k, 0 or 1) gives one of
-  // a key's intervals.
-  template <int kCount, class RunOf, class KeyAt>
+  // For each key, a bit for each row from which `cuts` hide it. runs_of(0 or 1) gives one interval
+  // of each key.
+  template <int kCount, class RunsOf, class KeyAt>
   [[nodiscard]] TS_DEVICE hw::Array<std::uint32_t, kCount> hidden(const ItemKeys& item,
-                                                                  mask::Cuts cuts, RunOf run_of,
+                                                                  mask::Cuts cuts, RunsOf runs_of,
                                                                   KeyAt key_at) const {
     hw::Array<std::uint32_t, kCount> words{};
     if (cuts.by(mask::Cuts::kCells)) {
@@ -88,7 +88,10 @@ class SlabPair {
         return ~mask::Plan::bits_of({begin, end}, -ahead, shift()) | (ahead < keys ? 0 : ~0U);
       });
     }
-    const auto add_run = [&](int run) { add([&](int k) { return bits_of(run_of(k, run)); }); };
+    const auto add_run = [&](int run) {
+      const auto runs = runs_of(run);
+      add([&](int k) { return bits_of(runs[k]); });
+    };
     if constexpr (kCount > 4) {
       // A loop, because these instructions compete with the math warps' for the cache.
       const int last = cuts.by(mask::Cuts::kSecondRun) ? 1 : 0;
@@ -206,15 +209,25 @@ class TileBits {
     const auto key_at = [key](int k) { return key + k / 2 * 8 + k % 2; };
     // One interval at a time: most tiles need only one, and the registers hold no more.
     using Pair = hw::Vector<int, 2>;
-    const Pair* const runs = hw::opaque(reinterpret_cast<const Pair*>(
-        plan.hidden + mask::Plan::at(keys.mask_slice, plan.kv_len, 0)));
-    const auto run_of = [&](int k, int run) {
-      const Pair pair = hw::load_constant(
-          runs + run + 2 * std::size_t{min_of<unsigned>(key_at(k), plan.kv_len - 1)});
-      return mask::Range{pair[0], pair[1]};
+    const auto runs_of = [&](int run) {
+      const mask::HiddenRows* const first =
+          plan.hidden + mask::Plan::at(keys.mask_slice, plan.kv_len, hw::opaque(key));
+      const Pair* const pairs = reinterpret_cast<const Pair*>(first) + run;
+      const int left = hw::opaque(plan.kv_len - key);  // the band hides the keys past the end
+      hw::Array<mask::Range, 8> runs{};
+      // Neighbours share a line of the cache, so only the first four loads can miss.
+      TS_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const int k = i % 4 * 2 + i / 4;
+        const int ahead = key_at(k) - key;
+        if (ahead >= left) continue;
+        const Pair pair = hw::load_constant(pairs + 2 * ahead);
+        runs[k] = {pair[0], pair[1]};
+      }
+      return runs;
     };
     Words words =
-        SlabPair(plan, rows, patch / kPatchesAcross).hidden<8>(keys, cuts, run_of, key_at);
+        SlabPair(plan, rows, patch / kPatchesAcross).hidden<8>(keys, cuts, runs_of, key_at);
     transpose_bytes(words);
     return words;
   }

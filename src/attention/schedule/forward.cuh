@@ -18,7 +18,12 @@ inline mask::Tiling forward_tiling_of(const ForwardProblem& problem, mask::TileS
   // Bitmaps have a bit a query, which is slow to repeat, and two slabs must share a word of them.
   const int most_for_cells = packing.spread == 1 ? kFewQueries : mask::kWordRows;
   const bool packs = problem.masking.form != Masking::kCells || size.q_len <= most_for_cells;
-  return {.tile = tile, .packing = packs ? packing : mask::HeadPacking{}};
+  // Packed heads span so few queries that the diagonal seldom cuts two tiles.
+  const bool follows_diagonal =
+      packing.heads() == 1 && problem.masking.form != Masking::kCells && size.q_len > kFewQueries;
+  return {.tile = tile,
+          .packing = packs ? packing : mask::HeadPacking{},
+          .follows_diagonal = follows_diagonal};
 }
 
 // Where an item's rows lie.
@@ -57,8 +62,7 @@ struct ForwardItem {
   // all hidden, which gives the rows their zeros.
   mask::Range tiles;
   int first_key;
-  int splits;   // of its block
-  bool closes;  // it belongs to the closing phase
+  int splits;  // of its block
 };
 
 class ForwardSchedule {
@@ -82,36 +86,35 @@ class ForwardSchedule {
   // What only the device knows.
   struct Order {
     int items;
-    int opening;  // replicas
-    int splits;   // of the longest items
+    int splits;  // of the longest items
     int tickets;
+    // All items are about as long, and are one class: sorting would part those that share keys.
+    bool is_level;
   };
 
-  // The tickets of an opening slice, or of a closing class of lengths. They take its items replica
-  // after replica. A scheduler keeps the last one, which most often holds its next ticket too.
+  // The tickets of one class of lengths. They take its items replica after replica, so that
+  // neighbours find each other's keys in L2. A scheduler keeps the last one, which most often holds
+  // its next ticket too.
   struct Stretch {
     mask::Range tickets;
-    int slice;  // -1 in the closing phase
     int first_item;
     int items;
     int splits;
   };
 
   [[nodiscard]] TS_DEVICE Order order(const mask::Plan& plan) const {
-    // Enough items for the short ones to even out the long ones.
-    constexpr int kClosingItems = 1024;
     const mask::Workload work = replicas_.workload(plan);
-    Order order{work.items, 0, splits_, work.items * replicas_.of_slice * splits_};
-    if (is_level_) {
-      order.opening = replicas_.of_slice;
-    } else if (splits_ == 1) {
-      order.opening = max_of(replicas_.of_slice - ceil_div(kClosingItems, work.items), 0);
-    } else {
+    Order order{work.items, splits_, work.items * replicas_.of_slice * splits_, is_level_};
+    if (plan.has_mask() && replicas_.slices == 1 && splits_ == 1) {
+      order.is_level =
+          work.steps >= 0.75F * static_cast<float>(work.longest) * static_cast<float>(work.items);
+    }
+    if (!order.is_level && splits_ > 1) {
       const float share =
           work.steps * static_cast<float>(replicas_.of_slice) * (1.F / kNominalBlocks);
       const auto length = static_cast<int>(ceilf(split_length_for(share)));
       order.splits = clamp_to(ceil_div(work.longest, length), 1, splits_);
-      order.tickets = closing_stretch(plan, order, INT32_MAX).tickets.end;
+      order.tickets = stretch_of(plan, order, INT32_MAX).tickets.end;
     }
     return order;
   }
@@ -120,22 +123,22 @@ class ForwardSchedule {
   [[nodiscard]] TS_DEVICE ForwardItem item(const mask::Plan& plan, const Order& order, int ticket,
                                            Stretch& stretch) const {
     if (ticket >= stretch.tickets.end) [[unlikely]] {
-      stretch = ticket < order.items * order.opening * splits_
-                    ? opening_stretch(plan, order, ticket)
-                    : closing_stretch(plan, order, ticket);
+      stretch = order.is_level ? Stretch{{0, order.tickets}, 0, order.items, splits_}
+                               : stretch_of(plan, order, ticket);
     }
-    const bool closes = stretch.slice < 0;
     const int copy = quotient(ticket - stretch.tickets.begin, stretch.items);
     const int position = ticket - stretch.tickets.begin - copy * stretch.items;
-    const auto [slice, index] = closes
-                                    ? items_of(plan, order).by_length(stretch.first_item + position)
-                                    : mask::ItemIndex{stretch.slice, stretch.items - 1 - position};
+    // From a class's last item to its first, since later rows tend to see more.
+    const int rank = stretch.first_item + stretch.items - 1 - position;
+    const auto [slice, index] =
+        order.is_level ? mask::ItemIndex{0, rank}
+                       : items_of(plan, order)
+                             .by_length(plan.has_mask() ? rank : stretch.first_item + position);
     const int splits = stretch.splits;
     const int replica = splits == 1 ? copy : quotient(copy, splits);
     const int split = copy - replica * splits;
     const mask::RowBlock block = plan.row_block(slice, index);
-    const auto [batch, unit] =
-        replicas_.owner_of(slice, closes ? order.opening + replica : replica);
+    const auto [batch, unit] = replicas_.owner_of(slice, replica);
     const int head = unit * plan.tiling.packing.heads();
     const int kv_head = plan.tiling.packing.heads() == group_ ? unit : quotient(head, group_);
 
@@ -148,8 +151,7 @@ class ForwardSchedule {
             .block = block,
             .tiles = tiles,
             .first_key = tiles.empty() ? plan.kv_len : block.first_key + skipped_keys,
-            .splits = splits,
-            .closes = closes};
+            .splits = splits};
   }
 
  private:
@@ -157,38 +159,27 @@ class ForwardSchedule {
     return {plan, replicas_.slices, order.items};
   }
 
-  [[nodiscard]] TS_DEVICE Stretch opening_stretch(const mask::Plan& plan, const Order& order,
-                                                  int ticket) const {
-    const ItemList list = items_of(plan, order);
-    const int copies = order.opening * splits_;
-    const int slice = replicas_.slices == 1 ? 0 : list.item_at(quotient(ticket, copies)).slice;
-    const mask::Range items{list.first_item(slice), list.first_item(slice + 1)};
-    return {{items.begin * copies, items.end * copies}, slice, 0, items.size(), splits_};
-  }
-
   // Past the last ticket, an empty one. Each class is half as long as the one before, and so has
   // half the splits.
-  [[nodiscard]] TS_DEVICE Stretch closing_stretch(const mask::Plan& plan, const Order& order,
-                                                  int ticket) const {
+  [[nodiscard]] TS_DEVICE Stretch stretch_of(const mask::Plan& plan, const Order& order,
+                                             int ticket) const {
     // A lane takes a class, and those past the last have no items.
     const int kind = min_of(hw::opaque(hw::lane_index()), mask::kLengthClasses);
     const int first = items_of(plan, order).class_begin(kind);
     const int items =
         items_of(plan, order).class_begin(min_of(kind + 1, mask::kLengthClasses)) - first;
     const int splits = ((order.splits - 1) >> kind) + 1;
-    const int count = items * (replicas_.of_slice - order.opening) * splits;
-    const int end = order.items * order.opening +
-                    hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
+    const int count = items * replicas_.of_slice * splits;
+    const int end = hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
     const int lane = min_of(hw::count_bits(hw::ballot(end <= ticket)), mask::kLengthClasses);
     const auto its = [lane](int value) { return hw::uniform(hw::shuffle(value, lane)); };
-    return {{its(end - count), its(end)}, -1, its(first), its(items), its(splits)};
+    return {{its(end - count), its(end)}, its(first), its(items), its(splits)};
   }
 
   Replicas replicas_{};
   int splits_ = 1;
   int group_ = 1;
-  // All items are about as long, so none need come first. Sorting would part those that share keys.
-  bool is_level_ = false;
+  bool is_level_ = false;  // as far as the host knows
 };
 
 // Of an item that has tiles.

@@ -71,7 +71,8 @@ struct PagedSchedule {
   int units;   // packs of heads
   int blocks;  // that the schedule is balanced for. It does not follow the card.
   int most_splits;
-  int most_parts;  // that the workspace holds
+  int most_parts;    // that the workspace holds
+  float split_cost;  // in tiles: one to start, and the bytes of its partial results
 
   PagedSummary* summary;
   ListedRequest* listed;  // [requests + 1]
@@ -109,12 +110,23 @@ struct PagedSchedule {
                            size.heads / tiling.packing.heads(),
                            blocks,
                            most_splits,
-                           most_parts};
+                           most_parts,
+                           split_cost_of(problem, tile)};
     schedule.summary = array(schedule.summary, 1);
     schedule.listed = array(schedule.listed, requests.count + 1);
     schedule.sights = array(schedule.sights, requests.parents.is_given() ? size.q_len : 0);
     schedule.split_tokens = array(schedule.split_tokens, schedule.most_split_tokens());
     return schedule;
+  }
+
+  static float split_cost_of(const PagedProblem& problem, mask::TileShape tile) {
+    const Extents& size = problem.forward.size;
+    const int rows =
+        std::min(size.q_len * size.group_size() / max_of(problem.requests.count, 1), tile.rows);
+    const int key_bytes = problem.keys.row_bytes() +
+                          (problem.values.lies_in(problem.keys) ? 0 : problem.values.row_bytes());
+    const int written_and_read = 2 * int{sizeof(float)} * rows * size.value_dim;
+    return 1 + static_cast<float>(written_and_read) / static_cast<float>(key_bytes * tile.keys);
   }
 
   [[nodiscard]] int most_split_tokens() const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "attention/schedule/paged.cuh"
 #include "attention/serving/bad_values.hpp"
@@ -18,12 +19,15 @@ class PagedPlanner {
     float steps;
     float parts;  // partial results, if every tile or segment that may be a split were one
     float bad_values;
-    float unused;
+    float items;
+    float longest;  // of the items, in tiles; infinite if one may not be split
 
     TS_DEVICE void add(const Work& other) {
       steps += other.steps;
       parts += other.parts;
       bad_values += other.bad_values;
+      items += other.items;
+      longest = hw::max(longest, other.longest);
     }
   };
 
@@ -124,7 +128,9 @@ class PagedPlanner {
           extent.may_split && extent.tiles > length ? request.rows.size() * schedule.heads : 0;
       const bool is_good = requests.has_good_offset(index) && requests.has_good_length(index);
       work.add({static_cast<float>(extent.tiles) * static_cast<float>(extent.items),
-                static_cast<float>(extent.pieces) * static_cast<float>(rows), is_good ? 0.F : 1.F});
+                static_cast<float>(extent.pieces) * static_cast<float>(rows), is_good ? 0.F : 1.F,
+                static_cast<float>(extent.items),
+                extent.may_split ? static_cast<float>(extent.tiles) : kInfinity});
     }
     for (int index = hw::thread_index(); index < scales.count(); index += kThreads) {
       if (scales.is_bad(index)) ++work.bad_values;
@@ -132,7 +138,8 @@ class PagedPlanner {
     TS_UNROLL
     for (int span = 1; span < hw::kWarpSize; span *= 2) {
       work.add({hw::shuffle_xor(work.steps, span), hw::shuffle_xor(work.parts, span),
-                hw::shuffle_xor(work.bad_values, span)});
+                hw::shuffle_xor(work.bad_values, span), hw::shuffle_xor(work.items, span),
+                hw::shuffle_xor(work.longest, span)});
     }
     const int warp = hw::warp_index();
     if (hw::lane_index() == 0) hw::store_shared(hw::address_of(shared.work[warp]), work);
@@ -141,6 +148,23 @@ class PagedPlanner {
     TS_UNROLL
     for (const auto& each : shared.work) all.add(hw::load_shared<Work>(hw::address_of(each)));
     return all;
+  }
+
+  // Requests of like length need no short splits to even out the end. This returns a longer
+  // `length` whose waves surely end before those splits could. A lane tries each number of splits.
+  static TS_DEVICE float in_whole_waves(const PagedSchedule& schedule, const Work& work,
+                                        float length) {
+    const auto blocks = static_cast<float>(schedule.blocks);
+    const auto splits = static_cast<float>(hw::lane_index() + 1);
+    const float own = ceilf(work.longest / splits);
+    const float time =
+        ceilf(work.items * splits / blocks) * (own + (splits > 1 ? schedule.split_cost : 1));
+    const float to_beat = work.steps / blocks * (1 + schedule.split_cost / length);
+    const bool wins = own > length && time < to_beat;
+    // Floats above zero order as their bits do.
+    const int best = hw::warp_min(wins ? same_bits<int>(time) : INT32_MAX);
+    return same_bits<float>(
+        hw::warp_max(same_bits<int>(wins && same_bits<int>(time) == best ? own : length)));
   }
 
   // In tiles. Longer requests are split, and their partial results must fit the workspace.
@@ -158,8 +182,10 @@ class PagedPlanner {
         hw::sync_block();
         parts = survey(schedule, shared, in_tiles(length)).parts;
       }
-    } else if (schedule.most_parts <
-               schedule.requests.tokens * schedule.heads * schedule.most_splits) {
+      return in_tiles(length);
+    }
+    length = in_whole_waves(schedule, work, length);
+    if (schedule.most_parts < schedule.requests.tokens * schedule.heads * schedule.most_splits) {
       // A request gets fewer than 2 * tiles / length splits.
       constexpr float kTwoAndRounding = 2.05F;
       length = max_of(length, kTwoAndRounding * work.parts / room);

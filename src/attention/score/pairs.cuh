@@ -8,12 +8,43 @@
 
 #include "attention/fragments.cuh"
 #include "attention/problem.hpp"
+#include "attention/score/alibi_terms.cuh"
 #include "attention/score/bias_words.cuh"
 #include "attention/score/scale.cuh"
 #include "hw/host_or_device.hpp"
 #include "hw/hw.cuh"
 
 namespace tilesieve::attn {
+
+// Dropout's random words for a thread's two lines. Each stream starts at its first column.
+template <mask::Axis kLines>
+struct Draws {
+  static constexpr std::uint32_t kPerColumn =
+      kLines == mask::Axis::kRows ? DropoutStream::kPerKey : DropoutStream::kPerRow;
+
+  hw::Array<DropoutStream, 2> streams;
+
+  [[nodiscard]] TS_DEVICE Draws moved_by(int columns) const {
+    const auto of = [&](int line) {
+      return DropoutStream{streams[line].start + columns * kPerColumn, streams[line].salt};
+    };
+    return {{of(0), of(1)}};
+  }
+
+  // Calls visit(i, whether dropout removes it) for each element.
+  template <int kColumns, class Visit>
+  TS_DEVICE void for_each(const Dropout& dropout, Visit visit) const {
+    TS_UNROLL
+    for (int line = 0; line < 2; ++line) {
+      const DropoutStream& stream = streams[line];
+      TS_UNROLL
+      for (int held = 0; held < kColumns / 4; ++held) {
+        const int i = held / 2 * 4 + 2 * line + held % 2;
+        visit(i, stream.word(stream.start + column_of_element(i) * kPerColumn) < dropout.threshold);
+      }
+    }
+  }
+};
 
 class PairModifier : public ScoreModifiers {
  public:
@@ -26,7 +57,13 @@ class PairModifier : public ScoreModifiers {
         score_to_logit_(scale.to_exponent * kLn2),
         to_exponent_(has_bias() ? kLog2E : scale.to_exponent),
         to_logit_(has_bias() ? 1 : score_to_logit_),
-        per_slope_(-1 / to_logit_) {}
+        per_slope_(-1 / to_logit_),
+        bias_in_chunks_(lies_in_chunks(bias, problem.size.kv_len)) {}
+
+  [[nodiscard]] TS_DEVICE int last_row() const { return last_[0]; }
+  [[nodiscard]] TS_DEVICE int last_key() const { return last_[1]; }
+  // Whether the bias has 16 bits, and its rows are whole aligned chunks.
+  [[nodiscard]] TS_DEVICE bool bias_in_chunks() const { return bias_in_chunks_; }
 
   // These two are factors for scores that have had their bias.
   [[nodiscard]] TS_DEVICE float to_exponent() const { return to_exponent_; }
@@ -47,10 +84,8 @@ class PairModifier : public ScoreModifiers {
     const BiasWords<kLines, kColumns> words(*this, last_, pairs);
     if (words.exist()) {
       words.load([&](int w, std::uint32_t word) {
-        const auto two =
-            hw::unpack<Element>(kLines == mask::Axis::kRows ? word : hw::transposed(word));
-        scores[2 * w] = hw::fma(scores[2 * w], score_to_logit_, two[0]);
-        scores[2 * w + 1] = hw::fma(scores[2 * w + 1], score_to_logit_, two[1]);
+        add_bias_word<Element>(scores, w,
+                               kLines == mask::Axis::kRows ? word : hw::transposed(word));
       });
     } else if (bias.dtype == DType::kFloat32) {
       load_and_add<float>(scores, pairs);
@@ -59,63 +94,59 @@ class PairModifier : public ScoreModifiers {
     }
   }
 
-  // After the bias. With `may_leave_rest`, it may return a term for each line instead of adding it.
-  template <mask::Axis kLines, int kColumns>
-  TS_DEVICE hw::Array<float, 2> add_alibi(hw::Accumulator<kColumns>& scores,
-                                          const Pairs<kLines>& pairs,
-                                          bool may_leave_rest = false) const {
+  template <class Element, int kColumns>
+  TS_DEVICE void add_bias_word(hw::Accumulator<kColumns>& scores, int w, std::uint32_t word) const {
+    const auto two = hw::unpack<Element>(word);
+    scores[2 * w] = hw::fma(scores[2 * w], score_to_logit_, two[0]);
+    scores[2 * w + 1] = hw::fma(scores[2 * w + 1], score_to_logit_, two[1]);
+  }
+
+  // For scores that have had their bias.
+  template <mask::Axis kLines>
+  [[nodiscard]] TS_DEVICE AlibiTerms alibi_terms(const Pairs<kLines>& pairs) const {
     const Alibi::Entry entry = alibi.entry(pairs.batch, pairs.first_key);
     const int offset = kLines == mask::Axis::kRows ? -entry.offset : entry.offset;
-    hw::Array<float, 2> slopes;
-    hw::Array<float, 2> distances;  // signed, of the first column
+    AlibiTerms terms;
     TS_UNROLL
     for (int line = 0; line < 2; ++line) {
-      slopes[line] = hw::load_constant(entry.slopes + pairs.heads[line]) * per_slope_;
-      distances[line] = static_cast<float>(pairs.first_column + offset - pairs.lines[line]);
+      terms.slopes[line] = hw::load_constant(entry.slopes + pairs.heads[line]) * per_slope_;
+      terms.distances[line] = pairs.first_column + offset - pairs.lines[line];
     }
-    // Below the diagonal the term is linear, which halves its cost.
-    if (may_leave_rest && !hw::warp_any(hw::max(distances[0], distances[1]) > -kColumns)) {
-      TS_UNROLL
-      for (int i = 0; i < scores.kSize; ++i) {
-        const auto back = static_cast<float>(kColumns - column_of_element(i));
-        scores[i] = hw::fma(back, slopes[row_of_element(i)], scores[i]);
-      }
-      return {(-kColumns - distances[0]) * slopes[0], (-kColumns - distances[1]) * slopes[1]};
-    }
-    TS_UNROLL
-    for (int i = 0; i < scores.kSize; ++i) {
-      const int line = row_of_element(i);
-      const float distance = distances[line] + static_cast<float>(column_of_element(i));
-      scores[i] = hw::fma(fabsf(distance), slopes[line], scores[i]);
-    }
-    return {};
+    return terms;
   }
 
   template <class Element, mask::Axis kLines, int kColumns>
   TS_DEVICE void add(hw::Accumulator<kColumns>& scores, const Pairs<kLines>& pairs) const {
     if (has_bias()) add_bias<Element>(scores, pairs);
-    if (has_alibi()) add_alibi(scores, pairs);
+    if (has_alibi()) alibi_terms(pairs).add_to(scores);
   }
 
-  // Calls visit(i, whether dropout removes it) for each element.
+  template <mask::Axis kLines>
+  [[nodiscard]] TS_DEVICE Draws<kLines> draws(const Pairs<kLines>& pairs) const {
+    const auto of = [&](int line) {
+      const DropoutStream stream = dropout.stream(pairs.batch, pairs.heads[line]);
+      return DropoutStream{kLines == mask::Axis::kRows
+                               ? stream.counter(pairs.lines[line], pairs.first_column)
+                               : stream.counter(pairs.first_column, pairs.lines[line]),
+                           stream.salt};
+    };
+    return {{of(0), of(1)}};
+  }
+
   template <int kColumns, mask::Axis kLines, class Visit>
   TS_DEVICE void for_each_draw(const Pairs<kLines>& pairs, Visit visit) const {
-    constexpr bool kRows = kLines == mask::Axis::kRows;
-    constexpr std::uint32_t kPerColumn = kRows ? DropoutStream::kPerKey : DropoutStream::kPerRow;
-    TS_UNROLL
-    for (int line = 0; line < 2; ++line) {
-      const DropoutStream stream = dropout.stream(pairs.batch, pairs.heads[line]);
-      const std::uint32_t first = kRows ? stream.counter(pairs.lines[line], pairs.first_column)
-                                        : stream.counter(pairs.first_column, pairs.lines[line]);
-      TS_UNROLL
-      for (int held = 0; held < kColumns / 4; ++held) {
-        const int i = held / 2 * 4 + 2 * line + held % 2;
-        visit(i, stream.word(first + column_of_element(i) * kPerColumn) < dropout.threshold);
-      }
-    }
+    draws(pairs).template for_each<kColumns>(dropout, visit);
   }
 
  private:
+  static bool lies_in_chunks(const Strided& bias, int keys) {
+    constexpr int kChunkKeys = sizeof(Chunk) / sizeof(BFloat16);
+    const Strided::Index& strides = bias.strides;
+    return bias.dtype != DType::kFloat32 && strides[3] == 1 &&
+           reinterpret_cast<std::uintptr_t>(bias.data) % sizeof(Chunk) == 0 &&
+           (strides[0] | strides[1] | strides[2] | keys) % kChunkKeys == 0;
+  }
+
   template <class Number>
   static TS_DEVICE float load_one(const Number* address) {
     if constexpr (std::is_same_v<Number, float>) {
@@ -168,6 +199,7 @@ class PairModifier : public ScoreModifiers {
   float to_exponent_ = 1;
   float to_logit_ = 1;
   float per_slope_ = 0;
+  bool bias_in_chunks_ = false;
 };
 
 }  // namespace tilesieve::attn

@@ -280,7 +280,7 @@ class ForwardKernel {
       exponentiate<0, kShape.early_keys>(scores, exponents, weights);
       if constexpr (kShape.modifies) {
         if (params_.modifier.dropout.drops())
-          drop_weights(params_.modifier, pairs(step), scores[0]);
+          drop_weights(params_.modifier.draws(pairs(step)), params_.modifier.dropout, scores[0]);
         round_to_fragments(scores[0], weights[0]);
       }
 
@@ -352,8 +352,9 @@ class ForwardKernel {
       const float factor = kShape.modifies ? params_.modifier.to_exponent()
                                            : Source::scale(params_, shared_.item).to_exponent;
       exponents[slab] = {{factor, factor}};
-      const RowPair maxima = kShape.modifies ? largest_.follow(params_.modifier, scores[slab])
-                                             : row_maxima(scores[slab]);
+      const RowPair maxima = kShape.modifies
+                                 ? largest_.follow(scores[slab], params_.modifier.has_bias())
+                                 : row_maxima(scores[slab]);
       if (softmax_[slab].follow_maximum(scores[slab], maxima, exponents[slab],
                                         weight_range_of<Element>(), correction)) {
         scale_rows(output_[slab], correction);
@@ -456,8 +457,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
       .row_maxima = problem.row_maxima};
   const int blocks = std::min(schedule.most_tickets(), 2 * schedule.usual_tickets());
   hw::launch<ForwardKernel<Element, kShape>>(blocks, params, stream);
-  MergeKernel<Element, /*kStartsEarly=*/false>::launch(params.results, problem.out, plan.has_mask(),
-                                                       stream);
+  launch_merge<Element, /*kStartsEarly=*/false>(params.results, problem.out, plan.has_mask(),
+                                                stream);
   launch_max_logit(problem, stream);
 }
 

@@ -94,7 +94,7 @@ class PagedSource {
   }
 
   static TS_DEVICE KeyPart part(const Params& /*params*/, const Item& item) {
-    return KeyPart::of(item.rows.split, item.keys.splits);
+    return KeyPart::of(item.rows.split, item.keys.splits, item.keys.splits);
   }
 
   static TS_DEVICE float gain(const SharedItem<Item>& item) { return item.load().keys.gain; }

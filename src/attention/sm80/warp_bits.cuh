@@ -21,8 +21,12 @@ class WarpBits {
   [[nodiscard]] TS_DEVICE typename Layout::Held make(const mask::Plan& plan, const ItemKeys& item,
                                                      const SlabPair& rows, int first_key) const {
     const auto key_at = keys_from(first_key);
-    const auto run_of = [this](int patch, int run) {
-      return run == 0 ? runs_[patch].first : runs_[patch].second;
+    const auto runs_of = [&](int run) {
+      hw::Array<mask::Range, kPatches> runs;
+      TS_UNROLL
+      for (int patch = 0; patch < kPatches; ++patch)
+        runs[patch] = run == 0 ? runs_[patch].first : runs_[patch].second;
+      return runs;
     };
     hw::Array<std::uint32_t, kPatches> words;
     if (plan.has_cells()) {
@@ -30,11 +34,11 @@ class WarpBits {
       for (int patch = 0; patch < kPatches; ++patch) {  // a tile may span several cells
         const auto its_key = [&](int) { return key_at(patch); };
         words[patch] =
-            rows.hidden<1>(item, {mask::Cuts::kBand | mask::Cuts::kCells}, run_of, its_key)[0];
+            rows.hidden<1>(item, {mask::Cuts::kBand | mask::Cuts::kCells}, runs_of, its_key)[0];
       }
     } else {
       words = rows.hidden<kPatches>(
-          item, {mask::Cuts::kBand | mask::Cuts::kFirstRun | mask::Cuts::kSecondRun}, run_of,
+          item, {mask::Cuts::kBand | mask::Cuts::kFirstRun | mask::Cuts::kSecondRun}, runs_of,
           key_at);
     }
 

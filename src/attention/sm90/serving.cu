@@ -11,7 +11,8 @@ namespace {
 
 // The key tile stays that of training, which a token's bits depend on.
 constexpr ForwardShape paged(ForwardShape shape) {
-  shape.keeps_residual = shape.modifies = false;
+  shape.keeps_residual = false;
+  shape.options = 0;
   shape.bit_stages = 1;
   // The loaders need more registers than wide queries would leave them.
   shape.queries_in_registers = shape.head_dim <= 128;
@@ -40,25 +41,48 @@ constexpr ForwardShape kLatentShape = [] {
   ForwardShape shape = kPagedShapes.back();
   shape.values_in_keys = true;
   shape.key_stages = 3;
+  shape.held_slices = wide_shape(kMostLatentChannels).held_slices;
+  shape.support_registers = 40;
+  return shape;
+}();
+
+// For a share of its heads. The room that their queries spare is a fourth stage, which doubles the
+// bytes in flight.
+constexpr ForwardShape kNarrowLatentShape = [] {
+  ForwardShape shape = kPagedShapes.back();
+  shape.values_in_keys = shape.half_rows = true;
+  shape.key_stages = 4;
   return shape;
 }();
 
 constexpr std::array kNarrowShapes{narrow(kForwardShapes[0], 4), narrow(kForwardShapes[3], 3)};
 
 // A chunk among many decoding requests still gets the tiles that suit it.
+bool has_few_rows(const PagedProblem& problem, int most_rows) {
+  const Extents& size = problem.forward.size;
+  return std::int64_t{size.q_len} * size.group_size() <=
+         std::int64_t{most_rows} * problem.requests.count;
+}
+
 bool suits_narrow_tiles(const PagedProblem& problem) {
   const Extents& size = problem.forward.size;
-  const int most_rows = problem.requests.offsets.is_given() ? kWarpgroupRows / 2 : kWarpgroupRows;
   return max_of(size.head_dim, size.value_dim) <= kNarrowShapes.back().head_dim &&
-         std::int64_t{size.q_len} * size.group_size() <=
-             std::int64_t{most_rows} * problem.requests.count;
+         has_few_rows(problem, kWarpgroupRows / (problem.requests.offsets.is_given() ? 2 : 1));
+}
+
+// Only if each slab has queries of its own are those past a half tile empty.
+bool suits_half_rows(const PagedProblem& problem) {
+  return has_few_rows(problem, kNarrowLatentShape.rows()) &&
+         mask::HeadPacking::of(problem.forward.size.group_size()).spread == 1;
 }
 
 template <class Visit>
 auto with_paged_shape(const PagedProblem& problem, Visit visit) {
   const Extents& size = problem.forward.size;
-  if (size.is_wide() && problem.values.lies_in(problem.keys))
-    return visit.template operator()<kLatentShape>();
+  if (size.is_wide() && problem.values.lies_in(problem.keys)) {
+    return suits_half_rows(problem) ? visit.template operator()<kNarrowLatentShape>()
+                                    : visit.template operator()<kLatentShape>();
+  }
   return suits_narrow_tiles(problem) ? with_shape<kNarrowShapes>(size, visit)
                                      : with_shape<kPagedShapes>(size, visit);
 }

@@ -62,6 +62,26 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .support_registers = 32,
                                          .queries_in_registers = true};
 
+// It also pays for the images that vision towers pack, although Q then has no room in the
+// registers.
+inline constexpr ForwardShape kTallVisionShape{.head_dim = 80,
+                                               .value_dim = 80,
+                                               .keys = 96,
+                                               .math_groups = 3,
+                                               .query_stages = 1,
+                                               .support_registers = 32};
+
+// For very short sequences, which would leave a second warpgroup without rows. The two blocks of an
+// SM work on two of them. The key tile stays, and with it the bits.
+inline constexpr ForwardShape kLowShape{.head_dim = 64,
+                                        .value_dim = 64,
+                                        .keys = kForwardShapes[0].keys,
+                                        .math_groups = 1,
+                                        .query_stages = 1,
+                                        .support_registers = 56,
+                                        .queries_in_registers = true,
+                                        .blocks = 2};
+
 constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
   shape.keeps_residual = keeps;
   if (keeps && shape.head_dim == 128) {
@@ -71,10 +91,10 @@ constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
   return shape;
 }
 
-constexpr ForwardShape modifying(ForwardShape shape) {
+constexpr ForwardShape modifying(ForwardShape shape, std::uint8_t options = kAllOptions) {
   shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
-  shape.modifies = true;
-  shape.copies_qk = false;
+  shape.options = options;
+  shape.copies_qk &= options == kMaxLogit;
   if (shape.head_dim >= 256) shape.support_registers = 40;
   return shape;
 }
@@ -95,6 +115,12 @@ inline constexpr std::array kModifiedShapes{
     modifying(kForwardShapes[0]), modifying(kForwardShapes[3]),  modifying(kForwardShapes[4]),
     modifying(kForwardShapes[5]), wide_shape(kMostWideChannels), wide_shape(kMostLatentChannels)};
 
+// Options that models use alone at these head dims have faster kernels of their own: dropout as in
+// BERT and GPT-2, a bias as in T5, ALiBi as in BLOOM and MPT, and the largest logit.
+inline constexpr std::array kSingleOptionShapes{
+    modifying(kForwardShapes[0], kDropout), modifying(kForwardShapes[0], kBias),
+    modifying(kForwardShapes[3], kAlibi), modifying(kForwardShapes[3], kMaxLogit)};
+
 // A tile is one cell, so no step multiplies a hidden one. The two blocks of an SM fill each other's
 // gaps, as two warpgroups would.
 constexpr ForwardShape one_cell_shape(int channels) {
@@ -107,7 +133,8 @@ constexpr ForwardShape one_cell_shape(int channels) {
                     .support_registers = 40,
                     .queries_in_registers = true,
                     .early_keys = mask::kCellSide,
-                    .blocks = 2});
+                    .blocks = 2},
+                   kAllOptions & ~kSegments);
 }
 
 inline constexpr std::array kOneCellShapes{one_cell_shape(64), one_cell_shape(128)};
@@ -131,11 +158,35 @@ inline bool needs_modified_shape(const ForwardProblem& problem) {
          suits_one_cell_tiles(problem);
 }
 
+inline int options_of(const ForwardProblem& problem) {
+  const ScoreModifiers& modifiers = problem.modifiers;
+  return (modifiers.has_bias() ? kBias : 0) | (modifiers.has_alibi() ? kAlibi : 0) |
+         (modifiers.dropout.drops() ? kDropout : 0) |
+         (problem.max_logit != nullptr ? kMaxLogit : 0) |
+         (sums_by_segment(problem) ? kSegments : 0);
+}
+
+// Visits kGeneral, unless it has a twin for just these options.
+template <ForwardShape kGeneral, std::size_t kIndex = 0, class Visit>
+auto with_single_option(int options, Visit visit) {
+  if constexpr (kIndex == kSingleOptionShapes.size()) {
+    return visit.template operator()<kGeneral>();
+  } else {
+    if constexpr (constexpr ForwardShape kTwin = kSingleOptionShapes[kIndex];
+                  kTwin.head_dim == kGeneral.head_dim) {
+      if (options == kTwin.options) return visit.template operator()<kTwin>();
+    }
+    return with_single_option<kGeneral, kIndex + 1>(options, visit);
+  }
+}
+
 // Calls visit.template operator()<shape>() for the shape that serves such a call.
 template <class Visit>
 auto with_modified_shape(const ForwardProblem& problem, Visit visit) {
-  return suits_one_cell_tiles(problem) ? with_shape<kOneCellShapes>(problem.size, visit)
-                                       : with_shape<kModifiedShapes>(problem.size, visit);
+  if (suits_one_cell_tiles(problem)) return with_shape<kOneCellShapes>(problem.size, visit);
+  return with_shape<kModifiedShapes>(problem.size, [&]<ForwardShape kShape> {
+    return with_single_option<kShape>(options_of(problem), visit);
+  });
 }
 
 // Tall tiles must not span many queries that see other keys. A masked call's choice does not follow
@@ -166,13 +217,31 @@ inline bool suits_tall_tiles(const ForwardProblem& problem) {
   return cost(kTallShape) < kGain * cost(kForwardShapes[0]);
 }
 
+inline bool suits_tall_vision_tiles(const ForwardProblem& problem) {
+  const Masking& masking = problem.masking;
+  return problem.size.q_len > kFewQueries && masking.form == Masking::kIntervals &&
+         !masking.is_causal && !masking.has_window && !problem.batch_invariant;
+}
+
+// Under a window, the order of a row's tiles follows its block.
+inline bool suits_low_tiles(const ForwardProblem& problem) {
+  const Extents& size = problem.size;
+  const Masking& masking = problem.masking;
+  return size.q_len > kFewQueries && masking.sequences && !masking.has_window &&
+         std::int64_t{size.q_len} * size.group_size() <=
+             std::int64_t{*masking.sequences} * kLowShape.rows();
+}
+
 // Calls visit.template operator()<shape>() for the shape that serves any other call in its own
 // precision.
 template <class Visit>
 auto with_forward_shape(const ForwardProblem& problem, Visit visit) {
-  if (problem.size.head_dim <= kTallShape.head_dim &&
-      problem.size.value_dim <= kTallShape.value_dim && suits_tall_tiles(problem)) {
-    return visit.template operator()<kTallShape>();
+  const int channels = max_of(problem.size.head_dim, problem.size.value_dim);
+  if (channels <= kTallShape.head_dim) {
+    if (suits_tall_tiles(problem)) return visit.template operator()<kTallShape>();
+    if (suits_low_tiles(problem)) return visit.template operator()<kLowShape>();
+  } else if (channels <= kTallVisionShape.head_dim && suits_tall_vision_tiles(problem)) {
+    return visit.template operator()<kTallVisionShape>();
   }
   return with_shape<kForwardShapes>(problem.size, visit);
 }

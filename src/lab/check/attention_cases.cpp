@@ -4,6 +4,7 @@
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -75,15 +76,20 @@ constexpr std::array kWorkloads = {
 constexpr std::array<std::string_view, 4> kModifiedWorkloads{"1-tile", "3-tiles", "causal",
                                                              "decoding"};
 
+// The score modifiers of a call, as bits.
+enum Modifier : std::uint8_t { kBias = 1, kAlibi = 2, kDropout = 4, kMaxLogit = 8, kAll = 15 };
+
+// The forward tiles that only some calls get.
+enum class Tiles : std::uint8_t { kUsual, kTall, kLow, kOneCell };
+
 struct Variant {
   DType dtype;
   int head_dim;
   int value_dim;
   Precision precision = Precision::kNative;
   const attn::Engine& (*engine)() = attn::sm90_engine;
-  bool tall_tiles = false;  // which only packed heads get, at these lengths
-  bool modified = false;
-  bool scattered = false;  // so that a tile is one cell
+  Tiles tiles = Tiles::kUsual;
+  std::uint8_t modifiers = 0;
 };
 
 attn::Masking::Form form_of(Pattern pattern) {
@@ -137,10 +143,10 @@ mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
 class Call {
  public:
   Call(Tensors& tensors, const Variant& variant, const Workload& workload)
-      : engine_(variant.engine()), tensors_(tensors), workload_(workload) {
+      : engine_(variant.engine()), tensors_(tensors), variant_(variant), workload_(workload) {
     const int trimmed = workload.ragged ? 8 : 0;
     call_.dtype = variant.dtype;
-    const int heads = variant.tall_tiles ? 4 * workload.heads : workload.heads;
+    const int heads = variant.tiles == Tiles::kTall ? 4 * workload.heads : workload.heads;
     call_.size = {1,
                   workload.decoding ? 3 : attn::kFewQueries + 1,
                   1,
@@ -150,20 +156,26 @@ class Call {
                   variant.value_dim - trimmed};
     call_.precision = variant.precision;
     call_.masking.form = form_of(workload.pattern);
-    call_.masking.scattered = variant.scattered;
+    call_.masking.scattered = variant.tiles == Tiles::kOneCell;
+    call_.masking.is_causal = variant.tiles != Tiles::kTall;
+    if (variant.tiles == Tiles::kTall || variant.tiles == Tiles::kLow)
+      call_.masking.form = attn::Masking::kIntervals;
+    if (variant.tiles == Tiles::kLow) call_.masking.sequences = kFar;
     call_.batch_invariant = workload.invariant;
     call_.scale = 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
-    // The choice of a kernel must see the slopes, and the rest waits for the lengths.
-    if (variant.modified) call_.modifiers.alibi.slopes = input_floats("the slopes", heads);
+    // The first choice of a tile must see one modifier, and the rest wait for the lengths.
+    if (has(kAlibi)) call_.modifiers.alibi.slopes = input_floats("the slopes", heads);
+    if (has(kDropout)) call_.modifiers.dropout = attn::Dropout::of(0.1);
   }
 
   void forward() {
     const mask::TileShape tile = engine_.forward_tiling(call_).tile;
     // The keys of a lone row block would be split, and its pipeline would lose its depth.
     const int row_blocks = workload_.steps > 1 ? max_of(workload_.items, 2) : workload_.items;
-    // Tiles of one cell serve only calls of many queries, and have twice the blocks to fill.
-    add_inputs(tile, row_blocks * (call_.masking.scattered ? 3 : 1), workload_.steps);
+    // These tiles serve only calls of many queries, and have twice the blocks to fill.
+    const bool shares_sm = variant_.tiles == Tiles::kOneCell || variant_.tiles == Tiles::kLow;
+    add_inputs(tile, row_blocks * (shares_sm ? 3 : 1), workload_.steps);
     const Extents& size = call_.size;
     const mask::Plan plan = make_plan(
         tensors_, workload_.pattern, size.q_len, size.kv_len, engine_.forward_tiling(call_),
@@ -175,7 +187,7 @@ class Call {
     }
     call_.out = output("out", size.q_len, size.heads, size.value_dim);
     call_.lse = output_floats("lse", size.heads * size.q_len);
-    if (call_.modifiers.dropout.drops()) {
+    if (has(kMaxLogit)) {
       call_.max_logit = output_floats("max_logit", size.heads);
       call_.row_maxima = static_cast<float*>(
           tensors_.scratch("the rows' maxima", sizeof(float) * size.heads * size.q_len));
@@ -214,6 +226,12 @@ class Call {
   }
 
  private:
+  [[nodiscard]] bool has(Modifier modifier) const {
+    // With these, a call would not split its keys.
+    if (workload_.decoding && (modifier == kDropout || modifier == kMaxLogit)) return false;
+    return (variant_.modifiers & modifier) != 0;
+  }
+
   [[nodiscard]] std::size_t residual_bytes() const {
     return std::size_t{1} * call_.size.q_len * call_.size.heads * call_.size.value_dim;
   }
@@ -227,18 +245,16 @@ class Call {
     call_.k = input("k", size.kv_len, size.kv_heads, size.head_dim);
     call_.v = input("v", size.kv_len, size.kv_heads, size.value_dim);
     if (workload_.extras) call_.sinks = input_floats("sinks", size.heads);
-    if (call_.modifiers.has_alibi()) add_bias_and_dropout();
+    if (has(kBias)) add_bias();
   }
 
-  void add_bias_and_dropout() {
+  void add_bias() {
     const Extents& size = call_.size;
     call_.modifiers.bias = {tensors_.gaussian("the bias", call_.dtype, size.q_len * size.kv_len),
                             call_.dtype,
                             {1, 1, size.q_len, size.kv_len},
                             {0, 0, size.kv_len, 1}};
     call_.modifiers.bias_in_pairs = size.kv_len % 2 == 0;
-    // A call that drops weights would not split its keys.
-    if (!workload_.decoding) call_.modifiers.dropout = attn::Dropout::of(0.1);
   }
 
   static attn::Operand laid_out(std::int64_t rows, std::int64_t heads, int channels) {
@@ -267,6 +283,7 @@ class Call {
 
   const attn::Engine& engine_;
   Tensors& tensors_;
+  const Variant& variant_;
   const Workload& workload_;
   attn::ForwardProblem call_;
 };
@@ -274,16 +291,20 @@ class Call {
 KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                                      const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
-  KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
-                                      'x', variant.value_dim, variant.modified ? "/modified" : ""),
-                         .distinct = is_bfloat16};
+  KernelUnderTest tested{
+      .name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim, 'x',
+                   variant.value_dim, variant.modifiers == kAll ? "/modified" : ""),
+      .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
-    if (variant.tall_tiles && (workload.decoding || workload.pattern == Pattern::kCells)) continue;
+    if ((variant.tiles == Tiles::kTall || variant.tiles == Tiles::kLow) &&
+        (workload.decoding || workload.pattern == Pattern::kCells))
+      continue;
     const bool is_native_forward =
         pass == &Call::forward && variant.precision == Precision::kNative;
     if (workload.invariant && !is_native_forward) continue;
-    if (variant.scattered && (workload.decoding || workload.heads > 1)) continue;
-    if (variant.modified && std::ranges::count(kModifiedWorkloads, workload.name) == 0) continue;
+    if (variant.tiles == Tiles::kOneCell && (workload.decoding || workload.heads > 1)) continue;
+    if (variant.modifiers != 0 && std::ranges::count(kModifiedWorkloads, workload.name) == 0)
+      continue;
     tested.cases.push_back({workload.name, [=, &workload](Tensors& tensors) {
                               (Call(tensors, variant, workload).*pass)();
                             }});
@@ -313,7 +334,7 @@ void add_modified_kernels(std::vector<KernelUnderTest>& all) {
                                         .head_dim = head_dim,
                                         .value_dim = value_dim,
                                         .engine = engine,
-                                        .modified = true}));
+                                        .modifiers = kAll}));
     all.back().distinct = head_dim == attn::kMostWideChannels;
   };
   for (const int dim : {64, 128, 256}) {
@@ -326,6 +347,15 @@ void add_modified_kernels(std::vector<KernelUnderTest>& all) {
   }
   for (const auto& [head_dim, value_dim] : {std::pair{192, 128}, {512, 512}, {576, 512}}) {
     add("forward", &Call::forward, attn::sm90_engine, head_dim, value_dim);
+  }
+  for (const auto& [kernel, dim, modifier] : {std::tuple{"bias_forward", 64, kBias},
+                                              {"dropout_forward", 64, kDropout},
+                                              {"alibi_forward", 128, kAlibi},
+                                              {"max_logit_forward", 128, kMaxLogit}}) {
+    all.push_back(attention_under_test(
+        kernel, &Call::forward,
+        {.dtype = DType::kBFloat16, .head_dim = dim, .value_dim = dim, .modifiers = modifier}));
+    all.back().distinct = modifier == kBias;
   }
   // Hopper runs that kernel's source for wide heads.
   add("sm80_backward", &Call::backward, attn::sm90_engine, 512, 512);
@@ -349,13 +379,18 @@ const RegisterKernels kAttention([] {
       all.push_back(attention_under_test("backward", &Call::backward, {dtype, dim, dim}));
       all.back().distinct = false;
     }
-    all.push_back(attention_under_test(
-        "tall_forward", &Call::forward,
-        {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tall_tiles = true}));
+    for (const auto& [kernel, dim, tiles] : {std::tuple{"tall_forward", 64, Tiles::kTall},
+                                             {"tall_forward", 80, Tiles::kTall},
+                                             {"low_forward", 64, Tiles::kLow}}) {
+      all.push_back(attention_under_test(
+          kernel, &Call::forward,
+          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .tiles = tiles}));
+      all.back().distinct &= tiles == Tiles::kTall && dim == 64;
+    }
     for (const int dim : {64, 128}) {
       all.push_back(attention_under_test(
           "one_cell_forward", &Call::forward,
-          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .scattered = true}));
+          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .tiles = Tiles::kOneCell}));
       all.back().distinct &= dim == 128;
     }
   }

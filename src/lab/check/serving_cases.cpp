@@ -204,8 +204,8 @@ const RegisterKernels kServing([] {
           paged_under_test("paged", {attn::sm90_serving, dtype, head_dim, value_dim, kManyHeads}));
       all.back().distinct &= head_dim == 128 || head_dim == 256;
     }
-    all.push_back(
-        paged_under_test("paged", {attn::sm90_serving, dtype, 576, 512, kManyHeads, true}));
+    for (const int group : {kManyHeads, 1})
+      all.push_back(paged_under_test("paged", {attn::sm90_serving, dtype, 576, 512, group, true}));
     for (const int dim : {64, 128, 256}) {
       all.push_back(paged_under_test("sm80_paged", {attn::sm80_serving, dtype, dim, dim, 3}));
       all.back().distinct &= dim == 128;

@@ -94,8 +94,8 @@ void launch_forward(const ForwardProblem& problem, const mask::Plan& plan, void*
   };
   if (takes_tickets) hw::zero_async(workspace, sizeof(int), stream);
   hw::launch<ForwardKernel<F>>(blocks, params, stream, {.starts_early = starts_early});
-  MergeKernel<Element, /*kStartsEarly=*/true>::launch(params.results, problem.out, plan.has_mask(),
-                                                      stream);
+  launch_merge<Element, /*kStartsEarly=*/true>(params.results, problem.out, plan.has_mask(),
+                                               stream);
   if constexpr (F::kModifies) launch_max_logit(problem, stream);
 }
 

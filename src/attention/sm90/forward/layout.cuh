@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "attention/common/tile_bits.cuh"
+#include "attention/sm90/forward/bias_staging.cuh"
 #include "attention/sm90/forward/params.cuh"
 #include "attention/sm90/forward/products.cuh"
 #include "hw/ring.cuh"
@@ -25,7 +26,7 @@ struct Forward {
   static constexpr int kValueParts = kShape.value_parts;
   static constexpr int kPartChannels = kShape.part_channels();
   static constexpr int kRows = kShape.rows();
-  static constexpr int kSlabs = kRows / kWarpRows;
+  static constexpr int kSlabs = kShape.multiplied_rows() / kWarpRows;
   static constexpr int kKeys = kShape.keys;
   static constexpr int kMathGroups = kShape.math_groups;
   static constexpr int kMathWarps = kMathGroups * hw::kWarpsPerWarpgroup;
@@ -38,7 +39,9 @@ struct Forward {
   static constexpr bool kCopiesQk = kShape.copies_qk;
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
-  static constexpr bool kModifies = kShape.modifies;
+  static constexpr std::uint8_t kOptions = kShape.options;
+  static constexpr bool kModifies = kOptions != 0;
+  static constexpr bool kStagesBias = kOptions == kBias;
   static constexpr bool kValuesInKeys = kShape.values_in_keys;
   static constexpr bool kQuantized = !std::is_same_v<ScoreProduct, NativeScores<Element, kShape>>;
   // With stages to spare, a step's values land on the barrier of the next step's keys. That is one
@@ -46,7 +49,7 @@ struct Forward {
   static constexpr bool kJoinsLoads = kKeyStages > 2;
   static constexpr bool kPaged = false;  // see paged_layout.cuh
   static constexpr bool kMaySplit = !kQuantized;
-  static constexpr bool kFolds = kModifies && kShape.blocks == 1;  // it can sum by segment
+  static constexpr bool kFolds = (kOptions & kSegments) != 0;
   static constexpr std::size_t kRunningSumsBytes = running_sums_bytes(kShape);
 
   // The warpgroups of an SM share what they were launched with: 512 registers a thread, less
@@ -63,9 +66,12 @@ struct Forward {
   static_assert(!kValuesInKeys || kKeyStages >= 3, "a stage is held for two steps");
   static_assert(!kValuesInKeys || kEarlyKeys == 0, "the next keys may need the stage of this PV");
   static_assert(kValueParts == 1 || (kValueParts == 2 && kMathGroups == 2), "see ScoreExchange");
+  static_assert(!kShape.half_rows ||
+                (kRows == kWarpgroupRows / 2 && kHeadDim == in_panels(kHeadDim)));
   static_assert(kSupportRegisters % 8 == 0 && kSupportRegisters >= 24, "as setmaxnreg asks");
 
-  using QueryTile = hw::Tile<Element, kRows, in_panels(kHeadDim)>;
+  // Past a half tile's rows, wgmma reads those of the next panel. Their results go nowhere.
+  using QueryTile = hw::Tile<Element, kRows, in_panels(kHeadDim + (kShape.half_rows ? 1 : 0))>;
   using KeyTile = typename ScoreProduct::KeyTile;
   using ValueTile = typename OutputProduct::ValueTile;
   using Bits = TileBits<kRows, kKeys>;
@@ -74,6 +80,8 @@ struct Forward {
     QueryTile queries[kQueryStages];
     std::conditional_t<kValuesInKeys, hw::NoSharedMemory, KeyTile[kKeyStages]> keys;
     typename OutputProduct::Memory output;
+    std::conditional_t<kStagesBias, BiasStaging<Element, kKeys>[kMathWarps], hw::NoSharedMemory>
+        bias;
     Bits bits[kBitStages];
 
     typename ScoreProduct::Memory score_memory;

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "attention/common/modified_rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/sm90/forward/layout.cuh"
+#include "attention/sm90/forward/modifiers.cuh"
 #include "attention/sm90/forward/running_sums.cuh"
 #include "attention/sm90/forward/score_exchange.cuh"
 #include "attention/sm90/ping_pong.cuh"
@@ -30,7 +30,8 @@ class ForwardMath {
         bits_(shared.bit_ring),
         exchange_(warp),
         score_product_(shared.score_memory),
-        output_(shared.output) {}
+        output_(shared.output),
+        modifiers_(params, shared, warp) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps exponentiate the next step's scores, even if those are another
@@ -39,6 +40,7 @@ class ForwardMath {
     start_run();
     if (steps_.ahead().stop()) return;
     if (!kTakesQueriesEarly) take_queries();
+    fetch_ahead();
     const Turns turns(group());
     keys_to_score_.wait_filled();
     start_scores();
@@ -53,8 +55,7 @@ class ForwardMath {
       // costs them about 1%.
       if (!steps_.is_edge() && stays_plain()) [[likely]] {
         first = false;
-        exponentiate(/*opening=*/false);
-        output_.take_weights(scores_);
+        take_inner_step();
         output_.carry_on(false, correction_);
         if constexpr (F::kCopiesQk) take_turn(turns);
       } else {
@@ -93,6 +94,7 @@ class ForwardMath {
   // move those above it and leave their sums for last, which costs 10%. Early keys make use of
   // that.
   static constexpr bool kAwaitsKeysFirst = F::kEarlyKeys == 0 && !F::kValuesInKeys;
+  static constexpr bool kMayTrackLargest = (F::kOptions & kMaxLogit) != 0;
   // Others are still on their way then, or their scales still in use.
   static constexpr bool kTakesQueriesEarly = F::kQueriesInRegisters && !F::kQuantized;
 
@@ -109,8 +111,20 @@ class ForwardMath {
     return shared_.places.load(item, slab_index());
   }
 
-  [[nodiscard]] TS_DEVICE RowPairs pairs(const ForwardStep& step) const {
-    return pairs_of(place_of(item_).slab, params_.results.packing, step.first_key, late_lane());
+  // Finds them when it is called.
+  [[nodiscard]] TS_DEVICE auto pairs(unsigned item, int first_key) const {
+    return [this, item, first_key] {
+      return pairs_of(place_of(item).slab, params_.results.packing, first_key, late_lane());
+    };
+  }
+  [[nodiscard]] TS_DEVICE auto pairs(const ForwardStep& step) const {
+    return pairs(item_, step.first_key);
+  }
+
+  TS_DEVICE void fetch_ahead() {
+    if (!F::kStagesBias || steps_.ahead().stop()) return;
+    const int first_key = steps_.next_first_key();
+    modifiers_.fetch(first_key, pairs(item_ + (steps_.ahead().first() ? 1 : 0), first_key));
   }
 
   // Only some steps write these, and only those read them. The compiler cannot see that, and would
@@ -123,7 +137,7 @@ class ForwardMath {
 
   TS_DEVICE void start_run() {
     const StepFlags flags = steps_.start_run();
-    if (params_.scale.capped || (F::kModifies && params_.modifier.any())) steps_.make_all_edges();
+    if (params_.scale.capped || modifiers_.need_edges()) steps_.make_all_edges();
     if (kTakesQueriesEarly && flags.first()) take_queries();
   }
 
@@ -176,12 +190,11 @@ class ForwardMath {
     if constexpr (F::kValueParts > 1) exchange_.add_halves(scores_, shared_.output.staging);
   }
 
-  TS_DEVICE bool keeps_shifts() {
-    const RowPair bounds = row_bounds(scores_);
-    const bool needs_maxima =
-        F::kModifies && params_.row_maxima != nullptr && !largest_.reached_zero();
-    if (!softmax_.keeps_shifts(bounds, exponent_, needs_maxima)) return false;
-    if constexpr (F::kModifies) largest_.raise(bounds);
+  TS_DEVICE bool keeps_shifts(bool objects = false) {
+    bounds_ = row_bounds(scores_);
+    objects |= modifiers_.tracks_largest() && !largest_.reached_zero();
+    if (!softmax_.keeps_shifts(bounds_, exponent_, objects)) return false;
+    if constexpr (kMayTrackLargest) largest_.raise(bounds_);
     return true;
   }
 
@@ -194,15 +207,30 @@ class ForwardMath {
   }
 
   TS_DEVICE bool stays_plain() {
-    const bool keeps = keeps_shifts();
+    const bool keeps = keeps_shifts(modifiers_.prepare_inner_step(steps_.first_key(), exponent_));
     await_keys_first();
     return keeps;
+  }
+
+  // From its scores to its weights.
+  TS_DEVICE void take_inner_step() {
+    // Under ALiBi, most heads give far keys no weight at all.
+    if constexpr (F::kOptions == kAlibi) {
+      if (softmax_.underflows(bounds_, exponent_)) {
+        await_output(/*opening=*/false);
+        return output_.clear_weights();
+      }
+    }
+    modifiers_.add_inside(scores_);
+    exponentiate(/*opening=*/false);
+    modifiers_.drop_inside(scores_, steps_.first_key());
+    output_.take_weights(scores_);
   }
 
   // The cheap test, for an edge. It knows nothing of scores below zero, where a bias may put all.
   TS_DEVICE bool surely_keeps_shifts() {
     if constexpr (F::kQuantized) return false;
-    if (F::kModifies && params_.modifier.has_bias()) return false;
+    if (modifiers_.has_bias()) return false;
     hw::pin(scores_);  // or the compiler keeps copies of them as integers
     return keeps_shifts();
   }
@@ -214,6 +242,7 @@ class ForwardMath {
       to_exponent_ = shared_.paged_keys.load(item_).to_exponent;
       exponent_.factor = {to_exponent_, to_exponent_};
     }
+    if (step.flags.first()) modifiers_.start_item(pairs(step));
     if (step.flags.partial()) find_hidden(step);
     return step;
   }
@@ -223,9 +252,7 @@ class ForwardMath {
     const bool shifted = follow_maximum(step);
     const bool opening = step.flags.first() && item_ == 0;
     exponentiate(opening);
-    if constexpr (F::kModifies) {
-      if (params_.modifier.dropout.drops()) drop_weights(params_.modifier, pairs(step), scores_);
-    }
+    modifiers_.drop(scores_, step.first_key, pairs(step));
     output_.take_weights(scores_);
     if (!step.flags.first()) {
       output_.carry_on(shifted, correction_);
@@ -269,21 +296,13 @@ class ForwardMath {
 
   // Applies the soft cap, the modifiers and the mask.
   TS_DEVICE void modify(const ForwardStep& step) {
-    const PairModifier& modifier = params_.modifier;
     if constexpr (!F::kPaged) {
       exponent_ = score_product_.finish(params_, scores_);
     } else if (params_.scale.capped) {
       ScoreScale{.to_tanh = shared_.paged_keys.load(item_).to_tanh}.cap(scores_);
     }
-    if constexpr (F::kModifies) {
-      exponent_.factor = {modifier.to_exponent(), modifier.to_exponent()};
-      if (modifier.has_bias()) modifier.add_bias<Element>(scores_, pairs(step));
-      if (modifier.has_alibi()) {
-        const RowPair rest = modifier.add_alibi(
-            scores_, pairs(step), !modifier.has_bias() && params_.row_maxima == nullptr);
-        exponent_.offset = {rest[0] * modifier.to_exponent(), rest[1] * modifier.to_exponent()};
-      }
-    }
+    modifiers_.add(scores_, step.first_key, pairs(step), exponent_);
+    fetch_ahead();
     if (step.flags.partial()) {
       // Sums that ptxas could fold or share would become selects, which are slow beside wgmma.
       hidden_.for_each([&](int i, std::uint32_t is_hidden) {
@@ -293,11 +312,19 @@ class ForwardMath {
   }
 
   TS_DEVICE RowPair maxima() {
-    if constexpr (F::kModifies) {
-      return largest_.follow(params_.modifier, scores_);
+    if constexpr (kMayTrackLargest) {
+      return largest_.follow(scores_, modifiers_.has_bias());
     } else {
       return row_maxima(scores_);
     }
+  }
+
+  TS_DEVICE void await_output(bool opening) {
+    hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
+    hw::wgmma_wait<0>();
+    stamp_detail(hw::Stage::kSoftmax);
+    output_.pin();
+    values_.release_after_wgmma_if(!opening);
   }
 
   // The early keys fit beside the last step's PV. With that done, weights are rounded into its
@@ -310,11 +337,7 @@ class ForwardMath {
       hw::pin(scores_);
       keys_to_score_.wait_filled_after(softmax_.sum_so_far());
     }
-    hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
-    hw::wgmma_wait<0>();
-    stamp_detail(hw::Stage::kSoftmax);
-    output_.pin();
-    values_.release_after_wgmma_if(!opening);
+    await_output(opening);
     // These may need the stage that PV has just freed.
     if constexpr (F::kValuesInKeys) keys_to_score_.wait_filled();
     softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
@@ -338,10 +361,10 @@ class ForwardMath {
     softmax_.reset();
     stores &= first_channel() == 0;
     results.store_totals(place, totals_, stores);
-    if (F::kModifies && stores && params_.row_maxima != nullptr) {
+    if (modifiers_.tracks_largest() && stores) {
       results.store_numbers(place.slab, params_.row_maxima,
                             largest_.of_quad(params_.modifier.to_logit()));
-      if (Segment::is_last(place.part.segment)) largest_ = {};
+      if (!F::kFolds || Segment::is_last(place.part.segment)) largest_ = {};
     }
   }
 
@@ -379,7 +402,7 @@ class ForwardMath {
       }
     }
     if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);
-    const Dropout dropout = F::kModifies ? params_.modifier.dropout : Dropout{};
+    const Dropout dropout = modifiers_.dropout();
     send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
                                 shared_.output.staging[exchange_.buffer()], params_.out_map,
                                 {slab.batch, slab.queries, slab.head}, first_channel());
@@ -411,8 +434,10 @@ class ForwardMath {
   Hidden hidden_{};
   Exponent exponent_{};
   typename F::OutputProduct::Softmax softmax_;
+  RowPair bounds_{};  // of the scores
   RowPair correction_{};
   OnlineSoftmax::Totals totals_{};
+  RowModifiers<F> modifiers_;
   LargestScores largest_;
   float to_exponent_ = 0;  // of a paged item, whose keys have a scale of their own
 };

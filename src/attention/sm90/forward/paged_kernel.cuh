@@ -101,8 +101,9 @@ void launch_paged_kernel(const PagedProblem& problem, const PagedLayout& layout,
       box_rows};
   launch_paged<Element, /*kStartsEarly=*/true>(problem, layout, stream, [&] {
     hw::launch<PagedKernel<F>>(
-        std::min({schedule.usual_tickets(), hw::multiprocessor_count(), kNominalBlocks}), params,
-        stream, {.starts_early = true});
+        std::min({schedule.usual_tickets(), hw::multiprocessor_count(),
+                  layout.running_sums != nullptr ? kNominalBlocks : INT32_MAX}),
+        params, stream, {.starts_early = true});
   });
 }
 

@@ -27,8 +27,9 @@ TS_DEVICE void schedule_requests(const PagedParams& params, typename F::SharedMe
     for (Segment segment{item.tiles};; segment.tiles.begin = segment.tiles.end) {
       if (params.running_sums != nullptr)
         segment = Segment::at<F::kKeys>(segment.tiles.begin, item.tiles, 0);
-      shared.places.store(number, params.results, item.rows,
-                          KeyPart::of(item.rows.split, item.keys.splits, 0, segment.place));
+      shared.places.store(
+          number, params.results, item.rows,
+          KeyPart::of(item.rows.split, item.keys.splits, item.keys.splits, segment.place));
       shared.paged_keys.store(number, item.keys);
       const mask::Range tiles = segment.tiles;
       for (int base = tiles.begin; base < tiles.end; base += hw::kWarpSize) {

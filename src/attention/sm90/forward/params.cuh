@@ -16,6 +16,16 @@
 
 namespace tilesieve::attn::sm90 {
 
+// What a call may ask for beyond plain attention, as bits.
+enum Option : std::uint8_t {
+  kBias = 1,
+  kAlibi = 2,
+  kDropout = 4,
+  kMaxLogit = 8,
+  kSegments = 16,  // see schedule/splits.cuh
+  kAllOptions = 31,
+};
+
 struct ForwardShape {
   int head_dim;
   int value_dim;
@@ -29,7 +39,8 @@ struct ForwardShape {
   bool queries_in_registers = false;
   int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
   bool keeps_residual = false;
-  bool modifies = false;  // it serves score modifiers, and calls with or without a residual
+  // Those that it serves. With any, it also serves calls without a residual.
+  std::uint8_t options = 0;
   // Warpgroups that share their rows, because one cannot hold their output.
   int value_parts = 1;
   int blocks = 1;               // that share an SM
@@ -38,9 +49,13 @@ struct ForwardShape {
   // Inner steps and edges each have a copy of QK, which spares the former a jump and gains 3%. With
   // any registers to spare, ptxas would move exponentials into it instead, and lose 15%.
   bool copies_qk = false;
+  bool half_rows = false;  // shared memory holds only half of the rows that wgmma multiplies
 
-  [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
+  [[nodiscard]] TS_HOST_DEVICE constexpr int multiplied_rows() const {
     return math_groups / value_parts * kWarpgroupRows;
+  }
+  [[nodiscard]] TS_HOST_DEVICE constexpr int rows() const {
+    return multiplied_rows() / (half_rows ? 2 : 1);
   }
   [[nodiscard]] TS_HOST_DEVICE constexpr int part_channels() const {
     return value_dim / value_parts;

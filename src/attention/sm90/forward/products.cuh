@@ -154,6 +154,8 @@ class NativeOutput {
     round_to_fragments(weights, weights_);
   }
 
+  TS_DEVICE void clear_weights() { weights_ = {}; }
+
   // `first`: of its work item.
   TS_DEVICE void start(int stage, bool first, int first_channel = 0) {
     pin();

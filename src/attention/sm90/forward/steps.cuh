@@ -115,6 +115,7 @@ class ForwardSteps {
 
   [[nodiscard]] TS_DEVICE bool is_edge() const { return (run_.edges & tile_) != 0; }
   [[nodiscard]] TS_DEVICE bool is_last() const { return run_has_ended() && run_.flags.last(); }
+  [[nodiscard]] TS_DEVICE int first_key() const { return key_of(tile_); }
   [[nodiscard]] TS_DEVICE int next_first_key() const { return key_of(run_.live); }
 
   // Once for a step.
@@ -125,7 +126,7 @@ class ForwardSteps {
                           ((run_.partial & tile_) != 0 ? StepFlags::kPartial : 0) |
                           ((run_.masked & tile_) != 0 ? ForwardStep::kMasked : 0)};
     run_.flags.bits &= ~StepFlags::kFirst;
-    return {flags, key_of(tile_)};
+    return {flags, first_key()};
   }
 
   // Covers those of the last step.

@@ -29,8 +29,8 @@ TS_DEVICE void queue_tiles(const mask::Plan& plan, const ForwardItem& item, mask
       if (plan.has_cells()) [[unlikely]] {
         kind = plan.classify(slice, item.block, tile);
         cuts = kind == mask::TileClass::kWhole ? 0 : cuts | mask::Cuts::kCells;
-      } else if (plan.may_see(item.block.rows, keys)) {
-        kind = cuts == 0 ? mask::TileClass::kWhole : mask::TileClass::kPartial;
+      } else {
+        kind = plan.classify(item.block.rows, keys);
       }
       // The math warps apply a band themselves, where nothing else cuts the tile.
       if (cuts == mask::Cuts::kBand) cuts = 0;
@@ -61,14 +61,13 @@ TS_DEVICE bool suits_descent(const ForwardParams& params, const mask::Plan& plan
                              const ForwardItem& item) {
   constexpr int kLeastTiles = 4;  // to pay for the look at the plan
   if (F::kQuantized || params.must_ascend) return false;
-  if (F::kModifies && params.modifier.has_alibi()) return true;
+  if ((F::kOptions & kAlibi) != 0 && params.modifier.has_alibi()) return true;
   return item.tiles.size() >= kLeastTiles &&
          plan.key_tile(item.keys.mask_slice, item.tiles.begin).seen_by.end < item.rows.queries.end;
 }
 
-// Only hints may come before the wait. All other roles wait for the first step.
 template <class F>
-TS_DEVICE void prefetch_and_wait(const ForwardParams& params, const ForwardItem& item) {
+TS_DEVICE void prefetch_operands(const ForwardParams& params, const ForwardItem& item) {
   if (hw::elect_one()) {
     prefetch_tile<typename F::QueryTile>(params.maps.q,
                                          {item.rows.batch, item.rows.queries, item.rows.head});
@@ -76,7 +75,6 @@ TS_DEVICE void prefetch_and_wait(const ForwardParams& params, const ForwardItem&
     prefetch_tile<typename F::KeyTile>(params.maps.k, keys);
     prefetch_tile<typename F::ValueTile>(params.maps.v, keys);
   }
-  hw::wait_for_previous_kernel();
 }
 
 // Takes tickets, and queues their items.
@@ -92,11 +90,11 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
   ForwardSchedule::Stretch stretch{};
   for (int ticket = hw::block_index(); ticket < order.tickets;) {
     const ForwardItem item = schedule.item(plan, order, ticket, stretch);
-    if (params.starts_early && number == 0) prefetch_and_wait<F>(params, item);
+    if (params.starts_early && number == 0) prefetch_operands<F>(params, item);
     // A ticket taken early would start long after its neighbours, whose keys have then left L2; and
     // near the end, it might have gone to a block that is free sooner. Short items leave no time to
     // wait.
-    const int short_tiles = item.closes ? TileRun::kStepsAhead + 1 : 3 * TileRun::kStepsAhead;
+    const int short_tiles = order.is_level ? 3 * TileRun::kStepsAhead : TileRun::kStepsAhead + 1;
     const bool awaited = draws && item.block.key_tiles.size() > short_tiles * item.splits;
     if (draws && !awaited) ticket = draw_ticket(params.tickets);
     ItemKeys keys = item.keys;
@@ -139,7 +137,7 @@ TS_DEVICE void load_queries(const ForwardParams& params, const ItemRows& rows,
                             typename F::QueryTile& tile, hw::Barrier& filled) {
   const mask::HeadPacking& packing = params.plan.tiling.packing;
   TS_NO_UNROLL
-  for (int index = 0; index < (packing.spread == 1 ? 1 : F::kSlabs); ++index) {
+  for (int index = 0; index < (packing.spread == 1 ? 1 : F::kRows / kWarpRows); ++index) {
     const Slab slab = Slab::of(rows, packing, index);
     RowCorner at = params.maps.q.corner(slab.batch, slab.queries, slab.head);
     TS_UNROLL
@@ -214,6 +212,8 @@ TS_DEVICE void load_row_block_operands(const ForwardParams& params,
   constexpr bool kQueriesFirst = F::kQueryStages > 1 || F::kQueriesInRegisters;
 
   if (next_step().stop()) return;
+  // No other role touches global memory before these loads have landed.
+  if (params.starts_early) hw::wait_for_previous_kernel();
   refill_queries(false);
   load_keys(true, 0);
   for (StepFlags next{}; !next.stop();) {
