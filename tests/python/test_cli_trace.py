@@ -168,6 +168,8 @@ def test_a_trace_from_an_h200_opens_and_is_predicted(capsys):
         ("int8", "full, 1 x 8K, 16 x 128 bf16", 2, 1536),
         ("int8_fp8", "full, 1 x 8K, 8 x 192/128 bf16", 2, 1024),
         ("backward", "full, 1 x 8K, 16 x 128 bf16", 2, 2560),
+        ("backward", "full, 1 x 8K, 16 x 64 bf16", 2, 2560),
+        ("backward", "full, 4 x 257, 16 x 64 bf16", 2, 1920),
         ("fp8", "4096 x 4096 x 4096, row scales, wide128x256_stages4_cluster2x1_band8", 2, 1024),
     ],
 )
