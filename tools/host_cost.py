@@ -1,4 +1,4 @@
-"""Prints the host's time for an attention call on a GPU, launch included, beside PyTorch's."""
+"""Prints the host's time for attention and an FP8 layer on a GPU, beside PyTorch's."""
 
 from __future__ import annotations
 
@@ -25,6 +25,9 @@ def microseconds(call: Call) -> float:
 
 
 def calls_on(q: torch.Tensor) -> dict[str, Call]:
+    linear = torch.nn.Linear(4096, 4096, bias=False).to(q).requires_grad_(False)
+    converted = ts.fp8.Linear.from_float(linear)
+    token = q.new_zeros(1, 4096, requires_grad=q.requires_grad)
     mask = ts.Mask.documents(torch.arange(q.shape[1], device="cuda")[None] // 100)
     by_head = q.transpose(1, 2).detach().requires_grad_(q.requires_grad)
     return {
@@ -33,6 +36,8 @@ def calls_on(q: torch.Tensor) -> dict[str, Call]:
         "PyTorch's SDPA, causal": lambda: scaled_dot_product_attention(
             by_head, by_head, by_head, is_causal=True
         ),
+        "fp8.Linear, one token": lambda: converted(token),
+        "PyTorch's bf16 Linear": lambda: linear(token),
     }
 
 
@@ -45,7 +50,7 @@ def main() -> None:
     # In turns, so that a drift of the host's speed touches all alike.
     runs = [[microseconds(call) for call in calls] for _ in range(RUNS)]
     best = [min(times) for times in zip(*runs, strict=True)]
-    print(f"Microseconds a call, on {torch.cuda.get_device_name()}")
+    print(f"Microseconds a call, launch included, on {torch.cuda.get_device_name()}")
     print(f"{'':22} without gradients  recorded by autograd")
     for row, name in enumerate(plain):
         print(f"{name:22} {best[row]:17.1f} {best[row + len(plain)]:21.1f}")

@@ -210,10 +210,10 @@ def test_bad_input_is_named_before_anything_is_tuned(
 
 def test_the_fp8_suites_of_bench(tmp_path, capsys):
     path = tmp_path / "gemm.csv"
-    suites = ["--suite", "gemm,gated,experts,quantize"]
+    suites = ["--suite", "gemm,gated,experts,layer,quantize"]
     assert main(["bench", *suites, "--backend", "cpu", "--rounds", "1", "-o", str(path)]) == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("geometric means", "the time of tuned", "workspace"))
     ours = [r for r in csv.DictReader(path.read_text().splitlines()) if r["method"] == "tilesieve"]
-    assert {row["suite"] for row in ours} == {"gemm", "gated", "experts", "quantize"}
+    assert {row["suite"] for row in ours} == {"gemm", "gated", "experts", "layer", "quantize"}
     assert all(row["status"] == "ok" and float(row["microseconds"]) > 0 for row in ours)

@@ -37,7 +37,7 @@ from tilesieve.cli._bench_cases import named_by
 from tilesieve.cli._bench_report import print_report
 from tilesieve.cli._output import CHECK_FAILED, JsonFlag, note, print_json, progress, warn
 
-_FP8_SUITES = ("gemm", "gated", "experts", "quantize")
+_FP8_SUITES = ("gemm", "gated", "experts", "layer", "quantize")
 _FEATURES, _DECODE, _SERVING = "features", "decode", "serving"
 _ALL_SUITES = (*SUITE_NAMES, _FEATURES, _DECODE, _SERVING, *_FP8_SUITES)
 _ROUNDS = 2

@@ -34,6 +34,8 @@ def run(
 ) -> None:
     machine.refuse_to_time_simulator(backend)
     device = "cuda" if machine.is_on_gpu(backend) else "cpu"
+    if "layer" in suites and device == "cuda" and backend != machine.require_backend("auto"):
+        raise ValueError(f"the suite layer cannot run on {backend}: a layer takes the card's own")
     name = torch.cuda.get_device_name() if device == "cuda" else machine.cpu_name()
     platform = {
         "device": name,
@@ -126,9 +128,10 @@ def _print_times(rows: Sequence[Row]) -> None:
     cells: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
         of_torch = row.method == "torch" and (row.scaling == "tensor" or row.experts)
-        if row.method != "tilesieve" and not of_torch:
+        if row.method not in ("tilesieve", "product") and not of_torch:
             continue
         heading = (f"torch, {row.scaling}" if row.experts else "torch") if of_torch else row.scaling
+        heading += ", product alone" if row.method == "product" else ""
         heading += ", fast" if row.accumulate == "fast" else ""
         sizes = {"M": row.m, "N": row.n or "", "K": row.k}
         cell = cells.setdefault((*sizes.values(), row.experts), sizes)
@@ -140,7 +143,7 @@ def _print_times(rows: Sequence[Row]) -> None:
 
 
 def _print_summary(summary: Sequence[dict[str, Any]]) -> None:
-    say("\nSpeed against each suite's baseline, which is torch or a copy: geometric means")
+    say("\nSpeed against each suite's baseline, torch, a product or a copy: geometric means")
     print_table(
         ["suite", "method", "scaling", "accumulate", "cells", "all", "M <= 64", "slowest"],
         [[f"{v:.2f}" if isinstance(v, float) else v for v in line.values()] for line in summary],

@@ -31,15 +31,17 @@ _WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (2112, 716
 _GPU_SIZES = {
     "gemm": [(m, n, k) for n, k in _WEIGHTS for m in _TOKENS],
     "gated": [(m, 14336, 4096) for m in _TOKENS],
+    "layer": [(m, n, k) for n, k in _WEIGHTS[:4] for m in (1, 4, 16, 64)],
     "quantize": [(16384, 0, 4096), (16384, 0, 7168), (8192, 0, 14336)],
 }
 _CPU_SIZES = {
     "gemm": [(16, 256, 256), (128, 256, 256)],
     "gated": [(16, 256, 256)],
+    "layer": [(4, 256, 256)],
     "quantize": [(256, 0, 1024)],
 }
 # Relative L2 errors. FP8 itself costs 0.027.
-_TOLERANCE = {"gemm": 0.02, "gated": 0.02, "experts": 0.02, "quantize": 0.04}
+_TOLERANCE = {"gemm": 0.02, "gated": 0.02, "experts": 0.02, "layer": 0.02, "quantize": 0.04}
 
 
 def sizes_of(suite: str, device: str) -> list[Sizes]:
@@ -162,6 +164,27 @@ def _gated(sizes: Sizes, data: _Operands, accumulate: str, backend: str) -> Iter
     yield from ours(row, call, error_of)
 
 
+def _layer(sizes: Sizes, data: _Operands) -> Iterator[Contender]:
+    """The baseline is the layer's product alone, on tokens that are quantized already."""
+
+    def product(copy: int) -> Any:
+        return fp8.matmul(a, data.b[copy], scale_a, scale_b)
+
+    def error_of(y: Tensor) -> float:
+        return relative_error(y, expected)
+
+    x = torch.randn(sizes.m, sizes.k, device=data.a.device, dtype=torch.bfloat16)
+    a, scale_a = fp8.quantize(x)
+    scale_b = data.scales("row")[1]
+    expected = (a.double() * scale_a) @ (data.b[0].double() * scale_b).T
+    layers = [fp8.Linear(weight, scale_b) for weight in data.b]
+    with fp8.tuning():
+        product(0)
+    row = partial(Row.of, "layer", sizes, scaling="row", accumulate="precise")
+    yield Contender(row("product"), product, error_of, is_baseline=True)
+    yield Contender(row("tilesieve"), lambda copy: layers[copy](x), error_of)
+
+
 def _quantize(sizes: Sizes, inputs: Sequence[Tensor], backend: str) -> Iterator[Contender]:
     """The baseline is a copy that moves as many bytes: two read and one written an element."""
 
@@ -200,6 +223,8 @@ def _contenders(suite: str, sizes: Sizes, device: str, backend: str) -> tuple[li
             c for mode in ("precise", "fast") for c in _gated(sizes, data, mode, backend)
         ], data.copies
     data = _Operands(sizes, device)
+    if suite == "layer":
+        return list(_layer(sizes, data)), data.copies
     modes = [(s, a) for a in ("precise", "fast") for s in ("tensor", "row")] + [
         ("block", "precise")
     ]
