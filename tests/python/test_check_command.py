@@ -86,8 +86,8 @@ def test_a_name_picks_variants(capsys):
     assert all(name.startswith("forward/") for name in every)
     kinds = "forward", "backward", "int8", "int8_fp8"
     kinds += "tall_forward", "sm80_forward", "sm80_backward", "paged", "sm80_paged"
-    kinds += "one_cell_forward", "low_forward"
-    assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds}
+    kinds += ("one_cell_forward",)
+    assert set(named) == {f"{kind}/fp16/64x64" for kind in kinds} | {"forward/fp16/64x64/low"}
 
 
 @pytest.mark.parametrize(

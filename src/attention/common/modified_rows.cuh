@@ -38,20 +38,27 @@ TS_DEVICE RowPair residual_factors(const OnlineSoftmax::Totals& totals, const Ro
   return dropout.drops() ? output_factors(totals, dropout) : totals.normalizer_by(rounded_sums);
 }
 
+// Additive masks use the lowest float, which would overflow in base 2. This keeps the order of such
+// logits, and nothing else about them can matter to a weight.
+template <int kKeys>
+TS_DEVICE void squeeze_lowest_logits(hw::Accumulator<kKeys>& logits, RowPair& maxima) {
+  const auto is_too_low = [](float logit) { return logit <= kLowestBias && logit != -kInfinity; };
+  const auto squeezed = [](float logit) {
+    return hw::max(logit, hw::fma(logit, 0.25F, 0.75F * kLowestBias));
+  };
+  if (hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1]))) [[unlikely]] {
+    TS_UNROLL
+    for (int i = 0; i < logits.kSize; ++i) logits[i] = squeezed(logits[i]);
+    maxima = {squeezed(maxima[0]), squeezed(maxima[1])};
+  }
+}
+
 // Each row's largest score so far.
 class LargestScores {
  public:
-  // Of scores that have been modified and hidden. Returns their row_maxima.
-  template <int kKeys>
-  TS_DEVICE RowPair follow(hw::Accumulator<kKeys>& scores, bool has_bias) {
-    RowPair maxima = row_maxima(scores);
+  // The row_maxima of scores that have been modified and hidden.
+  TS_DEVICE void follow(const RowPair& maxima) {
     raise({quad_max(maxima[0]), quad_max(maxima[1])});
-    if (has_bias && hw::warp_any(is_too_low(maxima[0]) || is_too_low(maxima[1]))) [[unlikely]] {
-      TS_UNROLL
-      for (int i = 0; i < scores.kSize; ++i) scores[i] = squeezed(scores[i]);
-      maxima = {squeezed(maxima[0]), squeezed(maxima[1])};
-    }
-    return maxima;
   }
 
   TS_DEVICE void raise(const RowPair& maxima) {
@@ -68,16 +75,6 @@ class LargestScores {
   }
 
  private:
-  static TS_DEVICE bool is_too_low(float score) {
-    return score <= kLowestBias && score != -kInfinity;
-  }
-
-  // Additive masks use the lowest float, which would overflow in base 2. This keeps the order of
-  // such logits, and nothing else about them can matter to a weight.
-  static TS_DEVICE float squeezed(float logit) {
-    return hw::max(logit, hw::fma(logit, 0.25F, 0.75F * kLowestBias));
-  }
-
   RowPair largest_{-kInfinity, -kInfinity};
 };
 

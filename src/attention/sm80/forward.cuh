@@ -352,9 +352,11 @@ class ForwardKernel {
       const float factor = kShape.modifies ? params_.modifier.to_exponent()
                                            : Source::scale(params_, shared_.item).to_exponent;
       exponents[slab] = {{factor, factor}};
-      const RowPair maxima = kShape.modifies
-                                 ? largest_.follow(scores[slab], params_.modifier.has_bias())
-                                 : row_maxima(scores[slab]);
+      RowPair maxima = row_maxima(scores[slab]);
+      if constexpr (kShape.modifies) {
+        largest_.follow(maxima);
+        if (params_.modifier.has_bias()) squeeze_lowest_logits(scores[slab], maxima);
+      }
       if (softmax_[slab].follow_maximum(scores[slab], maxima, exponents[slab],
                                         weight_range_of<Element>(), correction)) {
         scale_rows(output_[slab], correction);

@@ -90,6 +90,7 @@ struct Variant {
   const attn::Engine& (*engine)() = attn::sm90_engine;
   Tiles tiles = Tiles::kUsual;
   std::uint8_t modifiers = 0;
+  const char* suffix = "";  // of its name
 };
 
 attn::Masking::Form form_of(Pattern pattern) {
@@ -291,10 +292,9 @@ class Call {
 KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
                                      const Variant& variant) {
   const bool is_bfloat16 = variant.dtype == DType::kBFloat16;
-  KernelUnderTest tested{
-      .name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim, 'x',
-                   variant.value_dim, variant.modifiers == kAll ? "/modified" : ""),
-      .distinct = is_bfloat16};
+  KernelUnderTest tested{.name = text(kernel, is_bfloat16 ? "/bf16/" : "/fp16/", variant.head_dim,
+                                      'x', variant.value_dim, variant.suffix),
+                         .distinct = is_bfloat16};
   for (const Workload& workload : kWorkloads) {
     if ((variant.tiles == Tiles::kTall || variant.tiles == Tiles::kLow) &&
         (workload.decoding || workload.pattern == Pattern::kCells))
@@ -334,7 +334,8 @@ void add_modified_kernels(std::vector<KernelUnderTest>& all) {
                                         .head_dim = head_dim,
                                         .value_dim = value_dim,
                                         .engine = engine,
-                                        .modifiers = kAll}));
+                                        .modifiers = kAll,
+                                        .suffix = "/modified"}));
     all.back().distinct = head_dim == attn::kMostWideChannels;
   };
   for (const int dim : {64, 128, 256}) {
@@ -348,13 +349,16 @@ void add_modified_kernels(std::vector<KernelUnderTest>& all) {
   for (const auto& [head_dim, value_dim] : {std::pair{192, 128}, {512, 512}, {576, 512}}) {
     add("forward", &Call::forward, attn::sm90_engine, head_dim, value_dim);
   }
-  for (const auto& [kernel, dim, modifier] : {std::tuple{"bias_forward", 64, kBias},
-                                              {"dropout_forward", 64, kDropout},
-                                              {"alibi_forward", 128, kAlibi},
-                                              {"max_logit_forward", 128, kMaxLogit}}) {
-    all.push_back(attention_under_test(
-        kernel, &Call::forward,
-        {.dtype = DType::kBFloat16, .head_dim = dim, .value_dim = dim, .modifiers = modifier}));
+  for (const auto& [suffix, dim, modifier] : {std::tuple{"/bias", 64, kBias},
+                                              {"/dropout", 64, kDropout},
+                                              {"/alibi", 128, kAlibi},
+                                              {"/max_logit", 128, kMaxLogit}}) {
+    all.push_back(attention_under_test("forward", &Call::forward,
+                                       {.dtype = DType::kBFloat16,
+                                        .head_dim = dim,
+                                        .value_dim = dim,
+                                        .modifiers = modifier,
+                                        .suffix = suffix}));
     all.back().distinct = modifier == kBias;
   }
   // Hopper runs that kernel's source for wide heads.
@@ -379,14 +383,15 @@ const RegisterKernels kAttention([] {
       all.push_back(attention_under_test("backward", &Call::backward, {dtype, dim, dim}));
       all.back().distinct = false;
     }
-    for (const auto& [kernel, dim, tiles] : {std::tuple{"tall_forward", 64, Tiles::kTall},
-                                             {"tall_forward", 80, Tiles::kTall},
-                                             {"low_forward", 64, Tiles::kLow}}) {
+    for (const int dim : {64, 80}) {
       all.push_back(attention_under_test(
-          kernel, &Call::forward,
-          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .tiles = tiles}));
-      all.back().distinct &= tiles == Tiles::kTall && dim == 64;
+          "tall_forward", &Call::forward,
+          {.dtype = dtype, .head_dim = dim, .value_dim = dim, .tiles = Tiles::kTall}));
+      all.back().distinct &= dim == 64;
     }
+    all.push_back(attention_under_test(
+        "forward", &Call::forward,
+        {.dtype = dtype, .head_dim = 64, .value_dim = 64, .tiles = Tiles::kLow, .suffix = "/low"}));
     for (const int dim : {64, 128}) {
       all.push_back(attention_under_test(
           "one_cell_forward", &Call::forward,

@@ -19,16 +19,17 @@ class BiasStaging {
 
   // Keys past the end arrive as zeros.
   TS_DEVICE void fetch(const PairModifier& modifier, const RowPairs& pairs, int lane) {
-    const int column = lane % 4 * kChunkKeys;
-    const int key = pairs.first_key + column;
     TS_UNROLL
     for (int line = 0; line < 2; ++line) {
       const Element* const from = modifier.bias.at<Element>(
-          {pairs.batch, pairs.heads[line], min_of(pairs.lines[line], modifier.last_row()), key});
+          {pairs.batch, pairs.heads[line], min_of(pairs.lines[line], modifier.last_row()),
+           pairs.first_key});
       TS_UNROLL
-      for (int ahead = 0; ahead < kKeys; ahead += 4 * kChunkKeys) {
-        hw::copy_async(tile_.at(lane / 4 + 8 * line, column + ahead), from + ahead,
-                       key + ahead <= modifier.last_key());
+      for (int part = 0; part < kKeys / (4 * kChunkKeys); ++part) {
+        // Neighbouring rows take different halves of a panel, and so of the banks.
+        const int column = (part / 2 * 8 + (lane % 8 ^ part % 2 * 4)) * kChunkKeys;
+        hw::copy_async(tile_.at(lane / 4 + 8 * line, column), from + column,
+                       pairs.first_key + column <= modifier.last_key());
       }
     }
     hw::commit_copies();

@@ -312,11 +312,10 @@ class ForwardMath {
   }
 
   TS_DEVICE RowPair maxima() {
-    if constexpr (kMayTrackLargest) {
-      return largest_.follow(scores_, modifiers_.has_bias());
-    } else {
-      return row_maxima(scores_);
-    }
+    RowPair maxima = row_maxima(scores_);
+    if constexpr (kMayTrackLargest) largest_.follow(maxima);
+    if (modifiers_.has_bias()) squeeze_lowest_logits(scores_, maxima);
+    return maxima;
   }
 
   TS_DEVICE void await_output(bool opening) {
