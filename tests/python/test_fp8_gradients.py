@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilesieve as ts
 from fp8_support import assert_near, dequantized, operand, tiny_model
@@ -25,6 +26,20 @@ def test_a_layer_passes_the_gradient_of_its_stored_weight(device, prepare, scali
     prepare(lambda x: x[..., :136] + layer(x))(x).backward(of_y.to(device))
     through = of_y.double() @ dequantized(layer.weight, layer.weight_scale)
     assert_near(x.grad, through + nn.functional.pad(of_y, (0, 136)), 1e-5)
+
+
+def test_selective_checkpointing_sees_a_layer_as_an_operator():
+    layer, seen = ts.fp8.Linear.from_float(nn.Linear(32, 16)), []
+    x = torch.randn(3, 32, requires_grad=True)
+
+    def keeps(_, operator, *__, **___):
+        seen.append(operator)
+        return True
+
+    contexts = lambda: create_selective_checkpoint_contexts(keeps)  # noqa: E731
+    y = checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
+    assert torch.ops.tilesieve.fp8_project.default in seen
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, layer(x))))
 
 
 @pytest.mark.parametrize("wanted", ["x", "scale", "bias", "the layer's bias"])

@@ -107,6 +107,28 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 _operator.register_autograd(_backward, setup_context=_keep_weights)
 
 
+class _Recorded(torch.autograd.Function):
+    """The operator for autograd alone. The dispatcher costs more than all the rest of a call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out = _run(*inputs)
+        _keep_weights(ctx, inputs, out)
+        return out
+
+    backward = staticmethod(_backward)
+
+
+def _is_watched(x: Tensor, weight: Tensor) -> bool:
+    """By the compiler, a subclass, a transform, or a mode such as selective checkpointing's."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(x) is type(weight) is Tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def _scale_tensor(scale: Any, name: str, weight: Tensor) -> Tensor:
     scale = options.adopt_scale(scale, name)
     if isinstance(scale, float):
@@ -194,8 +216,9 @@ class Projection(torch.nn.Module):
         own: Any = self._buffers  # as attributes, each would cost half a microsecond
         weight, scale, bias = own["weight"], own["weight_scale"], own["bias"]
         tensors = (x, weight, up, own["input_scale"], scale, scale_up, bias, bias_up, offsets)
-        # The dispatcher costs more than all the rest of a call.
-        run = _operator if options.is_recorded(tensors) else _run
+        run: Callable[..., Tensor] = _run
+        if options.is_recorded(tensors):
+            run = _operator if _is_watched(x, weight) else _Recorded.apply
         fast = self.accumulate == "fast"
         return run(*tensors, activation, fast, self.batch_invariant, self.by_block)
 
