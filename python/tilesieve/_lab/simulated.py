@@ -66,8 +66,9 @@ def select(kernels: Sequence[str], cases: Sequence[str], *, every_variant: bool)
     chosen: set[int] = set()
     for pattern in kernels or ["*"]:
         named = [i for i, (name, _, _) in enumerate(variants) if _matches(str(name), pattern)]
+        exact = [i for i in named if variants[i][0] == pattern]  # as a replay names it
         distinct = [i for i in named if variants[i][1]]
-        chosen.update(named if every_variant or not distinct else distinct)
+        chosen.update(named if every_variant else exact or distinct or named)
     found = [
         Case(str(variants[i][0]), str(name), (i, j))
         for i in sorted(chosen)
