@@ -16,6 +16,7 @@ from tilesieve.fp8 import _options as options
 from tilesieve.fp8._calls import BLOCK, Call, scale_shape
 from tilesieve.fp8._operators import note_wanted_gradients, refused_gradients
 from tilesieve.fp8._tuning import is_tuning
+from tilesieve.torch._eager import is_watched
 
 _Self = TypeVar("_Self", bound="Projection")
 
@@ -108,7 +109,7 @@ _operator.register_autograd(_backward, setup_context=_keep_weights)
 
 
 class _Recorded(torch.autograd.Function):
-    """The operator for autograd alone. The dispatcher costs more than all the rest of a call."""
+    """The operator, for calls that only autograd sees."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -117,16 +118,6 @@ class _Recorded(torch.autograd.Function):
         return out
 
     backward = staticmethod(_backward)
-
-
-def _is_watched(x: Tensor, weight: Tensor) -> bool:
-    """By the compiler, a subclass, a transform, or a mode such as selective checkpointing's."""
-    return (
-        torch.compiler.is_compiling()
-        or not (type(x) is type(weight) is Tensor)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 def _scale_tensor(scale: Any, name: str, weight: Tensor) -> Tensor:
@@ -218,7 +209,8 @@ class Projection(torch.nn.Module):
         tensors = (x, weight, up, own["input_scale"], scale, scale_up, bias, bias_up, offsets)
         run: Callable[..., Tensor] = _run
         if options.is_recorded(tensors):
-            run = _operator if _is_watched(x, weight) else _Recorded.apply
+            is_seen = is_watched(x, weight) or torch._C._are_functorch_transforms_active()
+            run = _operator if is_seen else _Recorded.apply
         fast = self.accumulate == "fast"
         return run(*tensors, activation, fast, self.batch_invariant, self.by_block)
 

@@ -24,19 +24,9 @@ def attend(inputs: Inputs, options: Options, wanted: Wanted) -> Any:
             "alibi_slopes has no gradient, but this one requires it; detach it, or learn the "
             "slopes through bias"
         )
-    compiling = torch.compiler.is_compiling()
-    if compiling or torch._C._is_any_autocast_enabled():
+    if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         inputs, options = _autocast(inputs, options)
-    # The dispatcher costs more than all the rest of a call, so it is used only if someone watches:
-    # the compiler, a tensor subclass, or a mode such as selective checkpointing's.
-    if (
-        compiling
-        or torch._C._len_torch_dispatch_stack()
-        or any(
-            isinstance(x, torch.Tensor) and type(x) not in _eager.PLAIN_TYPES
-            for x in (*inputs, slopes, options.seed)
-        )
-    ):
+    if _eager.is_watched(*inputs, slopes, options.seed):
         return _attend_watched(inputs, options, wanted)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(

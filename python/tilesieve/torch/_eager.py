@@ -33,6 +33,16 @@ NO_SECOND_ORDER = (
 )
 
 
+def is_watched(*values: Any) -> bool:
+    """Whether the compiler, a tensor subclass, or a mode such as selective checkpointing's must see
+    a call. Only then is the dispatcher used, which costs more than all the rest of it."""
+    return (
+        torch.compiler.is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in values)
+    )
+
+
 def require_unchanged(mask: Any, version: int) -> None:
     if library().mask_version(mask) != version:
         raise RuntimeError(
