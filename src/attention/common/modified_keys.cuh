@@ -25,6 +25,18 @@ struct TileCorner {
   }
 };
 
+// Calls use(i, its row's numbers) for each element of a transposed tile. Two share each load(i).
+template <int kRows, class Load, class Use>
+TS_DEVICE void for_each_with_row(Load load, Use use) {
+  TS_UNROLL
+  for (int i = 0; i < hw::Accumulator<kRows>::kSize; ++i) {
+    if (row_of_element(i) != 0) continue;
+    const auto numbers = load(i);
+    use(i, numbers);
+    use(i + 2, numbers);
+  }
+}
+
 // Of one step. `Numbers` are the rows'.
 template <class Element, int kRows, class Numbers = SharedRowNumbers>
 class ModifiedKeys {
@@ -44,30 +56,31 @@ class ModifiedKeys {
   TS_DEVICE void center(Scores& d_p) const {
     if (centers_late_) return;
     if (modifier_.dropout.drops()) thin(d_p);
-    for_each_column([&](int i) { return numbers_.minus_delta(i); },
-                    [&](int i, float minus_delta) { d_p[i] += minus_delta; });
+    for_each_with_row<kRows>([&](int i) { return numbers_.minus_delta(i); },
+                             [&](int i, float minus_delta) { d_p[i] += minus_delta; });
   }
 
   // Scores that have had their soft cap become the weights P.
   TS_DEVICE void weigh(Scores& scores) const {
     modifier_.add<Element>(scores, pairs_);
     if (modifier_.has_bias()) {
-      for_each_column([&](int i) { return numbers_.minus_top(i); },
-                      [&](int i, float minus_top) { scores[i] += minus_top; });
+      for_each_with_row<kRows>([&](int i) { return numbers_.minus_top(i); },
+                               [&](int i, float minus_top) { scores[i] += minus_top; });
     }
-    for_each_column([&](int i) { return numbers_.minus_lse(i); },
-                    [&](int i, float minus_lse) {
-                      scores[i] = hw::saturate(
-                          hw::exp2(hw::fma(scores[i], modifier_.to_exponent(), minus_lse)));
-                    });
+    for_each_with_row<kRows>(
+        [&](int i) { return numbers_.minus_lse(i); },
+        [&](int i, float minus_lse) {
+          scores[i] =
+              hw::saturate(hw::exp2(hw::fma(scores[i], modifier_.to_exponent(), minus_lse)));
+        });
   }
 
   // `d_p` becomes dS, and P what multiplied V.
   TS_DEVICE void differentiate(Scores& weights, Scores& d_p) const {
     if (centers_late_) {
       Scores minus_deltas;
-      for_each_column([&](int i) { return numbers_.minus_delta(i); },
-                      [&](int i, float minus_delta) { minus_deltas[i] = minus_delta; });
+      for_each_with_row<kRows>([&](int i) { return numbers_.minus_delta(i); },
+                               [&](int i, float minus_delta) { minus_deltas[i] = minus_delta; });
       modifier_.for_each_draw<kRows>(pairs_, [&](int i, bool dropped) {
         const float gain = dropped ? 0 : modifier_.dropout.gain;
         d_p[i] = weights[i] * hw::fma(d_p[i], gain, minus_deltas[i]);
@@ -81,18 +94,6 @@ class ModifiedKeys {
   }
 
  private:
-  // Calls use(i, its row's number) for each element. Two share each load(i).
-  template <class Load, class Use>
-  static TS_DEVICE void for_each_column(Load load, Use use) {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) {
-      if (row_of_element(i) != 0) continue;
-      const float number = load(i);
-      use(i, number);
-      use(i + 2, number);
-    }
-  }
-
   TS_DEVICE void thin(Scores& values) const {
     modifier_.for_each_draw<kRows>(pairs_, [&](int i, bool dropped) {
       values[i] = dropped ? 0 : values[i] * modifier_.dropout.gain;

@@ -97,8 +97,8 @@ class PairModifier : public ScoreModifiers {
   template <class Element, int kColumns>
   TS_DEVICE void add_bias_word(hw::Accumulator<kColumns>& scores, int w, std::uint32_t word) const {
     const auto two = hw::unpack<Element>(word);
-    scores[2 * w] = hw::fma(scores[2 * w], score_to_logit_, two[0]);
-    scores[2 * w + 1] = hw::fma(scores[2 * w + 1], score_to_logit_, two[1]);
+    scores[2 * w] = biased(scores[2 * w], two[0]);
+    scores[2 * w + 1] = biased(scores[2 * w + 1], two[1]);
   }
 
   // For scores that have had their bias.
@@ -168,9 +168,7 @@ class PairModifier : public ScoreModifiers {
       starts[line] =
           bias.at<Number>({pairs.batch, pairs.heads[line], kAlong * at, (1 - kAlong) * at});
     }
-    const auto add_to = [&](int i, float term) {
-      scores[i] = hw::fma(scores[i], score_to_logit_, term);
-    };
+    const auto add_to = [&](int i, float term) { scores[i] = biased(scores[i], term); };
     if constexpr (kLines == mask::Axis::kRows && std::is_same_v<Number, float>) {
       if (bias_in_pairs && pairs.first_key % 2 == 0 && pairs.first_key + kColumns - 1 <= last_[1]) {
         TS_UNROLL

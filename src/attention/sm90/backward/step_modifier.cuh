@@ -89,16 +89,9 @@ class StepModifier {
     return hw::saturate(hw::exp2(hw::fma(score, modifier_.to_exponent(), row.minus_lse)));
   }
 
-  // Calls visit(i, its row's numbers) for each element. Two share each load.
   template <class Visit>
   static TS_DEVICE void for_each_pair(SharedRowNumbers numbers, Visit visit) {
-    TS_UNROLL
-    for (int i = 0; i < Scores::kSize; ++i) {
-      if (row_of_element(i) != 0) continue;
-      const RowNumbers row = numbers.all(i);
-      visit(i, row);
-      visit(i + 2, row);
-    }
+    for_each_with_row<B::kRows>([&](int i) { return numbers.all(i); }, visit);
   }
 
   const PairModifier& modifier_;
