@@ -65,6 +65,16 @@ TS_DEVICE Vector<float, 4> load_shared_at(int rank, SharedAddress address, Site 
   return values;
 }
 
+// Writes to block `rank`'s `address`, and counts four bytes on that block's copy of `filled`.
+TS_DEVICE void store_shared_at(int rank, SharedAddress address, int word, Barrier& filled,
+                               Site = {}) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          detail::address_in_block(rank, address)),
+      "r"(word), "r"(detail::address_in_block(rank, address_of(filled)))
+      : "memory");
+}
+
 // One read fills `to`, and counts its bytes on `filled`, in each block whose rank is a bit of
 // `blocks`. They may land before that block has announced them.
 TS_DEVICE void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates<3> at,

@@ -83,6 +83,45 @@ void pass_rows() {
   }
 }
 
+// Each block tells all of its cluster a number, and shows what it was told.
+struct TellAll {
+  using Params = int*;
+  struct SharedMemory {
+    hw::Shared<int> words[kClusterBlocks];
+    hw::Barrier filled;
+  };
+  static constexpr int kThreads = 32;
+  static constexpr const char* kName = "tell_all";
+
+  static TS_DEVICE void run(const Params& told, SharedMemory& shared) {
+    const int lane = hw::lane_index();
+    set_up(shared.filled);
+    hw::sync_cluster();
+    if (lane == 0) hw::arrive_expecting(shared.filled, sizeof(shared.words));
+    if (lane < kClusterBlocks) {
+      hw::store_shared_at(lane, hw::address_of(shared.words[hw::cluster_rank()]),
+                          100 * hw::block_index() + lane, shared.filled);
+      hw::wait(shared.filled, 0);
+      hw::store_global(told + hw::block_index() * kClusterBlocks + lane,
+                       hw::load_shared<int>(hw::address_of(shared.words[lane])));
+    }
+    hw::sync_warp();
+    hw::sync_cluster();
+  }
+};
+
+void tell_all() {
+  constexpr int kBlocks = 2 * kClusterBlocks;
+  auto* told = allocate<int>(kBlocks * kClusterBlocks);
+  run<TellAll>(told, kBlocks, {.cluster_blocks = kClusterBlocks});
+  for (int i = 0; i < kBlocks * kClusterBlocks; ++i) {
+    const int block = i / kClusterBlocks;
+    const int sender = block / kClusterBlocks * kClusterBlocks + i % kClusterBlocks;
+    expect_equal(told[i], 100 * sender + block % kClusterBlocks, "word", i);
+  }
+}
+
+const Case kTellAll("clusters: remote stores", tell_all);
 const Case kPassRows("clusters: multicast, remote reads and arrivals, after an early start",
                      pass_rows);
 

@@ -1,4 +1,4 @@
-// Remote arrivals and multicast are beside their local forms, in mbarrier.cpp and tma.cpp.
+// Remote arrivals, stores and multicast are beside their local forms, in mbarrier.cpp and tma.cpp.
 #include "hw/sim/seam/cluster.hpp"
 
 #include <cstring>

@@ -91,7 +91,7 @@ Accessor copy_accessor(Thread& thread, Path path, Effect effect, Moment finished
           {&thread.view, 1}};
 }
 
-void start_load(Thread& thread, Block& block, Chunks chunks, Barrier& filled, Site site) {
+MBarrier& barrier_to_fill(Thread& thread, Block& block, Barrier& filled, Site site) {
   MBarrier& barrier = find_barrier(thread, block, filled, site);
   if (&block != thread.block) {
     if (thread.machine->finds_races() &&
@@ -101,10 +101,20 @@ void start_load(Thread& thread, Block& block, Chunks chunks, Barrier& filled, Si
     }
     thread.view.release_into(barrier.phases.gathering);  // the bytes tell that the copy was issued
   }
-  const Moment landed{barrier.phases.agent, barrier.phases.ended + 1};
-  const BarrierPhase phase{barrier.address, barrier.phases.ended};
-  Accessor source = copy_accessor(thread, Path::kTmaLoad, Effect::kRead, landed, phase, site);
-  Accessor target = copy_accessor(thread, Path::kTmaLoad, Effect::kWrite, landed, phase, site);
+  return barrier;
+}
+
+// It has finished when the barrier's phase has.
+Accessor load_accessor(Thread& thread, const MBarrier& barrier, Effect effect, Site site) {
+  return copy_accessor(thread, Path::kTmaLoad, effect,
+                       {barrier.phases.agent, barrier.phases.ended + 1},
+                       {barrier.address, barrier.phases.ended}, site);
+}
+
+void start_load(Thread& thread, Block& block, Chunks chunks, Barrier& filled, Site site) {
+  MBarrier& barrier = barrier_to_fill(thread, block, filled, site);
+  Accessor source = load_accessor(thread, barrier, Effect::kRead, site);
+  Accessor target = load_accessor(thread, barrier, Effect::kWrite, site);
   for (const Chunk& chunk : chunks) {
     if (chunk.bytes > 0) source.global(chunk.global, chunk.bytes, kChunkBytes);
     target.shared(block, chunk.shared, kChunkBytes, kChunkBytes);
@@ -227,6 +237,20 @@ void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates<3> at, Ba
     if ((blocks >> rank & 1) == 0) continue;
     start_load(thread, block_at(thread, rank, site), chunks, filled, site);
   }
+}
+
+void store_shared_at(int rank, SharedAddress address, int word, Barrier& filled, Site site) {
+  constexpr int kBytes = sizeof(word);
+  Thread& thread = this_thread();
+  Block& block = block_at(thread, rank, site);
+  MBarrier& barrier = barrier_to_fill(thread, block, filled, site);
+  std::byte* const to = load_accessor(thread, barrier, Effect::kWrite, site)
+                            .shared(block, address.offset, kBytes, kBytes);
+  count_issued_bytes(thread, barrier, kBytes, site);
+  thread.machine->start(block, [&thread, &barrier, to, word] {
+    std::memcpy(to, &word, kBytes);
+    count_landed_bytes(*thread.machine, barrier, kBytes);
+  });
 }
 
 void sim::store_box(const TensorMap& map, std::span<const int> at, SharedAddress from, Site site) {
