@@ -112,9 +112,7 @@ class KernelEngine final : public Engine {
                                                  const Matrix& x) const override {
     const bool fits = problem.batch == 1 && !problem.grouped && problem.k > 0 &&
                       problem.k % kChunkBytes == 0 && size_of(x.dtype) == 2 &&
-                      x.rows_are_aligned(kChunkBytes) &&
-                      problem.m <= sm90::kMostUnquantizedTokens &&
-                      2 * problem.m * problem.k <= sm90::kMostUnquantizedBytes;
+                      x.rows_are_aligned(kChunkBytes);
     const std::span<const Variant> variants = architecture_.family.variants;
     if (!fits || variants[choice.variant].for_e5m2) return std::nullopt;
     const auto found = std::ranges::find_if(variants, [&](const Variant& variant) {
@@ -126,8 +124,10 @@ class KernelEngine final : public Engine {
     const int tiles = ceil_div(problem.n, found->width(problem.gated));
     const int sms = card_.multiprocessors;
     const int filling = max_of(min_of(sms / tiles, 2), sms * 7 / 8 / tiles);
-    return Choice{static_cast<int>(found - variants.begin()),
-                  {.splits = clamp_to(filling, 1, choice.schedule.splits)}};
+    const int splits = clamp_to(filling, 1, choice.schedule.splits);
+    const int own_columns = min_of(ceil_div(problem.steps(), splits) * kStepDepth, problem.k);
+    if (!sm90::can_hold_tokens(problem.m, own_columns)) return std::nullopt;
+    return Choice{static_cast<int>(found - variants.begin()), {.splits = splits}};
   }
 
   void quantize(const Quantization& quantization, Stream stream) const override {

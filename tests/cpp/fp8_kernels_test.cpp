@@ -133,6 +133,7 @@ TEST_P(Fp8Kernels, TheQuantizerHasTheBitsOfTheCpu) {
 // So few tokens are quantized by the product's own kernel on sm90, unless they are too long.
 TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
   constexpr std::int64_t kChannels = 72;
+  constexpr int kTooLong = 16400;  // even if eight blocks share a row
   const auto bench = tune::Bench::on(device);
   std::minstd_rand random(2);  // NOLINT(*-msc32-c, *-msc51-cpp, *-random-generator-seed)
   std::normal_distribution<float> gaussian;
@@ -151,7 +152,8 @@ TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
   };
   const auto constant = [](float value) { return [value](int /*i*/) { return value; }; };
 
-  for (const auto& [m, k] : {std::pair{1, 8192}, {2, 272}, {3, 2704}, {4, 2048}, {4, 2064}}) {
+  for (const auto& [m, k] :
+       {std::pair{1, 8192}, {2, 272}, {3, 2704}, {4, 2048}, {4, 2064}, {3, 4112}, {4, kTooLong}}) {
     for (const bool given : {false, true}) {
       SCOPED_TRACE(testing::Message() << m << " x " << k << (given ? ", given scale" : ""));
       const DType dtype = m % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
@@ -175,7 +177,7 @@ TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
       const std::vector<std::uint16_t> got = download(tensors.out);
       std::uint8_t first_token = 0;
       bench->copy(&first_token, tensors.a.data, 1);
-      const bool in_kernel = std::get<0>(GetParam()) == Backend::kSm90 && m * k <= 8192;
+      const bool in_kernel = std::get<0>(GetParam()) == Backend::kSm90 && k != kTooLong;
       EXPECT_EQ((first_token & 0x7F) == 0x7F, in_kernel);
 
       fp8::quantize(quantized, options, {}, bench->stream());

@@ -7,7 +7,7 @@
 namespace tilesieve::gemm {
 namespace {
 
-constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
+constexpr std::array kSplits{1, 2, 3, 4, 6, kMostSplits};
 constexpr std::array kBandTiles{16, 8, 32};  // along M; the likeliest first
 
 bool can_run(const Variant& variant, const Problem& problem) {

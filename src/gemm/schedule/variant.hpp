@@ -46,6 +46,8 @@ struct Variant {
   }
 };
 
+inline constexpr int kMostSplits = 8;  // the largest cluster that every card can start
+
 struct Schedule {
   // Wide: a cluster covers this many tiles along M and along N.
   int cluster_m = 1;

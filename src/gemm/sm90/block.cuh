@@ -22,6 +22,7 @@ struct Params : ProductParams {
   hw::TensorMap out_panels{};   // only if `stores_panels`
   int prefetch_steps = 0;       // of each block's first tile
   int warm_up_steps = 0;        // at most, in their place
+  int steps_in_flight = 0;      // of those
   int ahead_steps = 0;  // after a warm-up, L2 is asked for so many beyond the ring's first lap
   int lead_steps = 0;   // and the next kernel may start with so many left to load
   int token_box = 0;    // the rows that one copy brings; none if the block quantizes them

@@ -31,6 +31,7 @@ inline bool tma_can_store(const Problem& problem) {
 inline void plan_prefetch(Params& params, const Variant& variant) {
   constexpr double kPrefetch = 4;  // more than memory delivers between two kernels delays the loads
   constexpr double kWarmUp = 18;   // well within L2
+  constexpr double kInFlight = 5;  // more would hold up the previous kernel
   constexpr double kAhead = 3;
   constexpr double kLead = 12;  // memory takes about as long for it as two kernels take to start
   const Problem& problem = params.problem;
@@ -42,6 +43,7 @@ inline void plan_prefetch(Params& params, const Variant& variant) {
   };
   if (variant.layout == Layout::kNarrow && params.schedule.warms_up) {
     params.warm_up_steps = steps(kWarmUp);
+    params.steps_in_flight = steps(kInFlight);
     params.ahead_steps = steps(kAhead);
     params.lead_steps = steps(kLead);
   } else {

@@ -45,23 +45,29 @@ struct NarrowKernel {
   static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
     SharedMemory& shared = hw::with_address_in_register(memory);
     const int warp = hw::warp_index();
+    const int scanned_parts = TokenQuantizer<Config>::parts_of(params);
     if (hw::thread_index() == 0) prefetch_tensor_maps(params);
     if (hw::thread_index() == hw::kWarpSize) {
       shared.warm_up.init();
+      shared.quantizer.init(scanned_parts);
       shared.supplies.init(1);
     }
     if (params.problem.grouped) hw::wait_for_previous_kernel();
     const Work work = own_work(params);
     if (work.is_empty()) return;
     if (params.problem.m < Config::kTokens) clear_missing_tokens(shared, params.problem.m);
-    hw::sync_block();
+    if (scanned_parts > 1) {
+      hw::sync_cluster();
+    } else {
+      hw::sync_block();
+    }
 
     if (warp < Config::kMathWarps) {
       hw::name_role("math");
       if (warp == 0 && hw::elect_one()) shared.warm_up.run(params, work, shared.stages);
       // Survives "skip sync_warp": it only gathers the lanes again.
       hw::sync_warp();
-      if constexpr (kVariant.quantizes) shared.quantizer.find_largest(params.problem, warp);
+      if constexpr (kVariant.quantizes) shared.quantizer.find_largest(params, work, warp);
       Sums sums;
       Multiplier<Config>(shared.stages, shared.supplies, warp, 1U << hw::cluster_rank())
           .multiply(sums, params.problem, work.steps);
@@ -100,12 +106,12 @@ struct NarrowKernel {
     hw::name_role("factor loader");
     Supplies<Config>& supplies = shared.supplies;
     if constexpr (kVariant.quantizes) {
-      shared.quantizer.fill_ring(params.problem, work, shared.stages, supplies.operand_ring, turn);
+      shared.quantizer.fill_ring(params, work, shared.stages, supplies.operand_ring, turn);
     }
     FactorLoader<Config>(params, supplies).load(work);
     if constexpr (kVariant.quantizes) {
       // Over the ones that the same threads have just written.
-      if (turn == 0) shared.quantizer.store_scales(params.problem, supplies.factors.token_scales);
+      if (turn == 0) shared.quantizer.store_scales(params, supplies.factors.token_scales);
     }
   }
 

@@ -14,34 +14,62 @@ namespace tilesieve::gemm::sm90 {
 template <class Config>
 class TokenQuantizer {
  public:
+  // The blocks of a cluster that each scan only their own columns, and tell the others. That takes
+  // 0.3 microseconds, so a block scans whole rows if L1 holds them.
+  static TS_DEVICE int parts_of(const Params& params) {
+    if constexpr (!Config::kVariant.quantizes) return 1;
+    return can_hold_tokens(params.problem.m, params.problem.k) ? 1 : params.schedule.splits;
+  }
+
+  TS_DEVICE void init(int parts) {
+    if (parts == 1) return;
+    hw::init_barrier(told_, 1);
+    hw::arrive_expecting(told_, parts * Config::kMathWarps * static_cast<int>(sizeof(float)));
+  }
+
   // By the math warps, which are dealt to the rows in turn.
-  TS_DEVICE void find_largest(const Problem& problem, int warp) {
+  TS_DEVICE void find_largest(const Params& params, const Work& work, int warp) {
     static_assert(kMostUnquantizedTokens == Config::kMathWarps);
+    const Problem& problem = params.problem;
+    const int parts = parts_of(params);
+    const int lane = hw::lane_index();
     const int shift = row_shift(problem);
     const int row = min_of(warp & ((1 << shift) - 1), problem.m - 1);
-    const int first = ((warp >> shift) * hw::kWarpSize + hw::lane_index()) * kOctet;
+    const int begin = parts == 1 ? 0 : work.first_step * kStepDepth;
+    const int end = parts == 1 ? problem.k : min_of(begin + work.steps * kStepDepth, problem.k);
+    const int first = begin + ((warp >> shift) * hw::kWarpSize + lane) * kOctet;
     hw::wait_for_previous_kernel();
     float largest = 0;
     with_element(problem, [&]<class Element>(Element) {
-      largest = largest_finite(row_of<Element>(problem, row), first, problem.k,
+      largest = largest_finite(row_of<Element>(problem, row), first, end,
                                (Config::kMathThreads >> shift) * kOctet);
     });
     const int bits = hw::warp_max(same_bits<int>(largest));  // in the order of the magnitudes
-    if (hw::lane_index() == 0) hw::store_shared(largest_.at(warp), bits);
-    hw::named_barrier_arrive(kBarrier, kBarrierThreads);
+    if (parts == 1) {
+      if (lane == 0) hw::store_shared(largest_.at(warp), bits);
+      hw::named_barrier_arrive(kBarrier, kBarrierThreads);
+    } else if (lane < parts) {
+      hw::store_shared_at(lane, largest_.at(hw::cluster_rank() * Config::kMathWarps + warp), bits,
+                          told_);
+    }
   }
 
   // By the factor warps, whose lanes have 16 columns of a row each.
-  TS_DEVICE void fill_ring(const Problem& problem, const Work& work, Operands<Config>* stages,
-                           hw::Ring<Config::kStages>& ring, int turn) const {
+  TS_DEVICE void fill_ring(const Params& params, const Work& work, Operands<Config>* stages,
+                           hw::Ring<Config::kStages>& ring, int turn) {
     static_assert(kMostUnquantizedTokens == hw::kWarpSize / kRowLanes && Config::kFactorWarps == 2);
+    const Problem& problem = params.problem;
     const int row = hw::lane_index() / kRowLanes;
     const int column = hw::lane_index() % kRowLanes * kLaneColumns;
     hw::RingWriter<Config::kStages> writer(ring);
     if (turn > 0) writer.skip();
     // Even under a given scale, the math warps' loads are worth the wait: they bring x into L1.
-    hw::named_barrier_sync(kBarrier, kBarrierThreads);
-    const float scale = scale_of(problem, row);
+    if (parts_of(params) == 1) {
+      hw::named_barrier_sync(kBarrier, kBarrierThreads);
+    } else {
+      hw::wait(told_, 0);
+    }
+    const float scale = scale_of(params, row);
     const Divisor divisor(scale);
     with_element(problem, [&]<class Element>(Element) {
       const Element* x = row_of<Element>(problem, min_of(row, problem.m - 1));
@@ -66,9 +94,9 @@ class TokenQuantizer {
   }
 
   // For the epilogue, by a warp that has filled the ring.
-  TS_DEVICE void store_scales(const Problem& problem, Floats<Config::kTokens>& scales) const {
+  TS_DEVICE void store_scales(const Params& params, Floats<Config::kTokens>& scales) const {
     const int row = hw::lane_index();
-    if (row < problem.m) hw::store_shared(scales.at(row), scale_of(problem, row));
+    if (row < params.problem.m) hw::store_shared(scales.at(row), scale_of(params, row));
   }
 
  private:
@@ -127,15 +155,18 @@ class TokenQuantizer {
     return largest;
   }
 
-  [[nodiscard]] TS_DEVICE float scale_of(const Problem& problem, int row) const {
-    const Numbers& given = problem.a.factors.row_scale;
+  [[nodiscard]] TS_DEVICE float scale_of(const Params& params, int row) const {
+    const Numbers& given = params.problem.a.factors.row_scale;
     if (given.data != nullptr) return load_number(given, 0);
-    const auto of_warps = largest_.template load<Config::kMathWarps>(0);
     float largest = 0;
-    TS_UNROLL
-    for (int warp = 0; warp < Config::kMathWarps; ++warp) {
-      if (((warp ^ row) & ((1 << row_shift(problem)) - 1)) == 0)
-        largest = hw::max(largest, of_warps[warp]);
+    TS_NO_UNROLL
+    for (int part = 0; part < parts_of(params); ++part) {
+      const auto of_warps = largest_.template load<Config::kMathWarps>(part * Config::kMathWarps);
+      TS_UNROLL
+      for (int warp = 0; warp < Config::kMathWarps; ++warp) {
+        if (((warp ^ row) & ((1 << row_shift(params.problem)) - 1)) == 0)
+          largest = hw::max(largest, of_warps[warp]);
+      }
     }
     return scale_for(largest, kLargestFloat8<Float8E4M3>);
   }
@@ -160,7 +191,8 @@ class TokenQuantizer {
     return {first[0], first[1], second[0], second[1]};
   }
 
-  Floats<Config::kMathWarps> largest_;
+  Floats<kMostSplits * kMostUnquantizedTokens> largest_;  // by part and math warp
+  hw::Barrier told_;
 };
 
 }  // namespace tilesieve::gemm::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <numeric>
 
 #include "gemm/schedule/variant.hpp"
@@ -36,7 +37,11 @@ constexpr bool pairs_steps(const Variant& variant) {
 
 // What a block quantizes itself. It reads the tokens twice, so they must stay in a small L1.
 inline constexpr int kMostUnquantizedTokens = 4;
-inline constexpr int kMostUnquantizedBytes = 16 * 1024;
+
+TS_HOST_DEVICE constexpr bool can_hold_tokens(int tokens, int columns) {
+  constexpr int kMostElements = 8192;
+  return tokens <= kMostUnquantizedTokens && std::int64_t{tokens} * columns <= kMostElements;
+}
 
 inline constexpr auto kVariants = [] {
   using enum Layout;

@@ -13,8 +13,8 @@ template <class Config>
 class WarmUp {
  public:
   // Each load in flight borrows one of the ring's last stages.
-  static constexpr int kInFlight = 3;
-  static constexpr int kFirstBorrowed = Config::kStages - kInFlight;
+  static constexpr int kBorrowed = Config::kTokens > 64 ? 3 : min_of(Config::kStages - 2, 5);
+  static constexpr int kFirstBorrowed = Config::kStages - kBorrowed;
 
   TS_DEVICE void init() {
     stop_.init();
@@ -25,13 +25,14 @@ class WarmUp {
   // By one thread, which has nothing else to do until the first operands land.
   TS_DEVICE void run(const Params& params, const Work& work, Operands<Config>* stages) {
     const int steps = leads_column(params, work) ? min_of(work.steps, params.warm_up_steps) : 0;
+    const int in_flight = clamp_to(params.steps_in_flight, 1, kBorrowed);
     int step = 0;
     TS_NO_UNROLL
     for (; step < steps; ++step) {
-      if (step >= kInFlight) wait_for(step - kInFlight);
+      if (step >= in_flight) wait_for(step - in_flight);
       if (stop_.is_raised()) break;
-      const auto& channels = stages[kFirstBorrowed + step % kInFlight].channels;
-      hw::Barrier& landed = landed_[step % kInFlight];
+      const auto& channels = stages[kFirstBorrowed + step % kBorrowed].channels;
+      hw::Barrier& landed = landed_[step % kBorrowed];
       hw::arrive_expecting(landed, sizeof(channels));
       for_each_channel_box<Config>(params, params.problem.gated, work, 0, work.first_step + step,
                                    [&](int row, const auto& map, hw::Coordinates<3> at) {
@@ -50,15 +51,15 @@ class WarmUp {
     hw::wait(ended_, 0);
     const int first = stage - kFirstBorrowed;
     const int later = hw::load_shared<int>(hw::address_of(issued_)) - 1 - first;
-    if (later >= 0) wait_for(first + later / kInFlight * kInFlight);
+    if (later >= 0) wait_for(first + later / kBorrowed * kBorrowed);
   }
 
  private:
   TS_DEVICE void wait_for(unsigned step) {
-    hw::wait(landed_[step % kInFlight], step / kInFlight % 2);
+    hw::wait(landed_[step % kBorrowed], step / kBorrowed % 2);
   }
 
-  hw::Barrier landed_[kInFlight];
+  hw::Barrier landed_[kBorrowed];
   hw::Barrier ended_;
   hw::Shared<int> issued_;
   hw::StopSignal stop_;

@@ -105,6 +105,7 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
   }
   if (variant.quantizes) {
     return {{"long", 3, channels, long_k, {}},
+            {"scanned in parts", 4, channels, long_k, {.splits = 2}},
             {"split in three, gated", 1, channels - 8, 4, {.splits = 3}, DType::kBFloat16, true}};
   }
   if (variant.layout == Layout::kNarrow) {
