@@ -102,3 +102,17 @@ def test_groups_of_any_size_are_packed(backend, group):
     ids = torch.arange(133, device=q.device) // 90
     mask = ts.Mask.documents(ids[None])
     oracle.check(backend, q, k, v, mask, lambda i, j: (ids[i] == ids[j]) & (j <= i))
+
+
+@pytest.mark.parametrize("own_masks", [False, True])
+def test_many_heads_over_documents_of_unlike_lengths(backend, own_masks):
+    """The schedule sorts only the last heads' items by length."""
+    q, k, v = inputs(backend, 2, 320, heads=6)
+    positions = torch.arange(320, device=q.device)
+    ids = torch.stack([(positions - 200).clamp(min=0) // 2, positions.clamp(max=120) // 2])
+    ids = ids if own_masks else ids[:1]
+    with oracle.poisoned_allocations():
+        out = ts.attention(q, k, v, ts.Mask.documents(ids), backend=backend)
+    visible = (ids[:, None, :, None] == ids[:, None, None]).tril()
+    want, _ = oracle.exact_forward(q, k, v, visible)
+    torch.testing.assert_close(out.double(), want, atol=0.02, rtol=0.01)

@@ -181,6 +181,21 @@ class BasicOnlineSoftmax {
     return !hw::warp_any(!(hw::max(tops[0], tops[1]) <= highest_) | objects) && suffice;
   }
 
+  // Whether any of the warp's rows has yet to see a key.
+  [[nodiscard]] TS_DEVICE bool lacks_a_shift() const {
+    return hw::warp_any(min_of(shift_[0], shift_[1]) == kNoShift);
+  }
+
+  // Whether no weight since `before` can have been too large: one would have lifted its sum
+  // further.
+  [[nodiscard]] TS_DEVICE bool grew_modestly(const BasicOnlineSoftmax& before, WeightRange range,
+                                             bool objects) const {
+    constexpr float kMargin = 0.99F;  // for the exponential's error
+    const float most = highest_ > 0 ? kMargin * exp2f(range.highest) : 0;
+    return !hw::warp_any(!(sum_[0] < before.sum_[0] + most) | !(sum_[1] < before.sum_[1] + most) |
+                         objects);
+  }
+
   // Whether all of the warp's weights would be zero, given scores up to `bounds`.
   [[nodiscard]] TS_DEVICE bool underflows(const RowPair& bounds, const Exponent& exponent) const {
     constexpr float kBelowAllFloats = -151;

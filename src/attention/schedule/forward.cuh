@@ -88,15 +88,18 @@ class ForwardSchedule {
     int items;
     int splits;  // of the longest items
     int tickets;
-    // All items are about as long, and are one class: sorting would part those that share keys.
-    bool is_level;
+    // The first tickets are not sorted by length, which would part items that share their keys.
+    int unsorted;
+
+    // All items are about as long.
+    [[nodiscard]] TS_DEVICE bool is_level() const { return unsorted == tickets; }
   };
 
   // The tickets of one class of lengths. They take its items replica after replica, so that
   // neighbours find each other's keys in L2. A scheduler keeps the last one, which most often holds
   // its next ticket too.
   struct Stretch {
-    mask::Range tickets;
+    mask::Range tickets;  // begins as if it had the opening replicas too
     int first_item;
     int items;
     int splits;
@@ -104,12 +107,10 @@ class ForwardSchedule {
 
   [[nodiscard]] TS_DEVICE Order order(const mask::Plan& plan) const {
     const mask::Workload work = replicas_.workload(plan);
-    Order order{work.items, splits_, work.items * replicas_.of_slice * splits_, is_level_};
-    if (plan.has_mask() && replicas_.slices == 1 && splits_ == 1) {
-      order.is_level =
-          work.steps >= 0.75F * static_cast<float>(work.longest) * static_cast<float>(work.items);
-    }
-    if (!order.is_level && splits_ > 1) {
+    const int tickets = work.items * replicas_.of_slice * splits_;
+    Order order{work.items, splits_, tickets,
+                is_level_ ? tickets : work.items * opening_replicas(plan)};
+    if (!is_level_ && splits_ > 1) {
       const float share =
           work.steps * static_cast<float>(replicas_.of_slice) * (1.F / kNominalBlocks);
       const auto length = static_cast<int>(ceilf(split_length_for(share)));
@@ -122,18 +123,20 @@ class ForwardSchedule {
   // By a whole warp. Tickets rise from call to call, and `stretch` starts as zeros.
   [[nodiscard]] TS_DEVICE ForwardItem item(const mask::Plan& plan, const Order& order, int ticket,
                                            Stretch& stretch) const {
+    const bool sorted = ticket >= order.unsorted;
     if (ticket >= stretch.tickets.end) [[unlikely]] {
-      stretch = order.is_level ? Stretch{{0, order.tickets}, 0, order.items, splits_}
-                               : stretch_of(plan, order, ticket);
+      stretch = sorted ? stretch_of(plan, order, ticket)
+                       : Stretch{{0, order.unsorted}, 0, order.items, splits_};
     }
     const int copy = quotient(ticket - stretch.tickets.begin, stretch.items);
     const int position = ticket - stretch.tickets.begin - copy * stretch.items;
     // From a class's last item to its first, since later rows tend to see more.
     const int rank = stretch.first_item + stretch.items - 1 - position;
+    const ItemList items = items_of(plan, order);
     const auto [slice, index] =
-        order.is_level ? mask::ItemIndex{0, rank}
-                       : items_of(plan, order)
-                             .by_length(plan.has_mask() ? rank : stretch.first_item + position);
+        sorted ? items.by_length(plan.has_mask() ? rank : stretch.first_item + position)
+        : replicas_.slices == 1 ? mask::ItemIndex{0, rank}
+                                : items.item_at(rank);
     const int splits = stretch.splits;
     const int replica = splits == 1 ? copy : quotient(copy, splits);
     const int split = copy - replica * splits;
@@ -155,6 +158,17 @@ class ForwardSchedule {
   }
 
  private:
+  // The closing ones keep each block busy for twice as long as the longest item does.
+  [[nodiscard]] TS_DEVICE int opening_replicas(const mask::Plan& plan) const {
+    if (!plan.has_mask() || splits_ > 1) return 0;
+    const mask::Workload work = replicas_.workload(plan);
+    const auto longest = static_cast<float>(work.longest);
+    if (replicas_.slices == 1 && work.steps >= 0.75F * longest * static_cast<float>(work.items))
+      return replicas_.of_slice;
+    const float closing = 2 * kNominalBlocks * longest * hw::reciprocal(hw::max(work.steps, 1));
+    return max_of(replicas_.of_slice - 1 - static_cast<int>(closing), 0);
+  }
+
   [[nodiscard]] TS_DEVICE ItemList items_of(const mask::Plan& plan, const Order& order) const {
     return {plan, replicas_.slices, order.items};
   }
@@ -169,11 +183,15 @@ class ForwardSchedule {
     const int items =
         items_of(plan, order).class_begin(min_of(kind + 1, mask::kLengthClasses)) - first;
     const int splits = ((order.splits - 1) >> kind) + 1;
-    const int count = items * replicas_.of_slice * splits;
-    const int end = hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
+    const int count = items * (replicas_.of_slice - opening_replicas(plan)) * splits;
+    const int end =
+        order.unsorted + hw::scan<hw::WarpTeam>(count, [](int a, int b) { return a + b; });
     const int lane = min_of(hw::count_bits(hw::ballot(end <= ticket)), mask::kLengthClasses);
     const auto its = [lane](int value) { return hw::uniform(hw::shuffle(value, lane)); };
-    return {{its(end - count), its(end)}, its(first), its(items), its(splits)};
+    return {{its(end - items * replicas_.of_slice * splits), its(end)},
+            its(first),
+            its(items),
+            its(splits)};
   }
 
   Replicas replicas_{};

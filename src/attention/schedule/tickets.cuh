@@ -2,9 +2,8 @@
 // them for every batch entry and head that reads the slice, and a ticket names one such replica.
 // Nothing here depends on the card.
 //
-// The longest items come first, so that the blocks finish together. The backward pass does that
-// only for its closing replicas: the opening ones run one after another, and their operands stay in
-// L2.
+// The longest items come first, so that the blocks finish together. That holds only for the closing
+// replicas: the opening ones run one after another, and their operands stay in L2.
 #pragma once
 
 #include <cstdint>

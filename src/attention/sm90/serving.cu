@@ -26,6 +26,7 @@ constexpr ForwardShape paged(ForwardShape shape) {
 constexpr ForwardShape narrow(ForwardShape shape, int key_stages) {
   shape = paged(shape);
   shape.math_groups = 1;
+  shape.speculates = false;
   shape.key_stages = key_stages;
   shape.sent_panels = 1;
   shape.support_registers = 128;
@@ -58,21 +59,16 @@ constexpr ForwardShape kNarrowLatentShape = [] {
 constexpr std::array kNarrowShapes{narrow(kForwardShapes[0], 4), narrow(kForwardShapes[3], 3)};
 
 // A chunk among many decoding requests still gets the tiles that suit it.
-bool has_few_rows(const PagedProblem& problem, int most_rows) {
-  const Extents& size = problem.forward.size;
-  return std::int64_t{size.q_len} * size.group_size() <=
-         std::int64_t{most_rows} * problem.requests.count;
-}
-
 bool suits_narrow_tiles(const PagedProblem& problem) {
   const Extents& size = problem.forward.size;
   return max_of(size.head_dim, size.value_dim) <= kNarrowShapes.back().head_dim &&
-         has_few_rows(problem, kWarpgroupRows / (problem.requests.offsets.is_given() ? 2 : 1));
+         has_few_rows(size, problem.requests.count,
+                      kWarpgroupRows / (problem.requests.offsets.is_given() ? 2 : 1));
 }
 
 // Only if each slab has queries of its own are those past a half tile empty.
 bool suits_half_rows(const PagedProblem& problem) {
-  return has_few_rows(problem, kNarrowLatentShape.rows()) &&
+  return has_few_rows(problem.forward.size, problem.requests.count, kNarrowLatentShape.rows()) &&
          mask::HeadPacking::of(problem.forward.size.group_size()).spread == 1;
 }
 

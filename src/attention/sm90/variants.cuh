@@ -21,35 +21,48 @@ inline constexpr std::array kForwardShapes{
                  .keys = 128,
                  .query_stages = 1,
                  .key_stages = 3,
-                 .queries_in_registers = true},
+                 .queries_in_registers = true,
+                 .speculates = true,
+                 .speculated_early = 24},
     ForwardShape{.head_dim = 80,
                  .value_dim = 80,
                  .keys = 128,
                  .query_stages = 1,
-                 .queries_in_registers = true},
+                 .queries_in_registers = true,
+                 .speculates = true,
+                 .speculated_early = 24},
     ForwardShape{.head_dim = 96,
                  .value_dim = 96,
                  .keys = 128,
                  .query_stages = 1,
-                 .queries_in_registers = true},
+                 .queries_in_registers = true,
+                 .speculates = true,
+                 .speculated_early = 24},
     ForwardShape{.head_dim = 128,
                  .value_dim = 128,
                  .keys = 128,
                  .query_stages = 1,
-                 .queries_in_registers = true},
+                 .support_registers = 40,
+                 .queries_in_registers = true,
+                 .speculates = true,
+                 .speculated_early = 24},
     ForwardShape{.head_dim = 192,
                  .value_dim = 128,
                  .keys = 96,
                  .query_stages = 1,
                  .support_registers = 40,
                  .queries_in_registers = true,
-                 .early_keys = 48},
+                 .early_keys = 48,
+                 .speculates = true,
+                 .speculated_early = 24},
     ForwardShape{.head_dim = 256,
                  .value_dim = 256,
                  .keys = 64,
                  .query_stages = 1,
                  .bit_stages = 2,
-                 .sent_panels = 1},
+                 .sent_panels = 1,
+                 .speculates = true,
+                 .speculated_early = 40},
 };
 
 // At this head dim the softmax outlasts the products, so a third warpgroup pays.
@@ -60,7 +73,8 @@ inline constexpr ForwardShape kTallShape{.head_dim = 64,
                                          .query_stages = 1,
                                          .key_stages = 3,
                                          .support_registers = 32,
-                                         .queries_in_registers = true};
+                                         .queries_in_registers = true,
+                                         .speculates = true};
 
 // It also pays for the images that vision towers pack, although Q then has no room in the
 // registers.
@@ -69,7 +83,8 @@ inline constexpr ForwardShape kTallVisionShape{.head_dim = 80,
                                                .keys = 96,
                                                .math_groups = 3,
                                                .query_stages = 1,
-                                               .support_registers = 32};
+                                               .support_registers = 32,
+                                               .speculates = true};
 
 // For very short sequences, which would leave a second warpgroup without rows. The two blocks of an
 // SM work on two of them. The key tile stays, and with it the bits.
@@ -84,17 +99,14 @@ inline constexpr ForwardShape kLowShape{.head_dim = 64,
 
 constexpr ForwardShape with_residual(ForwardShape shape, bool keeps) {
   shape.keeps_residual = keeps;
-  if (keeps && shape.head_dim == 128) {
-    shape.support_registers = 40;  // with more, the math warps spill
-    shape.copies_qk = shape.keys == 128 && !hw::kTraced;
-  }
   return shape;
 }
 
 constexpr ForwardShape modifying(ForwardShape shape, std::uint8_t options = kAllOptions) {
   shape = with_residual(shape, shape.head_dim <= kMostWideChannels);
   shape.options = options;
-  shape.copies_qk &= options == kMaxLogit;
+  shape.speculates &= options == kMaxLogit || options == kSegments;
+  if (options == kMaxLogit) shape.speculated_early = 32;
   if (shape.head_dim >= 256) shape.support_registers = 40;
   return shape;
 }
@@ -116,10 +128,12 @@ inline constexpr std::array kModifiedShapes{
     modifying(kForwardShapes[5]), wide_shape(kMostWideChannels), wide_shape(kMostLatentChannels)};
 
 // Options that models use alone at these head dims have faster kernels of their own: dropout as in
-// BERT and GPT-2, a bias as in T5, ALiBi as in BLOOM and MPT, and the largest logit.
+// BERT and GPT-2, a bias as in T5, ALiBi as in BLOOM and MPT, the largest logit, and
+// `batch_invariant`.
 inline constexpr std::array kSingleOptionShapes{
     modifying(kForwardShapes[0], kDropout), modifying(kForwardShapes[0], kBias),
-    modifying(kForwardShapes[3], kAlibi), modifying(kForwardShapes[3], kMaxLogit)};
+    modifying(kForwardShapes[3], kAlibi), modifying(kForwardShapes[3], kMaxLogit),
+    modifying(kForwardShapes[3], kSegments)};
 
 // A tile is one cell, so no step multiplies a hidden one. The two blocks of an SM fill each other's
 // gaps, as two warpgroups would.
@@ -223,13 +237,17 @@ inline bool suits_tall_vision_tiles(const ForwardProblem& problem) {
          !masking.is_causal && !masking.has_window && !problem.batch_invariant;
 }
 
+// Whether its sequences have at most so many packed rows, on average.
+inline bool has_few_rows(const Extents& size, std::int64_t sequences, int most_rows) {
+  return std::int64_t{size.q_len} * size.group_size() <= sequences * most_rows;
+}
+
 // Under a window, the order of a row's tiles follows its block.
 inline bool suits_low_tiles(const ForwardProblem& problem) {
   const Extents& size = problem.size;
   const Masking& masking = problem.masking;
   return size.q_len > kFewQueries && masking.sequences && !masking.has_window &&
-         std::int64_t{size.q_len} * size.group_size() <=
-             std::int64_t{*masking.sequences} * kLowShape.rows();
+         has_few_rows(size, *masking.sequences, kLowShape.rows());
 }
 
 // Calls visit.template operator()<shape>() for the shape that serves any other call in its own

@@ -43,6 +43,7 @@ struct Workload {
   bool decoding = false;  // a few queries, so that forward splits keys
   bool residual = false;  // of a forward call
   bool invariant = false;
+  bool peaked = false;  // most steps shift some row, and so undo their speculation
 };
 
 constexpr std::array kWorkloads = {
@@ -50,6 +51,7 @@ constexpr std::array kWorkloads = {
     Workload{.name = "2-tiles", .items = 1, .steps = 2},
     Workload{.name = "3-tiles", .items = 1, .steps = 3, .pattern = Pattern::kSpeckled},
     Workload{.name = "3-by-3", .items = 3, .steps = 3},
+    Workload{.name = "peaked", .items = 1, .steps = 4, .peaked = true},
     Workload{.name = "short-items", .items = 5, .steps = 1, .heads = 2, .kv_heads = 2},
     Workload{"causal", 3, 3, Pattern::kCausal, 2, 1, true, true, false, true},
     Workload{
@@ -140,7 +142,7 @@ mask::Plan make_plan(Tensors& tensors, Pattern pattern, int q_len, int kv_len,
                            nullptr);
 }
 
-// Makes the tensors of one call. Their values steer no synchronisation, so any will do.
+// Makes the tensors of one call. Only the size of its scores steers any synchronisation.
 class Call {
  public:
   Call(Tensors& tensors, const Variant& variant, const Workload& workload)
@@ -163,7 +165,7 @@ class Call {
       call_.masking.form = attn::Masking::kIntervals;
     if (variant.tiles == Tiles::kLow) call_.masking.sequences = kFar;
     call_.batch_invariant = workload.invariant;
-    call_.scale = 0.1F;
+    call_.scale = workload.peaked ? 2.0F : 0.1F;
     call_.softcap = workload.extras ? 30.0F : 0.0F;
     // The first choice of a tile must see one modifier, and the rest wait for the lengths.
     if (has(kAlibi)) call_.modifiers.alibi.slopes = input_floats("the slopes", heads);
@@ -301,7 +303,7 @@ KernelUnderTest attention_under_test(const char* kernel, void (Call::*pass)(),
       continue;
     const bool is_native_forward =
         pass == &Call::forward && variant.precision == Precision::kNative;
-    if (workload.invariant && !is_native_forward) continue;
+    if ((workload.invariant || workload.peaked) && !is_native_forward) continue;
     if (variant.tiles == Tiles::kOneCell && (workload.decoding || workload.heads > 1)) continue;
     if (variant.modifiers != 0 && std::ranges::count(kModifiedWorkloads, workload.name) == 0)
       continue;

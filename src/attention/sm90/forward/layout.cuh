@@ -36,7 +36,8 @@ struct Forward {
   static constexpr int kBitStages = kShape.bit_stages;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
   static constexpr bool kReadsQueries = kQueriesInRegisters || kShape.held_slices > 0;  // by thread
-  static constexpr bool kCopiesQk = kShape.copies_qk;
+  static constexpr bool kSpeculates = kShape.speculates;
+  static constexpr int kSpeculatedEarly = kShape.speculated_early;
   static constexpr int kEarlyKeys = kShape.early_keys;
   static constexpr bool kKeepsResidual = kShape.keeps_residual;
   static constexpr std::uint8_t kOptions = kShape.options;
@@ -65,6 +66,9 @@ struct Forward {
   static_assert(kKeyStages >= 2, "a step's keys are loaded while the step before's are in use");
   static_assert(!kValuesInKeys || kKeyStages >= 3, "a stage is held for two steps");
   static_assert(!kValuesInKeys || kEarlyKeys == 0, "the next keys may need the stage of this PV");
+  static_assert(!kSpeculates || !(kQuantized || kValuesInKeys));
+  static_assert(!kSpeculates || kOptions == 0 || kOptions == kMaxLogit || kOptions == kSegments,
+                "other options change scores or weights");
   static_assert(kValueParts == 1 || (kValueParts == 2 && kMathGroups == 2), "see ScoreExchange");
   static_assert(!kShape.half_rows ||
                 (kRows == kWarpgroupRows / 2 && kHeadDim == in_panels(kHeadDim)));
@@ -110,6 +114,33 @@ struct Forward {
       bit_ring.init(kMaskWarps, kMathWarps);
     }
   };
+};
+
+// Where a math warp stands in its block.
+template <class F>
+class ForwardWarp {
+ public:
+  // `index` counts through the math warps.
+  TS_DEVICE ForwardWarp(const typename F::SharedMemory& shared, int index)
+      : shared_(shared), index_(index) {}
+
+  [[nodiscard]] TS_DEVICE int index() const { return index_; }
+  [[nodiscard]] TS_DEVICE int group() const { return index_ / hw::kWarpsPerWarpgroup; }
+  [[nodiscard]] TS_DEVICE int slab_index() const {
+    return F::kValueParts == 1 ? index_ : index_ % F::kSlabs;
+  }
+  [[nodiscard]] TS_DEVICE int first_row() const { return slab_index() * kWarpRows; }
+  [[nodiscard]] TS_DEVICE int first_channel() const {
+    return F::kValueParts == 1 ? 0 : index_ / F::kSlabs * F::kPartChannels;
+  }
+
+  [[nodiscard]] TS_DEVICE SlabPlace place_of(unsigned item) const {
+    return shared_.places.load(item, slab_index());
+  }
+
+ private:
+  const typename F::SharedMemory& shared_;
+  int index_;
 };
 
 }  // namespace tilesieve::attn::sm90

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/common/softmax.cuh"
+#include "attention/sm90/forward/epilogue.cuh"
 #include "attention/sm90/forward/layout.cuh"
 #include "attention/sm90/forward/modifiers.cuh"
-#include "attention/sm90/forward/running_sums.cuh"
 #include "attention/sm90/forward/score_exchange.cuh"
 #include "attention/sm90/ping_pong.cuh"
 
@@ -21,7 +22,7 @@ class ForwardMath {
                         int warp)
       : params_(params),
         shared_(shared),
-        warp_(warp),
+        warp_(shared, warp),
         steps_(shared.queue),
         queries_(shared.query_ring),
         keys_(shared.key_ring),
@@ -31,7 +32,8 @@ class ForwardMath {
         exchange_(warp),
         score_product_(shared.score_memory),
         output_(shared.output),
-        modifiers_(params, shared, warp) {}
+        modifiers_(params, shared, warp),
+        epilogue_(params, shared, warp) {}
 
   // One pipeline runs through all of the block's work items: while the tensor cores add a step's
   // values to the output, the warps exponentiate the next step's scores, even if those are another
@@ -41,37 +43,48 @@ class ForwardMath {
     if (steps_.ahead().stop()) return;
     if (!kTakesQueriesEarly) take_queries();
     fetch_ahead();
-    const Turns turns(group());
+    const Turns turns(warp_.group());
     keys_to_score_.wait_filled();
     start_scores();
     hw::wgmma_commit();  // stands for a PV
 
-    bool first = false;  // the step is its item's
+    // Whether the step is its item's first. An int stays in a uniform register, for which the
+    // latent kernels would spill.
+    std::conditional_t<F::kValuesInKeys, bool, int> first{};
     for (;;) {
       steps_.advance();
       forget_last_step();
       await_scores();
-      // Most steps are whole tiles inside an item that shift no row. Each branch that they take
+      // Most steps are plain: they lie inside an item and shift no row. Each branch that they take
       // costs them about 1%.
-      if (!steps_.is_edge() && stays_plain()) [[likely]] {
+      ForwardStep step{};
+      bool plain = !steps_.is_edge();
+      if (F::kSpeculates && !plain) [[unlikely]] {
+        step = open_edge();
+        plain = is_plain_from_here(step);
+      }
+      plain &= !needs_maxima_;
+      const Softmax before = softmax_;
+      if (plain && stays_plain(before)) [[likely]] {
         first = false;
-        take_inner_step();
+        if constexpr (!F::kSpeculates) take_inner_step();
         output_.carry_on(false, correction_);
-        if constexpr (F::kCopiesQk) take_turn(turns);
+        // A copy of QK spares these steps a jump. Without speculation's branch before it, ptxas
+        // would move exponentials into it.
+        if constexpr (F::kSpeculates) take_turn(turns);
       } else {
-        const ForwardStep step = describe_edge();
+        if constexpr (!F::kSpeculates) step = open_edge();
         first = step.flags.first();
-        // The warps wait for PV anyway, so the next run's latency costs least here.
-        if (steps_.run_has_ended()) start_run();
-        take_edge(step);
+        const bool has_speculated = F::kSpeculates && plain;
+        if (!has_speculated || !confirm_or_undo(before)) close_edge(step, has_speculated);
         if (steps_.ahead().stop()) break;
         if (!kTakesQueriesEarly && steps_.ahead().first()) take_queries();
-        if constexpr (F::kCopiesQk) {
+        if constexpr (F::kSpeculates) {
           take_turn(turns);
           hw::keep_branch();
         }
       }
-      if constexpr (!F::kCopiesQk) take_turn(turns);
+      if constexpr (!F::kSpeculates) take_turn(turns);
       start_output(first);
       turns.pass();
     }
@@ -88,7 +101,7 @@ class ForwardMath {
 
  private:
   using Hidden = HiddenScores<F::kKeys>;
-  using Element = typename F::Element;
+  using Softmax = typename F::OutputProduct::Softmax;
   using Turns = PingPong<F::kMathGroups / F::kValueParts>;
   // The wait for the next keys stands before a branch. Just before the exponentials, ptxas would
   // move those above it and leave their sums for last, which costs 10%. Early keys make use of
@@ -98,23 +111,10 @@ class ForwardMath {
   // Others are still on their way then, or their scales still in use.
   static constexpr bool kTakesQueriesEarly = F::kQueriesInRegisters && !F::kQuantized;
 
-  [[nodiscard]] TS_DEVICE int group() const { return warp_ / hw::kWarpsPerWarpgroup; }
-  [[nodiscard]] TS_DEVICE int slab_index() const {
-    return F::kValueParts == 1 ? warp_ : warp_ % F::kSlabs;
-  }
-  [[nodiscard]] TS_DEVICE int first_row() const { return slab_index() * kWarpRows; }
-  [[nodiscard]] TS_DEVICE int first_channel() const {
-    return F::kValueParts == 1 ? 0 : warp_ / F::kSlabs * F::kPartChannels;
-  }
-
-  [[nodiscard]] TS_DEVICE SlabPlace place_of(unsigned item) const {
-    return shared_.places.load(item, slab_index());
-  }
-
   // Finds them when it is called.
   [[nodiscard]] TS_DEVICE auto pairs(unsigned item, int first_key) const {
     return [this, item, first_key] {
-      return pairs_of(place_of(item).slab, params_.results.packing, first_key, late_lane());
+      return pairs_of(warp_.place_of(item).slab, params_.results.packing, first_key, late_lane());
     };
   }
   [[nodiscard]] TS_DEVICE auto pairs(const ForwardStep& step) const {
@@ -132,7 +132,7 @@ class ForwardMath {
   TS_DEVICE void forget_last_step() {
     hidden_ = {};
     correction_ = {};
-    totals_ = {};
+    epilogue_.forget_totals();
   }
 
   TS_DEVICE void start_run() {
@@ -145,12 +145,12 @@ class ForwardMath {
     hw::stamp(hw::Stage::kQk);
     const auto& tile = shared_.queries[queries_.wait_filled()];
     if constexpr (F::kQueriesInRegisters) {
-      score_product_.hold_queries(params_, shared_.queue, tile, first_row());
+      score_product_.hold_queries(params_, shared_.queue, tile, warp_.first_row());
       queries_.release_as_warp();
     } else if constexpr (F::kQuantized) {
-      score_product_.round_queries_in_place(params_, shared_.queue, tile, first_row());
+      score_product_.round_queries_in_place(params_, shared_.queue, tile, warp_.first_row());
     } else if constexpr (F::kReadsQueries) {
-      score_product_.hold_slices(tile, first_row(), group());
+      score_product_.hold_slices(tile, warp_.first_row(), warp_.group());
     }
   }
 
@@ -169,7 +169,7 @@ class ForwardMath {
     if constexpr (F::kQueriesInRegisters) {
       score_product_.start(scores_, keys);
     } else {
-      score_product_.start(scores_, shared_.queries[queries_.stage()], group(), keys);
+      score_product_.start(scores_, shared_.queries[queries_.stage()], warp_.group(), keys);
     }
   }
 
@@ -193,9 +193,12 @@ class ForwardMath {
   TS_DEVICE bool keeps_shifts(bool objects = false) {
     bounds_ = row_bounds(scores_);
     objects |= modifiers_.tracks_largest() && !largest_.reached_zero();
-    if (!softmax_.keeps_shifts(bounds_, exponent_, objects)) return false;
+    return softmax_.keeps_shifts(bounds_, exponent_, objects);
+  }
+
+  // Once the shifts stay. Before the wait for the keys, it would put that and the vote in series.
+  TS_DEVICE void accept_bounds() {
     if constexpr (kMayTrackLargest) largest_.raise(bounds_);
-    return true;
   }
 
   TS_DEVICE void await_keys_first() {
@@ -206,33 +209,69 @@ class ForwardMath {
     }
   }
 
-  TS_DEVICE bool stays_plain() {
-    const bool keeps = keeps_shifts(modifiers_.prepare_inner_step(steps_.first_key(), exponent_));
-    await_keys_first();
-    return keeps;
+  TS_DEVICE bool stays_plain([[maybe_unused]] const Softmax& before) {
+    if constexpr (F::kSpeculates) {
+      return speculate(before);
+    } else {
+      const bool keeps = keeps_shifts(modifiers_.prepare_inner_step(steps_.first_key(), exponent_));
+      await_keys_first();
+      return keeps;
+    }
+  }
+
+  // Makes a step's weights before it is known whether the shifts may stay, since their sums
+  // most often show that. The scores are kept, so an edge can start over.
+  TS_DEVICE bool speculate(const Softmax& before) {
+    auto weights = scores_;
+    softmax_.template exponentiate<0, F::kSpeculatedEarly>(weights, exponent_);
+    if constexpr (F::kSpeculatedEarly > 0) await_keys_after(softmax_.sum_so_far());
+    await_output(/*releases=*/true);
+    softmax_.template exponentiate<F::kSpeculatedEarly, F::kKeys>(weights, exponent_);
+    if constexpr (F::kOptions == kMaxLogit) {
+      hw::pin(scores_);
+      largest_.raise(row_bounds(scores_));
+    }
+    output_.take_weights(weights);
+    output_.pin();
+    // Never true. Without early keys, ptxas leaves all rounding for after the vote, and spills.
+    const bool objects = F::kSpeculatedEarly == 0 && hw::zero_after(output_.first_weights()) != 0;
+    const bool modest = softmax_.grew_modestly(before, output_.weight_range(), objects);
+    if constexpr (F::kSpeculatedEarly == 0) keys_to_score_.wait_filled();
+    return modest;
+  }
+
+  // A sum also grows fast where many weights are large, but none too large.
+  TS_DEVICE bool confirm_or_undo(const Softmax& before) {
+    hw::pin(scores_);
+    if (keeps_shifts()) return true;
+    softmax_ = before;
+    return false;
   }
 
   // From its scores to its weights.
   TS_DEVICE void take_inner_step() {
+    accept_bounds();
     // Under ALiBi, most heads give far keys no weight at all.
     if constexpr (F::kOptions == kAlibi) {
       if (softmax_.underflows(bounds_, exponent_)) {
-        await_output(/*opening=*/false);
+        await_output(/*releases=*/true);
         return output_.clear_weights();
       }
     }
     modifiers_.add_inside(scores_);
-    exponentiate(/*opening=*/false);
+    exponentiate(/*releases_values=*/true);
     modifiers_.drop_inside(scores_, steps_.first_key());
     output_.take_weights(scores_);
   }
 
   // The cheap test, for an edge. It knows nothing of scores below zero, where a bias may put all.
   TS_DEVICE bool surely_keeps_shifts() {
-    if constexpr (F::kQuantized) return false;
+    if constexpr (F::kQuantized || F::kSpeculates) return false;
     if (modifiers_.has_bias()) return false;
     hw::pin(scores_);  // or the compiler keeps copies of them as integers
-    return keeps_shifts();
+    if (!keeps_shifts()) return false;
+    accept_bounds();
+    return true;
   }
 
   TS_DEVICE ForwardStep describe_edge() {
@@ -247,11 +286,29 @@ class ForwardMath {
     return step;
   }
 
-  // Any step, from its scores to its weights.
-  TS_DEVICE void take_edge(const ForwardStep& step) {
+  // Any step's way to its final scores.
+  TS_DEVICE ForwardStep open_edge() {
+    const ForwardStep step = describe_edge();
+    // The warps wait for PV anyway, so the next run's latency costs least here.
+    if (steps_.run_has_ended()) start_run();
+    modify(step);
+    return step;
+  }
+
+  [[nodiscard]] TS_DEVICE bool is_plain_from_here(const ForwardStep& step) const {
+    // Tall tiles ascend through short windows, whose first tile some rows do not see.
+    if (F::kMathGroups > 2 && softmax_.lacks_a_shift()) return false;
+    const StepFlags next = steps_.ahead();
+    return !step.flags.first() && !next.stop() && (kTakesQueriesEarly || !next.first());
+  }
+
+  // And from there to its weights.
+  TS_DEVICE void close_edge(const ForwardStep& step, bool has_speculated) {
     const bool shifted = follow_maximum(step);
     const bool opening = step.flags.first() && item_ == 0;
-    exponentiate(opening);
+    if constexpr (F::kSpeculates && F::kOptions == kMaxLogit)
+      needs_maxima_ = hw::warp_any(!largest_.reached_zero());
+    exponentiate(/*releases_values=*/!opening && !has_speculated);
     modifiers_.drop(scores_, step.first_key, pairs(step));
     output_.take_weights(scores_);
     if (!step.flags.first()) {
@@ -263,7 +320,6 @@ class ForwardMath {
 
   // Returns whether the output needs `correction_`.
   TS_DEVICE bool follow_maximum(const ForwardStep& step) {
-    modify(step);
     await_keys_first();
     const WeightRange range = output_.weight_range();
     if (step.flags.first()) {
@@ -277,18 +333,18 @@ class ForwardMath {
 
   TS_DEVICE void find_hidden(const ForwardStep& step) {
     if constexpr (F::kPaged) {
-      hidden_ =
-          F::hidden(params_, shared_.paged_keys.load(item_), place_of(item_).slab, step.first_key);
+      hidden_ = F::hidden(params_, shared_.paged_keys.load(item_), warp_.place_of(item_).slab,
+                          step.first_key);
     } else if (step.flags.has(ForwardStep::kMasked)) {
       hw::stamp(hw::Stage::kWaitForMask);
-      hidden_ =
-          Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(slab_index()), slab_index());
+      hidden_ = Hidden::of_patches(shared_.bits[bits_.wait_filled()].load(warp_.slab_index()),
+                                   warp_.slab_index());
       bits_.release_as_warp();
     } else {
       hw::stamp(hw::Stage::kMask);
       hidden_ =
           Hidden::by_band(params_.plan.band, params_.results.packing,
-                          place_of(item_).slab.queries.begin - step.first_key,
+                          warp_.place_of(item_).slab.queries.begin - step.first_key,
                           shared_.queue.keys.load(item_).key_end - step.first_key, late_lane());
     }
     hw::stamp(hw::Stage::kQk);
@@ -318,25 +374,29 @@ class ForwardMath {
     return maxima;
   }
 
-  TS_DEVICE void await_output(bool opening) {
+  TS_DEVICE void await_output(bool releases) {
     hw::stamp(hw::kTracesDetail ? hw::Stage::kPv : hw::Stage::kSoftmax);
     hw::wgmma_wait<0>();
     stamp_detail(hw::Stage::kSoftmax);
     output_.pin();
-    values_.release_after_wgmma_if(!opening);
+    values_.release_after_wgmma_if(releases);
+  }
+
+  // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
+  TS_DEVICE void await_keys_after(float sum) {
+    hw::stamp(hw::Stage::kWaitForOperands);
+    keys_to_score_.wait_filled_after(sum);
   }
 
   // The early keys fit beside the last step's PV. With that done, weights are rounded into its
   // registers between the remaining exponentials.
-  TS_DEVICE void exponentiate(bool opening) {
+  TS_DEVICE void exponentiate(bool releases_values) {
     softmax_.template exponentiate<0, F::kEarlyKeys>(scores_, exponent_);
-    // This wait ends the basic block, or ptxas would move the wait for PV above the exponentials.
     if constexpr (F::kEarlyKeys > 0) {
-      hw::stamp(hw::Stage::kWaitForOperands);
       hw::pin(scores_);
-      keys_to_score_.wait_filled_after(softmax_.sum_so_far());
+      await_keys_after(softmax_.sum_so_far());
     }
-    await_output(opening);
+    await_output(releases_values);
     // These may need the stage that PV has just freed.
     if constexpr (F::kValuesInKeys) keys_to_score_.wait_filled();
     softmax_.template exponentiate<F::kEarlyKeys, F::kKeys>(scores_, exponent_);
@@ -348,76 +408,21 @@ class ForwardMath {
     if constexpr (F::kValueParts == 1) {
       output_.start(stage, first);
     } else {
-      output_.start(stage, first, first_channel());
+      output_.start(stage, first, warp_.first_channel());
     }
   }
 
-  // Has no branch, so that its long chains run beside the search for the next item's maxima.
   TS_DEVICE void finish_softmax(unsigned item, bool stores = true) {
-    const RowResults& results = params_.results;
-    const SlabPlace place = place_of(item);
-    totals_ = softmax_.finish(results.sinks_of(place.slab));
-    softmax_.reset();
-    stores &= first_channel() == 0;
-    results.store_totals(place, totals_, stores);
-    if (modifiers_.tracks_largest() && stores) {
-      results.store_numbers(place.slab, params_.row_maxima,
-                            largest_.of_quad(params_.modifier.to_logit()));
-      if (!F::kFolds || Segment::is_last(place.part.segment)) largest_ = {};
-    }
+    epilogue_.finish_softmax(softmax_, largest_, modifiers_.tracks_largest(), item, stores);
   }
 
-  // After an item's last one, the output and the totals are the item's.
-  TS_DEVICE void fold_segment(const SlabPlace& place) {
-    using Running = RunningSums<F::kMathWarps * hw::kWarpSize, typename F::OutputProduct::Output>;
-    static_assert(Running::kBlockBytes * kNominalBlocks <= F::kRunningSumsBytes);
-    const Running running(params_.running_sums, warp_ * hw::kWarpSize + late_lane());
-    if ((place.part.segment & Segment::kFollows) != 0) running.fold_into(output_.sums(), totals_);
-    if (!Segment::is_last(place.part.segment)) return running.keep(output_.sums(), totals_);
-    const RowResults& results = params_.results;
-    totals_ = SoftmaxTotals::of(totals_.shift, totals_.sum, results.sinks_of(place.slab));
-    results.store_totals(place, totals_, first_channel() == 0);
-  }
-
-  // The epilogue.
   TS_DEVICE void store_output(unsigned item) {
-    hw::stamp(hw::Stage::kStore);
-    const RowResults& results = params_.results;
-    const auto& sums = output_.finish(params_, shared_.queue, totals_.sum);
-    const SlabPlace place = place_of(item);
-    const Slab& slab = place.slab;
-    if (slab.queries.empty()) return;
-    if constexpr (F::kMaySplit) {
-      if (place.part.is_split()) [[unlikely]] {
-        return results.store_partial<F::kPartChannels>(place, sums, output_.rounded_sums(),
-                                                       first_channel());
-      }
-    }
-    if constexpr (F::kFolds) {
-      if (place.part.segment != 0) [[unlikely]] {
-        fold_segment(place);
-        output_.pin();  // or the compiler makes copies of it, which spill
-        if (!Segment::is_last(place.part.segment)) return;
-      }
-    }
-    if constexpr (F::kPaged) totals_.amplify(shared_.paged_keys.load(item).gain);
-    const Dropout dropout = modifiers_.dropout();
-    send_rows<F::kPartChannels>(sums, output_factors(totals_, dropout),
-                                shared_.output.staging[exchange_.buffer()], params_.out_map,
-                                {slab.batch, slab.queries, slab.head}, first_channel());
-    // After the fence of those rows, which would wait for these stores.
-    if constexpr (F::kKeepsResidual) {
-      if (!F::kModifies || results.residual != nullptr) {
-        results.store_residual<Element, F::kPartChannels>(
-            place, sums, residual_factors(totals_, output_.rounded_sums(), dropout),
-            first_channel());
-      }
-    }
+    epilogue_.store_output(output_, modifiers_.dropout(), exchange_.buffer(), item);
   }
 
   const typename F::Params& params_;
   typename F::SharedMemory& shared_;
-  int warp_;
+  ForwardWarp<F> warp_;
   unsigned item_ = ~0U;  // whose scores came last
   ForwardSteps<Readers::kWarp, F> steps_;
   hw::RingReader<F::kQueryStages> queries_;
@@ -432,12 +437,14 @@ class ForwardMath {
   typename F::OutputProduct output_;
   Hidden hidden_{};
   Exponent exponent_{};
-  typename F::OutputProduct::Softmax softmax_;
+  Softmax softmax_;
   RowPair bounds_{};  // of the scores
   RowPair correction_{};
-  OnlineSoftmax::Totals totals_{};
   RowModifiers<F> modifiers_;
+  ForwardEpilogue<F> epilogue_;
   LargestScores largest_;
+  // Bounds cannot follow a largest score that is below zero.
+  bool needs_maxima_ = false;
   float to_exponent_ = 0;  // of a paged item, whose keys have a scale of their own
 };
 

@@ -38,6 +38,9 @@ struct ForwardShape {
   int support_registers = 56;  // a thread, in the warpgroup that does no math
   bool queries_in_registers = false;
   int early_keys = 0;  // whose exponentials come before the wait for the last step's PV
+  // Steps make their weights first, and ask afterwards whether the shifts may stay.
+  bool speculates = false;
+  int speculated_early = 0;  // the early keys of such a step
   bool keeps_residual = false;
   // Those that it serves. With any, it also serves calls without a residual.
   std::uint8_t options = 0;
@@ -46,10 +49,7 @@ struct ForwardShape {
   int blocks = 1;               // that share an SM
   bool values_in_keys = false;  // V is the first channels of K, so one tile serves as both
   int held_slices = 0;          // of 16 channels of Q, where the registers cannot hold all
-  // Inner steps and edges each have a copy of QK, which spares the former a jump and gains 3%. With
-  // any registers to spare, ptxas would move exponentials into it instead, and lose 15%.
-  bool copies_qk = false;
-  bool half_rows = false;  // shared memory holds only half of the rows that wgmma multiplies
+  bool half_rows = false;       // shared memory holds only half of the rows that wgmma multiplies
 
   [[nodiscard]] TS_HOST_DEVICE constexpr int multiplied_rows() const {
     return math_groups / value_parts * kWarpgroupRows;

@@ -154,6 +154,14 @@ class NativeOutput {
     round_to_fragments(weights, weights_);
   }
 
+  // A number that is not negative, and known only once they have been rounded.
+  [[nodiscard]] TS_DEVICE float first_weights() const {
+    std::uint32_t bits = 0;
+    TS_UNROLL
+    for (int word = 0; word < 8; ++word) bits |= weights_[word / 4][word % 4];
+    return same_bits<float>(bits);
+  }
+
   TS_DEVICE void clear_weights() { weights_ = {}; }
 
   // `first`: of its work item.

@@ -94,7 +94,7 @@ TS_DEVICE void schedule_row_blocks(const ForwardParams& params, typename F::Shar
     // A ticket taken early would start long after its neighbours, whose keys have then left L2; and
     // near the end, it might have gone to a block that is free sooner. Short items leave no time to
     // wait.
-    const int short_tiles = order.is_level ? 3 * TileRun::kStepsAhead : TileRun::kStepsAhead + 1;
+    const int short_tiles = order.is_level() ? 3 * TileRun::kStepsAhead : TileRun::kStepsAhead + 1;
     const bool awaited = draws && item.block.key_tiles.size() > short_tiles * item.splits;
     if (draws && !awaited) ticket = draw_ticket(params.tickets);
     ItemKeys keys = item.keys;
