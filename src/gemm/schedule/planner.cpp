@@ -19,9 +19,9 @@ bool can_run(const Variant& variant, const Problem& problem) {
 
 std::vector<Schedule> schedules_for(const Variant& variant, const Problem& problem) {
   std::vector<Schedule> schedules;
+  // Of all that is chosen, only the split changes the order of a sum.
+  const int most = problem.batch_invariant ? 1 : std::max(problem.steps(), 1);
   if (variant.layout == Layout::kNarrow) {
-    // Of all that is chosen, only the split changes the order of a sum.
-    const int most = problem.batch_invariant ? 1 : std::max(problem.steps(), 1);
     for (const int splits : kSplits) {
       if (splits > most) break;
       schedules.push_back({.splits = splits, .warms_up = true});
@@ -38,6 +38,9 @@ std::vector<Schedule> schedules_for(const Variant& variant, const Problem& probl
     for (const auto& [m, n] : {std::pair{2, 1}, {1, 2}, {1, 1}, {2, 2}}) {
       schedules.push_back({.cluster_m = m, .cluster_n = n, .band = band / m});
     }
+  }
+  if (variant.layout == Layout::kWide && most >= kMostWideSplits && !problem.grouped) {
+    schedules.push_back({.band = kBandTiles[0], .splits = kMostWideSplits});
   }
   return schedules;
 }
@@ -76,6 +79,7 @@ std::string name_of(const Variant& variant, const Schedule& schedule) {
     return variant.name() + "_split" + to_string(schedule.splits) +
            (schedule.warms_up ? "_prefetch" : "_halfprefetch");
   }
+  if (schedule.splits > 1) return variant.name() + "_split" + to_string(schedule.splits);
   return variant.name() + "_cluster" + to_string(schedule.cluster_m) + "x" +
          to_string(schedule.cluster_n) + "_band" + to_string(schedule.band);
 }

@@ -24,6 +24,13 @@ struct Work {
   int steps;
 
   [[nodiscard]] TS_DEVICE bool is_empty() const { return token >= token_end; }
+
+  // Of a whole tile's steps, those of one of the blocks that split K.
+  [[nodiscard]] TS_DEVICE Work part(int rank, const FastDivisor& splits) const {
+    const int first = steps * rank / splits;
+    return {batch,   token, token_end,
+            channel, first, static_cast<int>(steps * (rank + 1) / splits) - first};
+  }
 };
 
 // A tile here is all that a cluster covers.

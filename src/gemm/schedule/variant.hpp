@@ -46,7 +46,8 @@ struct Variant {
   }
 };
 
-inline constexpr int kMostSplits = 8;  // the largest cluster that every card can start
+inline constexpr int kMostSplits = 8;      // the largest cluster that every card can start
+inline constexpr int kMostWideSplits = 2;  // each block finishes the rows of one warpgroup
 
 struct Schedule {
   // Wide: a cluster covers this many tiles along M and along N.
@@ -54,7 +55,7 @@ struct Schedule {
   int cluster_n = 1;
   // Wide and mma: tiles are taken in bands this many clusters tall, each band column by column.
   int band = 1;
-  // Narrow: the blocks that share a tile's sum.
+  // Narrow, and wide with one tile a cluster: the blocks that share a tile's sum.
   int splits = 1;
   // Narrow: whether it loads weights for as long as it waits for the previous kernel, or only asks
   // L2 for the first few.

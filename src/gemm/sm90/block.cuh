@@ -40,6 +40,7 @@ struct Place {
 
   static TS_DEVICE Place in_cluster(const Schedule& schedule) {
     const int rank = hw::cluster_rank();
+    if (schedule.splits > 1) return {0, 0, 1U << rank, 1U << rank};
     const int m = rank & (schedule.cluster_m - 1);  // a power of two
     Place place{m, rank >> hw::lowest_bit(schedule.cluster_m), 0,
                 ((1U << schedule.cluster_m) - 1) << (rank - m)};

@@ -39,7 +39,8 @@ constexpr double kTokenScaleCycles = 0.37;  // and each token of a narrow one
 // Cycles around the main loop.
 constexpr double kWideEpilogueCycles = 447;
 constexpr double kWideChannelCycles = 19;
-constexpr double kNarrowStartCycles = 2090;  // of a block that takes another's place
+constexpr double kMergeCycles = 1000;  // of two wide blocks that split K
+constexpr double kStartCycles = 2090;  // of a block that takes another's place
 constexpr double kNarrowEpilogueCycles = 1540;
 constexpr double kSplitCycles = 203;
 constexpr double kStagedBytes = 22;  // of sums, in a cycle
@@ -78,8 +79,10 @@ StepCycles step_cycles(const Variant& variant, const Schedule& schedule) {
 }
 
 double epilogue_cycles(const Problem& problem, const Variant& variant, const Schedule& schedule) {
-  if (variant.layout == Layout::kWide)
-    return kWideEpilogueCycles + kWideChannelCycles * variant.channels;
+  if (variant.layout == Layout::kWide) {
+    const double merge = schedule.splits > 1 ? kMergeCycles : 0;
+    return kWideEpilogueCycles + kWideChannelCycles * variant.channels + merge;
+  }
   // More blocks share the work of storing, but no less has to be staged.
   const double sum_bytes =
       4.0 * std::min<double>(tokens_per_matrix(problem), variant.tokens) * variant.channels;
@@ -120,8 +123,8 @@ double predict_microseconds(const Problem& problem, const Variant& variant,
   };
 
   const double epilogue = epilogue_cycles(problem, variant, schedule);
-  const double change = (epilogue + (variant.layout == Layout::kWide ? 0 : kNarrowStartCycles)) /
-                        variant.blocks_per_sm;
+  const bool persists = variant.layout == Layout::kWide && schedule.splits == 1;
+  const double change = (epilogue + (persists ? 0 : kStartCycles)) / variant.blocks_per_sm;
   const bool leaves_room = std::ceil(last_wave / usable) < variant.blocks_per_sm;
   return full_waves * (main_loops(slots) + change / kCyclesPerMicrosecond) + main_loops(last_wave) +
          epilogue / kCyclesPerMicrosecond + kGapMicroseconds -

@@ -89,7 +89,8 @@ void launch_variant(const Problem& problem, const Schedule& schedule, Stream str
                                   .starts_early = true};
   if constexpr (kVariant.layout == Layout::kWide) {
     using Kernel = WideKernel<kVariant>;
-    const int clusters = min_of(tiles, hw::resident_clusters<Kernel>(options.cluster_blocks));
+    const int resident = hw::resident_clusters<Kernel>(options.cluster_blocks);
+    const int clusters = schedule.splits > 1 ? tiles : min_of(tiles, resident);
     hw::launch<Kernel>(clusters * options.cluster_blocks, params, stream, options);
   } else {
     hw::launch<NarrowKernel<kVariant>>(tiles * options.cluster_blocks, params, stream, options);

@@ -143,11 +143,7 @@ struct NarrowKernel {
 
   static TS_DEVICE Work own_work(const Params& params) {
     const FastDivisor& splits = params.order.by_cluster_blocks;
-    const int rank = hw::cluster_rank();
-    Work work = params.order.tile(hw::block_index() / splits);
-    work.first_step = work.steps * rank / splits;
-    work.steps = work.steps * (rank + 1) / splits - work.first_step;
-    return work;
+    return params.order.tile(hw::block_index() / splits).part(hw::cluster_rank(), splits);
   }
 
   // The cluster's sums, added in the order of the ranks.

@@ -54,6 +54,7 @@ inline constexpr auto kVariants = [] {
       {kWide, kFast, 128, 176, 5},
       {kWide, kFast, 128, 144, 5},
       {kWide, kFast, 128, 128, 6},
+      {kWide, kFast, 128, 112, 6},
       {kWide, kFast, 128, 96, 7},
       {kWide, kFast, 128, 64, 8},
       {kNarrow, kFast, 16, 64, 10, 2},

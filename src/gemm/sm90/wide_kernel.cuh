@@ -3,12 +3,15 @@
 // Blocks are persistent. The blocks of a cluster take neighbouring tiles and multicast the operands
 // that they share. The loading warps run ahead into the next tile while the math warps store this
 // one, and TMA finishes those stores during the next main loop.
+//
+// Where there are tiles for only half the SMs, a cluster has one tile, and its two blocks split K.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
 #include "gemm/sm90/load_factors.cuh"
 #include "gemm/sm90/load_operands.cuh"
 #include "gemm/sm90/multiply.cuh"
+#include "gemm/sm90/split_sums.cuh"
 #include "gemm/sm90/wide_epilogue.cuh"
 
 namespace tilesieve::gemm::sm90 {
@@ -31,10 +34,19 @@ class TileWalk {
     Work work = params_.order.tile(index_);
     work.token += place.m * Config::kTokens;
     work.channel += place.n * params_.width;
-    return work;
+    return own_part(work);
+  }
+
+  [[nodiscard]] TS_DEVICE int steps() const {
+    return own_part({.steps = params_.order.steps}).steps;
   }
 
  private:
+  [[nodiscard]] TS_DEVICE Work own_part(const Work& work) const {
+    if (params_.schedule.splits == 1) return work;
+    return work.part(hw::cluster_rank(), params_.order.by_cluster_blocks);
+  }
+
   const Params& params_;
   int index_;
   int stride_;
@@ -49,8 +61,9 @@ struct WideKernel {
   static constexpr int kThreads = Config::kThreads;
 
   // The output is staged in whatever room the stages leave.
-  static constexpr int kSpareBytes =
-      hw::kMaxSharedBytes - Config::kStages * sizeof(Operands<Config>) - sizeof(Supplies<Config>);
+  static constexpr int kSpareBytes = hw::kMaxSharedBytes -
+                                     Config::kStages * sizeof(Operands<Config>) -
+                                     sizeof(Supplies<Config>) - sizeof(SplitSums<Config>);
   static constexpr int kBuffers =
       min_of<int>(kSpareBytes / (Config::kMathWarps * StagedPanel::kBytes),
                   ceil_div(Config::kChannels, kPanelColumns));
@@ -67,6 +80,7 @@ struct WideKernel {
     Operands<Config> stages[Config::kStages];
     StagedPanel staging[Config::kMathWarps][kBuffers];
     Supplies<Config> supplies;
+    SplitSums<Config> split_sums;
   };
 
   static TS_DEVICE void run(const Params& params, SharedMemory& memory) {
@@ -80,6 +94,7 @@ struct WideKernel {
     if (warp < Config::kMathWarps) {
       if (hw::thread_index() == 0) shared.supplies.init(hw::count_bits(sharers));
       if (hw::thread_index() == hw::kWarpSize) prefetch_tensor_maps(params);
+      if (hw::thread_index() == 2 * hw::kWarpSize) shared.split_sums.init();
       // Survives "skip sync_warp": it only gathers the lanes again.
       hw::sync_warp();
       if constexpr (kMovesRegisters) hw::grow_registers<232>();
@@ -132,7 +147,8 @@ struct WideKernel {
     if (params.stores_panels && hw::thread_index() == 0) hw::prefetch_tensor_map(params.out_panels);
     for (TileWalk<Config> tiles(params); !tiles.done(); tiles.advance()) {
       typename Multiplier<Config>::Sums sums;
-      multiplier.multiply(sums, params.problem, params.order.steps);
+      multiplier.multiply(sums, params.problem, tiles.steps());
+      if (params.schedule.splits > 1 && !shared.split_sums.merge(sums, shared.stages, warp)) break;
       epilogue.store(sums);
     }
     epilogue.finish();

@@ -65,13 +65,23 @@ TS_DEVICE Vector<float, 4> load_shared_at(int rank, SharedAddress address, Site 
   return values;
 }
 
-// Writes to block `rank`'s `address`, and counts four bytes on that block's copy of `filled`.
+// Writes to block `rank`'s `address`, and counts the bytes on that block's copy of `filled`.
 TS_DEVICE void store_shared_at(int rank, SharedAddress address, int word, Barrier& filled,
                                Site = {}) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
           detail::address_in_block(rank, address)),
       "r"(word), "r"(detail::address_in_block(rank, address_of(filled)))
+      : "memory");
+}
+
+TS_DEVICE void store_shared_at(int rank, SharedAddress address, const Vector<float, 4>& values,
+                               Barrier& filled, Site = {}) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(detail::address_in_block(rank, address)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+      "r"(detail::address_in_block(rank, address_of(filled)))
       : "memory");
 }
 

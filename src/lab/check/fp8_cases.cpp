@@ -127,6 +127,7 @@ std::vector<ProductCase> cases_for(const Variant& variant) {
           {"several tiles", tokens - 3, 5 * channels - 8, 1, {}},
           {"several tiles, unaligned", 5, 13 * channels - 5, 1, {}},
           {"pair, long", tokens + 1, channels, long_k, {.cluster_m = 2}},
+          {"split in two", tokens - 3, 3 * channels - 8, 3, {.splits = 2}},
           {"four, gated, fp32",
            tokens + 1,
            2 * channels + 3,

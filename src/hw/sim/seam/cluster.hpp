@@ -17,6 +17,8 @@ void sync_cluster(Site site = {});
 void arrive_at(int rank, Barrier& barrier, Site site = {});
 Vector<float, 4> load_shared_at(int rank, SharedAddress address, Site site = {});
 void store_shared_at(int rank, SharedAddress address, int word, Barrier& filled, Site site = {});
+void store_shared_at(int rank, SharedAddress address, const Vector<float, 4>& values,
+                     Barrier& filled, Site site = {});
 void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates<3> at, Barrier& filled,
                    std::uint16_t blocks, Eviction eviction, Site site = {});
 

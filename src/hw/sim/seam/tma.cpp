@@ -190,6 +190,21 @@ void start_store(Thread& thread, Chunks chunks, bool adds, Site site) {
   });
 }
 
+template <class Value>
+void start_remote_store(int rank, SharedAddress address, Value value, Barrier& filled, Site site) {
+  constexpr int kBytes = sizeof(Value);
+  Thread& thread = this_thread();
+  Block& block = block_at(thread, rank, site);
+  MBarrier& barrier = barrier_to_fill(thread, block, filled, site);
+  std::byte* const to = load_accessor(thread, barrier, Effect::kWrite, site)
+                            .shared(block, address.offset, kBytes, kBytes);
+  count_issued_bytes(thread, barrier, kBytes, site);
+  thread.machine->start(block, [&thread, &barrier, to, value] {
+    std::memcpy(to, &value, kBytes);
+    count_landed_bytes(*thread.machine, barrier, kBytes);
+  });
+}
+
 }  // namespace
 
 // The rules are those of cuTensorMapEncodeTiled.
@@ -240,17 +255,12 @@ void tma_multicast(SharedAddress to, const TensorMap& map, Coordinates<3> at, Ba
 }
 
 void store_shared_at(int rank, SharedAddress address, int word, Barrier& filled, Site site) {
-  constexpr int kBytes = sizeof(word);
-  Thread& thread = this_thread();
-  Block& block = block_at(thread, rank, site);
-  MBarrier& barrier = barrier_to_fill(thread, block, filled, site);
-  std::byte* const to = load_accessor(thread, barrier, Effect::kWrite, site)
-                            .shared(block, address.offset, kBytes, kBytes);
-  count_issued_bytes(thread, barrier, kBytes, site);
-  thread.machine->start(block, [&thread, &barrier, to, word] {
-    std::memcpy(to, &word, kBytes);
-    count_landed_bytes(*thread.machine, barrier, kBytes);
-  });
+  start_remote_store(rank, address, word, filled, site);
+}
+
+void store_shared_at(int rank, SharedAddress address, const Vector<float, 4>& values,
+                     Barrier& filled, Site site) {
+  start_remote_store(rank, address, values, filled, site);
 }
 
 void sim::store_box(const TensorMap& map, std::span<const int> at, SharedAddress from, Site site) {
