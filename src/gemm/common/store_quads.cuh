@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
+#include "gemm/common/numbers.cuh"
 #include "gemm/common/params.cuh"
 
 namespace tilesieve::gemm {
 
 // Four neighbours in a row of the output.
-using Quad = hw::Vector<float, 4>;
 
 // The same four columns of several rows.
 template <int kRows>

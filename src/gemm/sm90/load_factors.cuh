@@ -34,36 +34,40 @@ class FactorLoader {
   }
 
  private:
-  // Eight neighbouring threads take the eight steps of a row. Every instruction in the loop is
-  // taken from a math warp, whose scheduler has none to spare.
+  // Two neighbouring threads take the eight steps of a token, and eight those of a strip. Every
+  // instruction in the loop is taken from a math warp, whose scheduler has none to spare.
   TS_DEVICE void load_step_scales(const Work& work) {
     using Scales = StepScales<Config>;
-    constexpr int kRowsAtOnce = Config::kFactorThreads / kBatchSteps;
-    constexpr int kRounds = ceil_div(Config::kTokens, kRowsAtOnce);
-    static_assert(Scales::kPaddedStrips <= kRowsAtOnce);
-    const int row = static_cast<unsigned>(thread_) / kBatchSteps;
-    const int slot = static_cast<unsigned>(thread_) % kBatchSteps;
-    const int first_step = work.first_step + slot;
+    constexpr int kTokensAtOnce = Config::kFactorThreads / 2;
+    constexpr int kRounds = ceil_div(Config::kTokens, kTokensAtOnce);
+    static_assert(kBatchSteps == 8 && Scales::kPaddedStrips * 8 <= Config::kFactorThreads);
+    const unsigned thread = thread_;
 
+    const int token = thread / 2;
+    const int token_slot = thread % 2 * 4;
     const Numbers& of_tokens = problem_.a.factors.step_scale;
     const int rounds =
-        ceil_div(min_of(work.token_end - work.token, Config::kTokens) - row, kRowsAtOnce);
-    std::int64_t token_at = of_tokens.index(work.batch, work.token + row, first_step);
+        ceil_div(min_of(work.token_end - work.token, Config::kTokens) - token, kTokensAtOnce);
+    std::int64_t token_at =
+        of_tokens.index(work.batch, work.token + token, work.first_step + token_slot);
+
+    const int strip = thread / kBatchSteps;
+    const int strip_slot = thread % kBatchSteps;
     const Channel channel = channel_at<Config::kChannels>(
-        problem_, work, row % Config::kStrips * Config::kStripChannels);
+        problem_, work, strip % Config::kStrips * Config::kStripChannels);
     const Numbers& of_strips = channel.weights.factors.step_scale;
-    std::int64_t strip_at =
-        of_strips.index(work.batch, min_of(channel.row, problem_.n - 1), first_step);
+    std::int64_t strip_at = of_strips.index(work.batch, min_of(channel.row, problem_.n - 1),
+                                            work.first_step + strip_slot);
 
     Scales& scales = supplies_.step_scales;
     hw::wait_for_previous_kernel();
     TS_NO_UNROLL
     for (int left = work.steps; left > 0; left -= kBatchSteps) {
       hw::stamp(hw::Stage::kLoad);
-      const bool has_strip = row < Scales::kPaddedStrips && slot < left;
-      const std::uint32_t strip = has_strip ? fetch_bits(of_strips, strip_at) : 0;
-      const auto tokens = load_numbers<kRounds>(
-          of_tokens, token_at, kRowsAtOnce * of_tokens.row_stride, slot < left ? rounds : 0);
+      const bool has_strip = strip < Scales::kPaddedStrips && strip_slot < left;
+      const std::uint32_t strip_bits = has_strip ? fetch_bits(of_strips, strip_at) : 0;
+      const auto quads =
+          load_quads<kRounds>(of_tokens, token_at, kTokensAtOnce, rounds, left - token_slot);
       token_at += kBatchSteps * of_tokens.step_stride;
       strip_at += kBatchSteps * of_strips.step_stride;
 
@@ -71,13 +75,15 @@ class FactorLoader {
       const int stage = scale_ring_.acquire();
       TS_UNROLL
       for (int round = 0; round < kRounds; ++round) {
-        const int token = round * kRowsAtOnce + row;
-        if (round == kRounds - 1 && token >= Config::kTokens) break;
-        hw::store_shared(scales.tokens[stage][slot].at(token), tokens[round]);
+        const int row = round * kTokensAtOnce + token;
+        if (round == kRounds - 1 && row >= Config::kTokens) break;
+        TS_UNROLL
+        for (int i = 0; i < 4; ++i)
+          hw::store_shared(scales.tokens[stage][token_slot + i].at(row), quads[round][i]);
       }
       if (has_strip) {
-        hw::store_shared(scales.strips[stage].at(Scales::strip_index(row, slot)),
-                         decode(of_strips, strip));
+        hw::store_shared(scales.strips[stage].at(Scales::strip_index(strip, strip_slot)),
+                         decode(of_strips, strip_bits));
       }
       scale_ring_.publish_as_warp();
     }

@@ -32,8 +32,10 @@ class SplitSums {
       hw::stamp(hw::Stage::kStore);
       TS_UNROLL
       for (int i = 0; i < Sums::kSize; i += 4) {
-        hw::store_shared_at(other, first + i / 4 * kRowBytes,
-                            Quad{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}, landed_[slot]);
+        // A quad takes four registers in a row. In their own order, each sum would share a register
+        // bank with its partial sum in the main loop, which slows block scales by up to 4%.
+        const Quad swapped{sums[i + 1], sums[i], sums[i + 3], sums[i + 2]};
+        hw::store_shared_at(other, first + i / 4 * kRowBytes, swapped, landed_[slot]);
       }
       return false;
     }
@@ -44,15 +46,14 @@ class SplitSums {
     hw::stamp(hw::Stage::kAdd);
     TS_UNROLL
     for (int i = 0; i < Sums::kSize; i += 4) {
-      const auto part = hw::load_shared<Quad>(first + i / 4 * kRowBytes);
+      const auto swapped = hw::load_shared<Quad>(first + i / 4 * kRowBytes);
       TS_UNROLL
-      for (int j = 0; j < 4; ++j) sums[i + j] += part[j];
+      for (int j = 0; j < 4; ++j) sums[i + j] += swapped[j ^ 1];
     }
     return true;
   }
 
  private:
-  using Quad = hw::Vector<float, 4>;
   static constexpr int kQuadBytes = sizeof(Quad);
   static constexpr int kRowBytes = hw::kWarpSize * kQuadBytes;  // a quad of each lane
   static constexpr int kWarpBytes = Sums::kSize / 4 * kRowBytes;

@@ -19,7 +19,7 @@ struct StepScales {
   static constexpr int kPaddedStrips = round_up(Config::kStrips, kRun);
 
   hw::Ring<kDepth> ring;
-  // The padding spreads the eight steps of one token over the banks.
+  // The padding spreads steps four apart over the banks.
   Floats<Config::kTokens + 4> tokens[kDepth][kBatchSteps];
   Floats<kPaddedStrips * kBatchSteps> strips[kDepth];
 
