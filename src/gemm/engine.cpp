@@ -110,9 +110,9 @@ class KernelEngine final : public Engine {
 
   [[nodiscard]] std::optional<Choice> quantizing(const Problem& problem, const Choice& choice,
                                                  const Matrix& x) const override {
-    const bool fits = problem.batch == 1 && !problem.grouped && problem.k > 0 &&
-                      problem.k % kChunkBytes == 0 && size_of(x.dtype) == 2 &&
-                      x.rows_are_aligned(kChunkBytes);
+    const bool fits = problem.m <= sm90::kMostUnquantizedTokens && problem.batch == 1 &&
+                      !problem.grouped && problem.k > 0 && problem.k % kChunkBytes == 0 &&
+                      size_of(x.dtype) == 2 && x.rows_are_aligned(kChunkBytes);
     const std::span<const Variant> variants = architecture_.family.variants;
     if (!fits || variants[choice.variant].for_e5m2) return std::nullopt;
     const auto found = std::ranges::find_if(variants, [&](const Variant& variant) {

@@ -4,17 +4,19 @@
 
 #include "hw/hw.cuh"
 #include "hw/ring.cuh"
+#include "hw/steering.cuh"
 
 namespace tilesieve::hw {
 
 template <int kDepth>
 class ClusterRingReader : public RingCursor<kDepth> {
  public:
-  // `writers` has a bit for the rank of each block that fills this block's stages.
+  // `writers` has a bit for the rank of each block that fills this block's stages. Joined by the
+  // whole warp.
   TS_DEVICE ClusterRingReader(Ring<kDepth>& ring, unsigned writers)
       : RingCursor<kDepth>(ring),
-        emptied_(ring.emptied),
-        arrives_((writers >> lane_index() & 1) != 0) {}
+        arrives_((writers >> lane_index() & 1) != 0),
+        emptied_(arrives_ ? lane_index() : 0, ring.emptied) {}
 
   // Waits until the next stage is filled, and returns it. Several may be held at once.
   TS_DEVICE int take(Site site = {}) {
@@ -25,13 +27,11 @@ class ClusterRingReader : public RingCursor<kDepth> {
   }
 
   // One arrival at each writer for the whole warp, after the wgmma_wait that ends its reads.
-  TS_DEVICE void release(int stage, Site site = {}) {
-    if (arrives_) arrive_at(lane_index(), emptied_[stage], site);
-  }
+  TS_DEVICE void release(int stage, Site site = {}) { emptied_.arrive_if(arrives_, stage, site); }
 
  private:
-  Barrier* emptied_;
   bool arrives_;
+  RemoteBarriers emptied_;
 };
 
 }  // namespace tilesieve::hw

@@ -8,8 +8,6 @@
 
 namespace tilesieve::gemm {
 
-// Four neighbours in a row of the output.
-
 // The same four columns of several rows.
 template <int kRows>
 using Quads = hw::Array<float, 4 * kRows, alignof(Quad)>;

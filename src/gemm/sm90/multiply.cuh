@@ -5,6 +5,8 @@
 
 #include "gemm/sm90/block.cuh"
 #include "gemm/sm90/operand_reader.cuh"
+#include "gemm/sm90/step_operands.cuh"
+#include "hw/steering.cuh"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -15,8 +17,8 @@ class Multiplier {
 
   TS_DEVICE Multiplier(const Operands<Config>* stages, Supplies<Config>& supplies, int warp,
                        unsigned writers)
-      : tokens_(stages[0].tokens.rows_from(Config::kWide ? first_row_of(warp) : 0)),
-        channels_(stages[0].channels.rows_from(Config::kWide ? 0 : first_row_of(warp))),
+      : rows_(rows_of(stages[0]).rows_from(warp / hw::kWarpsPerWarpgroup * 64)),
+        columns_(columns_of(stages[0]).rows_from(0)),
         operand_ring_(supplies.operand_ring, writers),
         scales_(supplies.step_scales, warp) {}
 
@@ -30,6 +32,7 @@ class Multiplier {
       } else {
         TS_UNROLL
         for (int i = 0; i < Sums::kSize; ++i) sums[i] = 0;
+        if constexpr (Config::kWide) hw::stagger_banks(sums);
         if constexpr (Config::kPairsSteps) {
           this->template sum_in_pairs<RowFormat, ColumnFormat>(sums, steps);
         } else {
@@ -42,32 +45,43 @@ class Multiplier {
   }
 
  private:
-  static constexpr int kSlices = kStepDepth / hw::kWgmmaDepthBytes;
   static constexpr int kPasses = Config::kColumns > kWidestSinglePass ? 2 : 1;
   static constexpr int kPassColumns = Config::kColumns / kPasses;
   using Partial = hw::Accumulator<kPassColumns>;
-  using TokenSlices = decltype(Operands<Config>::tokens.rows_from(0));
-  using ChannelSlices = decltype(Operands<Config>::channels.rows_from(0));
+  using Step = StepOperands<Config>;
 
-  static TS_DEVICE int first_row_of(int warp) { return warp / hw::kWarpsPerWarpgroup * 64; }
+  static TS_DEVICE const auto& rows_of(const Operands<Config>& stage) {
+    if constexpr (Config::kWide)
+      return stage.tokens;
+    else
+      return stage.channels;
+  }
+
+  static TS_DEVICE const auto& columns_of(const Operands<Config>& stage) {
+    if constexpr (Config::kWide)
+      return stage.channels;
+    else
+      return stage.tokens;
+  }
 
   // Each step is issued before the previous one ends.
   template <class RowFormat, class ColumnFormat>
   TS_DEVICE void sum_in_tensor_cores(Sums& sums, int steps) {
-    int previous = operand_ring_.take_first();
+    Step operands(rows_, columns_);
+    operand_ring_.take_first(operands);
     hw::pin(sums);
-    start_step<RowFormat, ColumnFormat>(sums, previous, 0, false);
+    start_step<RowFormat, ColumnFormat>(sums, operands, 0, false);
     TS_NO_UNROLL
     for (int step = 1; step < steps; ++step) {
-      const int stage = operand_ring_.take_next();
-      start_step<RowFormat, ColumnFormat>(sums, stage, 0, true);
+      const int previous = operands.stage();
+      operand_ring_.take_next(operands);
+      start_step<RowFormat, ColumnFormat>(sums, operands, 0, true);
       hw::wgmma_wait<1>();
       operand_ring_.release(previous);
-      previous = stage;
     }
     hw::wgmma_wait<0>();
     hw::pin(sums);
-    operand_ring_.release(previous);
+    operand_ring_.release(operands.stage());
   }
 
   // While one warpgroup adds a step into its sums, the other has the tensor cores. That leaves time
@@ -77,14 +91,16 @@ class Multiplier {
     // The first of two passes is too short to hide the scales' latency, so they start before it.
     constexpr bool kScalesFirst = kPasses == 2;
     Partial partial;
-    int stage = operand_ring_.take_first();
+    Step operands(rows_, columns_);
+    operand_ring_.take_first(operands);
     if constexpr (kScalesFirst) scales_.enter(0);
     TS_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
+      const int stage = operands.stage();
       ThreadScales<Config> loaded{};
       if constexpr (kScalesFirst) loaded = scales_.load();
       hw::pin(partial);
-      start_step<RowFormat, ColumnFormat>(partial, stage, 0, false);
+      start_step<RowFormat, ColumnFormat>(partial, operands, 0, false);
       if constexpr (kScalesFirst) {
         if (step + 1 < steps) scales_.enter(step + 1);
       } else {
@@ -95,11 +111,10 @@ class Multiplier {
       if constexpr (kPasses == 2) {
         finish_step<0>(sums, partial, stage, 0, scales);
         hw::pin(partial);
-        start_step<RowFormat, ColumnFormat>(partial, stage, 1, false);
+        start_step<RowFormat, ColumnFormat>(partial, operands, 1, false);
       }
-      const int next = operand_ring_.take_next(step + 1 < steps);
+      operand_ring_.take_next(operands, step + 1 < steps);
       finish_step<0>(sums, partial, stage, kPasses - 1, scales);
-      stage = next;
     }
   }
 
@@ -107,24 +122,35 @@ class Multiplier {
   template <class RowFormat, class ColumnFormat>
   TS_DEVICE void sum_in_pairs(Sums& sums, int steps) {
     static_assert(kPasses == 1);
-    const auto start = [&](Partial& partial, int stage) {
-      hw::pin(partial);
-      start_step<RowFormat, ColumnFormat>(partial, stage, 0, false);
+    struct Turn {
+      TS_DEVICE Turn(typename Step::RowSlices rows, typename Step::ColumnSlices columns)
+          : operands(rows, columns) {}
+      Step operands;
+      Partial partial;
     };
-    Partial even;
-    Partial odd;
-    int stage = operand_ring_.take_first();
-    start(even, stage);
+    const auto start = [&](Turn& turn) {
+      hw::pin(turn.partial);
+      start_step<RowFormat, ColumnFormat>(turn.partial, turn.operands, 0, false);
+    };
+    Turn even(rows_, columns_);
+    Turn odd(rows_, columns_);
+    operand_ring_.take_first(even.operands);
+    start(even);
     scales_.enter(0);
-    ThreadScales<Config> scales = scales_.load();
-    int next = operand_ring_.take_next(steps > 1);
-    const auto add_and_start = [&](int step, Partial& current, Partial& following) {
-      start(following, next);
+    ThreadScales<Config> loaded = scales_.load();
+    operand_ring_.take_next(odd.operands, steps > 1);
+    const auto add_and_start = [&](int step, Turn& current, Turn& following) {
+      start(following);
+      const auto scales = multiplied_out(loaded);
       scales_.enter(step + 1);
-      finish_step<1>(sums, current, stage, 0, scales);
-      scales = scales_.load();
-      stage = next;
-      next = operand_ring_.take_next(step + 2 < steps);
+      // The additions hide the loads' latency, but a narrow tile has too many scales to hold twice.
+      if constexpr (Config::kWide) loaded = scales_.load();
+      finish_step<1>(sums, current.partial, current.operands.stage(), 0, scales);
+      if constexpr (!Config::kWide) loaded = scales_.load();
+      operand_ring_.take_next(current.operands, step + 2 < steps);
+    };
+    const auto add_last = [&](Turn& turn) {
+      finish_step<0>(sums, turn.partial, turn.operands.stage(), 0, loaded);
     };
     int step = 0;
     TS_NO_UNROLL
@@ -134,9 +160,9 @@ class Multiplier {
     }
     if (step + 1 < steps) {
       add_and_start(step, even, odd);
-      finish_step<0>(sums, odd, stage, 0, scales);
+      add_last(odd);
     } else {
-      finish_step<0>(sums, even, stage, 0, scales);
+      add_last(even);
     }
   }
 
@@ -160,26 +186,21 @@ class Multiplier {
   }
 
   template <class RowFormat, class ColumnFormat, class Accumulator>
-  TS_DEVICE void start_step(Accumulator& d, int stage, int pass, bool accumulate) const {
-    // Descriptors count in units of 16 bytes.
-    const int to_stage = stage * static_cast<int>(sizeof(Operands<Config>) / 16);
-    const int to_pass = pass * kPassColumns * kStepDepth / 16;
-    const TokenSlices tokens{tokens_.start + to_stage + (Config::kWide ? 0 : to_pass)};
-    const ChannelSlices channels{channels_.start + to_stage + (Config::kWide ? to_pass : 0)};
-    const auto rows = [&](int slice) { return Config::kWide ? tokens[slice] : channels[slice]; };
-    const auto columns = [&](int slice) { return Config::kWide ? channels[slice] : tokens[slice]; };
+  static TS_DEVICE void start_step(Accumulator& d, const Step& operands, int pass,
+                                   bool accumulate) {
     hw::stamp(hw::Stage::kProduct);
     hw::wgmma_fence();
     TS_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
-      hw::wgmma_fp8<RowFormat, ColumnFormat>(d, rows(slice), columns(slice),
+      hw::wgmma_fp8<RowFormat, ColumnFormat>(d, operands.rows(slice),
+                                             operands.columns(slice, pass * kPassColumns),
                                              accumulate || slice > 0);
     }
     hw::wgmma_commit();
   }
 
-  TokenSlices tokens_;  // in the first stage
-  ChannelSlices channels_;
+  typename Step::RowSlices rows_;  // in the first stage
+  typename Step::ColumnSlices columns_;
   OperandReader<Config::kStages> operand_ring_;
   StepScaleReader<Config> scales_;
 };

@@ -14,18 +14,20 @@ class OperandReader : hw::ClusterRingReader<kStages> {
   // `writers` has a bit for the rank of each block that fills this block's stages.
   TS_DEVICE OperandReader(hw::Ring<kStages>& ring, unsigned writers) : Cursor(ring, writers) {}
 
-  // Waits until the first stage of a block's work is filled, and returns it.
-  TS_DEVICE int take_first(hw::Site site = {}) {
+  // Points `operands` at the first stage of a block's work, and waits until that is filled.
+  template <class Operands>
+  TS_DEVICE void take_first(Operands& operands, hw::Site site = {}) {
     hw::stamp(hw::Stage::kWaitForOperands);
-    return wait(site);
+    take_current(operands, site);
   }
 
   // The same for the next stage, if there is one. Else it looks again at the last, which must still
   // be held: without a branch, the wait can overlap the arithmetic before it.
-  TS_DEVICE int take_next(bool exists = true, hw::Site site = {}) {
+  template <class Operands>
+  TS_DEVICE void take_next(Operands& operands, bool exists = true, hw::Site site = {}) {
     if (exists) hw::stamp(hw::Stage::kWaitForOperands);
     this->advance(exists ? 1 : 0);
-    return wait(site);
+    take_current(operands, site);
   }
 
   using Cursor::release;
@@ -34,9 +36,10 @@ class OperandReader : hw::ClusterRingReader<kStages> {
   TS_DEVICE void finish() { this->advance(); }
 
  private:
-  TS_DEVICE int wait(hw::Site site) {
+  template <class Operands>
+  TS_DEVICE void take_current(Operands& operands, hw::Site site) {
+    operands.point_at(this->stage());
     hw::wait(this->filled(), this->lap(), site);
-    return this->stage();
   }
 };
 

@@ -32,10 +32,8 @@ class SplitSums {
       hw::stamp(hw::Stage::kStore);
       TS_UNROLL
       for (int i = 0; i < Sums::kSize; i += 4) {
-        // A quad takes four registers in a row. In their own order, each sum would share a register
-        // bank with its partial sum in the main loop, which slows block scales by up to 4%.
-        const Quad swapped{sums[i + 1], sums[i], sums[i + 3], sums[i + 2]};
-        hw::store_shared_at(other, first + i / 4 * kRowBytes, swapped, landed_[slot]);
+        hw::store_shared_at(other, first + i / 4 * kRowBytes,
+                            Quad{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}, landed_[slot]);
       }
       return false;
     }
@@ -46,9 +44,9 @@ class SplitSums {
     hw::stamp(hw::Stage::kAdd);
     TS_UNROLL
     for (int i = 0; i < Sums::kSize; i += 4) {
-      const auto swapped = hw::load_shared<Quad>(first + i / 4 * kRowBytes);
+      const auto part = hw::load_shared<Quad>(first + i / 4 * kRowBytes);
       TS_UNROLL
-      for (int j = 0; j < 4; ++j) sums[i + j] += swapped[j ^ 1];
+      for (int j = 0; j < 4; ++j) sums[i + j] += part[j];
     }
     return true;
   }

@@ -74,6 +74,9 @@ struct WideKernel {
       Config::kChannels > (kVariant.summation == Summation::kFast ? 160
                            : Config::kPairsSteps                  ? 64
                                                                   : 112);
+  // Two factor warps hold more scales each than three, and their tiles have fewer sums.
+  static constexpr int kLoadingRegisters = Config::kFactorWarps == 2 ? 56 : 40;
+  static constexpr int kMathRegisters = (3 * 168 - kLoadingRegisters) / 2;
   static_assert(Config::kTokens == 128 && kVariant.blocks_per_sm == 1);
 
   struct SharedMemory {
@@ -97,10 +100,10 @@ struct WideKernel {
       if (hw::thread_index() == 2 * hw::kWarpSize) shared.split_sums.init();
       // Survives "skip sync_warp": it only gathers the lanes again.
       hw::sync_warp();
-      if constexpr (kMovesRegisters) hw::grow_registers<232>();
+      if constexpr (kMovesRegisters) hw::grow_registers<kMathRegisters>();
       compute(params, shared, warp, sharers);
     } else {
-      if constexpr (kMovesRegisters) hw::shrink_registers<40>();
+      if constexpr (kMovesRegisters) hw::shrink_registers<kLoadingRegisters>();
       if (warp >= Config::kMathWarps + Config::kOperandWarps) {
         load_factors(params, shared, place);
       } else {
