@@ -1,4 +1,4 @@
-// Two instructions that the simulator needs no model of.
+// Calls that the simulator needs no model of.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,21 @@ namespace tilesieve::hw {
 TS_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #ifndef TILESIEVE_SIM
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// Says that what `region` of shared memory holds so far may be read, but affects no result. The
+// simulator fills it with NaN. By all the block's `threads`, before a barrier.
+template <class Region>
+TS_DEVICE void disregard([[maybe_unused]] Region& region, [[maybe_unused]] int threads) {
+#ifdef TILESIEVE_SIM
+  using Chunk = Vector<std::uint32_t, 4>;
+  constexpr int kChunk = sizeof(Chunk);
+  for (int at = thread_index() * kChunk; at < static_cast<int>(sizeof(Region));
+       at += threads * kChunk) {
+    store_shared(address_of(region) + at, Chunk{~0U, ~0U, ~0U, ~0U});
+  }
+  fence_async_shared();
 #endif
 }
 

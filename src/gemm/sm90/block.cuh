@@ -5,6 +5,7 @@
 #include "gemm/common/operands.cuh"
 #include "gemm/common/params.cuh"
 #include "gemm/common/tile_factors.cuh"
+#include "gemm/sm90/boxes.cuh"
 #include "gemm/sm90/step_scales.cuh"
 #include "gemm/sm90/variants.hpp"
 #include "hw/cluster_ring.cuh"
@@ -17,18 +18,18 @@ namespace tilesieve::gemm::sm90 {
 struct Params : ProductParams {
   using ProductParams::ProductParams;
 
-  hw::TensorMap tokens{};
-  hw::TensorMap channels[2]{};  // b and up
-  hw::TensorMap out_panels{};   // only if `stores_panels`
-  int prefetch_steps = 0;       // of each block's first tile
-  int warm_up_steps = 0;        // at most, in their place
-  int steps_in_flight = 0;      // of those
-  int ahead_steps = 0;  // after a warm-up, L2 is asked for so many beyond the ring's first lap
-  int lead_steps = 0;   // and the next kernel may start with so many left to load
-  int token_box = 0;    // the rows that one copy brings; none if the block quantizes them
-  int channel_box = 0;  // likewise
+  Boxes token_boxes;  // none if the block quantizes them
+  Boxes channel_boxes;
+  int prefetch_steps = 0;   // of each block's first tile
+  int warm_up_steps = 0;    // at most, in their place
+  int steps_in_flight = 0;  // of those
+  int ahead_steps = 0;      // after a warm-up, L2 is asked for so many beyond the ring's first lap
+  int lead_steps = 0;       // and the next kernel may start with so many left to load
   bool streams_weights = false;  // only one row of tiles reads each, so L2 need not keep them
   bool stores_panels = false;    // the output has 16 bits and TMA can write it
+  BoxMaps tokens;
+  BoxMaps channels[2];         // b and up
+  hw::TensorMap out_panels{};  // only if `stores_panels`
 };
 
 // A block's place in its cluster of tiles. Ranks run along M first.

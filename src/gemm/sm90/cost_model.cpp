@@ -25,7 +25,6 @@ constexpr double kTokenWeight =
 
 // Cycles on a block's own path through a step.
 constexpr double kIssueCycles = 157;        // of one loading thread
-constexpr double kFilledRowCycles = 12;     // for each row past the tokens' end that TMA fills in
 constexpr double kMulticastCycles = 51;     // waiting for the other blocks
 constexpr double kDrainCycles = 72;         // for each sum that is waited for
 constexpr double kPairedCycles = 34;        // in its place, where steps are paired,
@@ -39,8 +38,8 @@ constexpr double kTokenScaleCycles = 0.37;  // and each token of a narrow one
 // Cycles around the main loop.
 constexpr double kWideEpilogueCycles = 447;
 constexpr double kWideChannelCycles = 19;
-constexpr double kMergeCycles = 1000;  // of two wide blocks that split K
-constexpr double kStartCycles = 2090;  // of a block that takes another's place
+constexpr double kMergeChannelCycles = 18;  // where two wide blocks split K
+constexpr double kStartCycles = 2090;       // of a block that takes another's place
 constexpr double kNarrowEpilogueCycles = 1540;
 constexpr double kSplitCycles = 203;
 constexpr double kStagedBytes = 22;  // of sums, in a cycle
@@ -80,7 +79,7 @@ StepCycles step_cycles(const Variant& variant, const Schedule& schedule) {
 
 double epilogue_cycles(const Problem& problem, const Variant& variant, const Schedule& schedule) {
   if (variant.layout == Layout::kWide) {
-    const double merge = schedule.splits > 1 ? kMergeCycles : 0;
+    const double merge = schedule.splits > 1 ? kMergeChannelCycles * variant.channels : 0;
     return kWideEpilogueCycles + kWideChannelCycles * variant.channels + merge;
   }
   // More blocks share the work of storing, but no less has to be staged.
@@ -111,11 +110,9 @@ double predict_microseconds(const Problem& problem, const Variant& variant,
   const double fetched = (kTokenWeight * variant.tokens / schedule.cluster_n +
                           static_cast<double>(variant.channels) / schedule.cluster_m) *
                          kStepDepth;
-  const double filling =
-      variant.layout == Layout::kWide ? kFilledRowCycles * (variant.tokens - problem.m) : 0;
   const double memory = memory_microseconds(problem, variant, schedule, card, blocks / slots);
   const auto main_loops = [&](double wave) {
-    const double on_sm = std::max({std::ceil(wave / usable) * step.shared, step.own, filling});
+    const double on_sm = std::max(std::ceil(wave / usable) * step.shared, step.own);
     const double from_l2 = wave / card.multiprocessors * fetched / kFetchedBytes;
     return soft_maximum({steps * on_sm / kCyclesPerMicrosecond,
                          steps * from_l2 / kCyclesPerMicrosecond,

@@ -51,29 +51,31 @@ inline void plan_prefetch(Params& params, const Variant& variant) {
   }
 }
 
-// TMA is slow to fill in rows past the end, so a narrow block clears those once itself.
-inline int token_box_of(const Problem& problem, const Variant& variant, const Schedule& schedule) {
-  if (variant.layout == Layout::kWide) return variant.tokens / schedule.cluster_n;
-  return variant.quantizes ? 0 : min_of(variant.tokens, problem.m);
+inline BoxMaps maps_of(const Matrix& matrix, const Problem& problem, int rows, const Boxes& boxes) {
+  BoxMaps maps{map_of(matrix, problem.batch, rows, problem.k, boxes.rows)};
+  if (boxes.end_short())
+    maps.last = map_of(matrix, problem.batch, rows, problem.k, boxes.last_rows);
+  return maps;
 }
 
 inline Params make_params(const Problem& problem, const Variant& variant,
                           const Schedule& schedule) {
   Params params(problem, variant, schedule);
   plan_prefetch(params, variant);
-  params.token_box = token_box_of(problem, variant, schedule);
-  params.channel_box = min_of(params.width, variant.channels / schedule.cluster_m);
   params.streams_weights =
       problem.m / (problem.grouped ? problem.batch : 1) <= params.order.tile_tokens;
   params.stores_panels = variant.layout == Layout::kWide && tma_can_store(problem);
-  const auto map_weights = [&](const Operand& weights) {
-    return map_of(weights.matrix, problem.batch, problem.n, problem.k, params.channel_box);
-  };
-  if (params.token_box > 0) {
-    params.tokens = map_of(problem.a.matrix, problem.batch, problem.m, problem.k, params.token_box);
+  if (!variant.quantizes) {
+    const auto boxes = problem.grouped ? Boxes::anywhere_in : Boxes::over;
+    params.token_boxes = boxes(problem.m, variant.tokens / schedule.cluster_n);
+    params.tokens = maps_of(problem.a.matrix, problem, problem.m, params.token_boxes);
   }
-  params.channels[0] = map_weights(problem.b);
-  if (problem.gated) params.channels[1] = map_weights(problem.up);
+  params.channel_boxes =
+      Boxes::over(problem.n, min_of(params.width, variant.channels / schedule.cluster_m));
+  params.channels[0] = maps_of(problem.b.matrix, problem, problem.n, params.channel_boxes);
+  if (problem.gated) {
+    params.channels[1] = maps_of(problem.up.matrix, problem, problem.n, params.channel_boxes);
+  }
   if (params.stores_panels) {
     params.out_panels =
         map_of(problem.out, problem.batch, problem.m, problem.n, StagedPanel::kRows);

@@ -55,7 +55,7 @@ struct NarrowKernel {
     if (params.problem.grouped) hw::wait_for_previous_kernel();
     const Work work = own_work(params);
     if (work.is_empty()) return;
-    if (params.problem.m < Config::kTokens) clear_missing_tokens(shared, params.problem.m);
+    disregard_missing_rows(params, shared.stages);
     if (scanned_parts > 1) {
       hw::sync_cluster();
     } else {
@@ -88,19 +88,6 @@ struct NarrowKernel {
     if (params.schedule.splits > 1) hw::sync_cluster();  // and no block reads them any more
   }
 
-  // Nothing else writes the rows from `tokens` on.
-  static TS_DEVICE void clear_missing_tokens(SharedMemory& shared, int tokens) {
-    using Chunk = hw::Vector<std::uint32_t, 4>;
-    constexpr int kChunk = sizeof(Chunk);
-    TS_NO_UNROLL
-    for (int at = tokens * kStepDepth + hw::thread_index() * kChunk;
-         at < Config::kTokens * kStepDepth; at += kThreads * kChunk) {
-      TS_UNROLL
-      for (const auto& stage : shared.stages) hw::store_shared(stage.tokens.panel(0) + at, Chunk{});
-    }
-    hw::fence_async_shared();
-  }
-
   static TS_DEVICE void load_factors(const Params& params, SharedMemory& shared, const Work& work,
                                      int turn) {
     hw::name_role("factor loader");
@@ -120,15 +107,16 @@ struct NarrowKernel {
     constexpr int kFirstBorrowed = WarmUp<Config>::kFirstBorrowed;
     hw::name_role("operand loader");
     OperandLoader<Config> loader(params, shared.stages, shared.supplies, Place{}, turn);
-    loader.prefetch_channels(work, 0, params.prefetch_steps);
+    const Sources<Config> sources(params, work, Place{});
+    loader.prefetch_channels(sources, 0, params.prefetch_steps);
     hw::wait_for_previous_kernel();
     shared.warm_up.stop();
-    loader.load(work, [&](int step) {
+    loader.load(sources, [&](int step) {
       const int done = step - work.first_step;
       if (done >= kFirstBorrowed && done < Config::kStages) shared.warm_up.wait(done);
       // The ring is full, and memory would have nothing to do until its first stage is free.
       if (done >= Config::kStages && done < Config::kStages + Config::kOperandWarps) {
-        loader.prefetch_channels(work, Config::kStages, Config::kStages + params.ahead_steps);
+        loader.prefetch_channels(sources, Config::kStages, Config::kStages + params.ahead_steps);
       }
       if (done + params.lead_steps >= work.steps) hw::let_next_kernel_start();
     });

@@ -26,6 +26,7 @@ class WarmUp {
   TS_DEVICE void run(const Params& params, const Work& work, Operands<Config>* stages) {
     const int steps = leads_column(params, work) ? min_of(work.steps, params.warm_up_steps) : 0;
     const int in_flight = clamp_to(params.steps_in_flight, 1, kBorrowed);
+    const ChannelSources<Config> sources(params, work, Place{});
     int step = 0;
     TS_NO_UNROLL
     for (; step < steps; ++step) {
@@ -33,11 +34,10 @@ class WarmUp {
       if (stop_.is_raised()) break;
       const auto& channels = stages[kFirstBorrowed + step % kBorrowed].channels;
       hw::Barrier& landed = landed_[step % kBorrowed];
-      hw::arrive_expecting(landed, sizeof(channels));
-      for_each_channel_box<Config>(params, params.problem.gated, work, 0, work.first_step + step,
-                                   [&](int row, const auto& map, hw::Coordinates<3> at) {
-                                     hw::tma_touch(channels.at(row, 0), map, at, landed);
-                                   });
+      hw::arrive_expecting(landed, sources.bytes());
+      sources.for_each([&](int row, const Source& source) {
+        hw::tma_touch(channels.at(row, 0), *source.map, source.at(work.first_step + step), landed);
+      });
     }
     hw::store_shared(hw::address_of(issued_), step);
     hw::arrive(ended_);

@@ -92,6 +92,7 @@ struct WideKernel {
     const unsigned sharers = place.same_tokens | place.same_channels;
     const int warp = hw::warp_index();
     if (params.problem.grouped) hw::wait_for_previous_kernel();
+    disregard_missing_rows(params, shared.stages);
     // Each role gets ready before it joins the cluster's barrier: a block that starts late is the
     // last to end.
     if (warp < Config::kMathWarps) {
@@ -117,15 +118,15 @@ struct WideKernel {
     hw::name_role("operand loader");
     OperandLoader<Config> loader(params, shared.stages, shared.supplies, place, turn);
     TileWalk<Config> tiles(params);
-    Work work = tiles.work(place);
+    Sources<Config> sources(params, tiles.work(place), place);
     hw::sync_cluster();
     if (!hw::elect_one()) return;
-    loader.prefetch_channels(work, 0, params.prefetch_steps);
+    loader.prefetch_channels(sources, 0, params.prefetch_steps);
     hw::wait_for_previous_kernel();
     while (!tiles.done()) {
-      loader.load(work, [](int /*step*/) {});
+      loader.load(sources, [](int /*step*/) {});
       tiles.advance();
-      if (!tiles.done()) work = tiles.work(place);
+      if (!tiles.done()) sources = Sources<Config>(params, tiles.work(place), place);
     }
     hw::let_next_kernel_start();
     loader.drain();
