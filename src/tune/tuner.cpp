@@ -15,7 +15,7 @@ namespace tilesieve::tune {
 namespace {
 
 // Candidates predicted to be this much slower than the favourite are not timed.
-constexpr double kPruningFactor = 1.25;
+constexpr double kPruningFactor = 1.3;
 constexpr int kMinCandidates = 4;
 constexpr int kMaxCandidates = 24;
 constexpr double kFirstRoundMicroseconds = 40'000;  // the list ends early for slow products

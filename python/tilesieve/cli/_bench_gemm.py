@@ -48,7 +48,7 @@ def run(
     with progress(len(cells)) as start:
         for suite, sizes in cells:
             start(f"{suite} {tuple(filter(None, sizes))}")
-            table.add(measure(suite, sizes, device, backend, rounds or 5))
+            table.add(measure(suite, sizes, device, backend, rounds or 9))
             torch.cuda.empty_cache()
 
     rows = table.rows

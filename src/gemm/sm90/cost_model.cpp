@@ -21,7 +21,7 @@ constexpr double kSharedBytes = 128;
 constexpr double kWriteWeight = 0.49;  // of a byte that TMA writes, against one that wgmma reads
 constexpr double kFetchedBytes = 65;   // from L2, when all SMs ask
 constexpr double kTokenWeight =
-    0.55;  // of a byte of tokens, which many ask for, against one of weights
+    0.45;  // of a byte of tokens, which many ask for, against one of weights
 
 // Cycles on a block's own path through a step.
 constexpr double kIssueCycles = 157;        // of one loading thread
@@ -30,7 +30,7 @@ constexpr double kDrainCycles = 72;         // for each sum that is waited for
 constexpr double kPairedCycles = 34;        // in its place, where steps are paired,
 constexpr double kPairedShare = 0.71;       // beside this much of the products
 constexpr double kAddCycles = 0.56;         // for each column that is added into fp32
-constexpr double kScaleCycles = 37;         // for block scales,
+constexpr double kScaleCycles = 25;         // for block scales,
 constexpr double kFmaCycles = 0.33;         // each column of a wide tile's pass,
 constexpr double kStripCycles = 9.8;        // each strip of them in a wide tile,
 constexpr double kTokenScaleCycles = 0.37;  // and each token of a narrow one
@@ -38,10 +38,10 @@ constexpr double kTokenScaleCycles = 0.37;  // and each token of a narrow one
 // Cycles around the main loop.
 constexpr double kWideEpilogueCycles = 447;
 constexpr double kWideChannelCycles = 19;
-constexpr double kMergeChannelCycles = 18;  // where two wide blocks split K
+constexpr double kMergeChannelCycles = 13;  // where two wide blocks split K
 constexpr double kStartCycles = 2090;       // of a block that takes another's place
 constexpr double kNarrowEpilogueCycles = 1540;
-constexpr double kSplitCycles = 203;
+constexpr double kSplitCycles = 300;
 constexpr double kStagedBytes = 22;  // of sums, in a cycle
 
 // SMs come in groups of uneven size, whose odd ones large clusters leave over.

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import torch
+
+from tilesieve._lab.bench.steady import SETTLING_SECONDS
 
 ROTATED_BYTES = 350_000_000  # several times L2, so that each call reads from memory
 _TURN_MICROSECONDS = 1000
@@ -49,6 +51,14 @@ def stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[
         return float(start.elapsed_time(end)) * 1e3 / (times * calls)
 
     return partial(replay, math.ceil(_TURN_MICROSECONDS / (replay(1) * calls)))
+
+
+def settle(watches: Iterable[Callable[[], float]]) -> None:
+    """Takes turns until the card's clock has followed their load, which would else change midway."""
+    turns = cycle(watches)
+    started = time.perf_counter()
+    while time.perf_counter() - started < SETTLING_SECONDS:
+        next(turns)()
 
 
 def medians_in_turns(watches: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tilesieve import fp8
-from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, stopwatch
+from tilesieve._lab.bench.stopwatch import ROTATED_BYTES, settle, stopwatch
 from tilesieve._lab.gemm import experts
 from tilesieve._lab.gemm.contenders import CHECKED_ROWS, Contender, Row, Sizes, ours
 from tilesieve._lab.gemm.layers import shapes_of
@@ -255,6 +255,8 @@ def measure(suite: str, sizes: Sizes, device: str, backend: str, rounds: int) ->
             turns.append((timed.setdefault(kernel, []), stopwatch(contender.run, copies, device)))
         timed[kernel].append(row)
 
+    if device == "cuda" and turns:
+        settle(watch for _, watch in turns)
     times: list[list[float]] = [[] for _ in turns]
     for number in range(rounds):
         # Each round starts elsewhere, so that none always follows the same neighbour.
