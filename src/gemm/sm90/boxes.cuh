@@ -1,6 +1,6 @@
-// How TMA brings an operand's rows. It takes about 12 cycles to fill in a row that lies past a
-// tensor's end, so the last box is cut short. The rest of its tile holds whatever it held before:
-// the sums of those rows are never stored.
+// How TMA brings an operand's rows. When many SMs ask, a row past the tensor's end takes it several
+// times as long as a real one, so the last box is cut short. The rest of its tile holds whatever it
+// held before: the sums of those rows are never stored.
 #pragma once
 
 #include "hw/hw.cuh"

@@ -72,17 +72,17 @@ class FactorLoader {
       strip_at += kBatchSteps * of_strips.step_stride;
 
       hw::stamp(hw::Stage::kWaitForReaders);
-      const int stage = scale_ring_.acquire();
+      const int first_slot = scale_ring_.acquire() * kBatchSteps;
       TS_UNROLL
       for (int round = 0; round < kRounds; ++round) {
         const int row = round * kTokensAtOnce + token;
         if (round == kRounds - 1 && row >= Config::kTokens) break;
         TS_UNROLL
         for (int i = 0; i < 4; ++i)
-          hw::store_shared(scales.tokens[stage][token_slot + i].at(row), quads[round][i]);
+          hw::store_shared(scales.tokens[first_slot + token_slot + i].at(row), quads[round][i]);
       }
       if (has_strip) {
-        hw::store_shared(scales.strips[stage].at(Scales::strip_index(strip, strip_slot)),
+        hw::store_shared(scales.strips.at(Scales::strip_index(strip, first_slot + strip_slot)),
                          decode(of_strips, strip_bits));
       }
       scale_ring_.publish_as_warp();

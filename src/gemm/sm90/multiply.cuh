@@ -93,7 +93,7 @@ class Multiplier {
     Partial partial;
     Step operands(rows_, columns_);
     operand_ring_.take_first(operands);
-    if constexpr (kScalesFirst) scales_.enter(0);
+    scales_.start();
     TS_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       const int stage = operands.stage();
@@ -136,7 +136,7 @@ class Multiplier {
     Turn odd(rows_, columns_);
     operand_ring_.take_first(even.operands);
     start(even);
-    scales_.enter(0);
+    scales_.start();
     ThreadScales<Config> loaded = scales_.load();
     operand_ring_.take_next(odd.operands, steps > 1);
     const auto add_and_start = [&](int step, Turn& current, Turn& following) {

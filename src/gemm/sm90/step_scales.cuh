@@ -14,17 +14,18 @@ inline constexpr int kBatchSteps = 8;
 template <class Config, bool = Config::kScaled>
 struct StepScales {
   static constexpr int kDepth = 2;
+  static constexpr int kSlots = kDepth * kBatchSteps;  // one for each step
   // The strips that a thread reads as one vector.
   static constexpr int kRun = min_of<int>(std::bit_ceil<unsigned>(Config::kStrips), 4);
   static constexpr int kPaddedStrips = round_up(Config::kStrips, kRun);
 
   hw::Ring<kDepth> ring;
   // The padding spreads steps four apart over the banks.
-  Floats<Config::kTokens + 4> tokens[kDepth][kBatchSteps];
-  Floats<kPaddedStrips * kBatchSteps> strips[kDepth];
+  Floats<Config::kTokens + 4> tokens[kSlots];
+  Floats<kPaddedStrips * kSlots> strips;
 
   static TS_DEVICE int strip_index(int strip, int slot) {
-    return (strip / kRun * kBatchSteps + slot) * kRun + strip % kRun;
+    return (strip / kRun * kSlots + slot) * kRun + strip % kRun;
   }
 };
 
@@ -81,12 +82,24 @@ class StepScaleReader {
   TS_DEVICE StepScaleReader(StepScales<Config>& shared, int warp)
       : shared_(shared), ring_(shared.ring), warp_(warp) {}
 
-  // Steps are counted from the first of a block's work. Each is entered, and then loaded.
+  // Before the first step of a block's work.
+  TS_DEVICE void start() {
+    if constexpr (Config::kScaled) {
+      const int slot = ring_.wait_filled() * kBatchSteps;
+      const int lane = hw::lane_index();
+      const int strip = Config::kWide ? 0 : warp_ * 16 / Config::kStripChannels;
+      tokens_ = shared_.tokens[slot].at(Config::kWide ? warp_ * 16 + lane / 4 : lane % 4 * 2);
+      strips_ = shared_.strips.at(Shared::strip_index(strip, slot));
+    }
+  }
+
+  // Steps are counted from there. Each is entered, and then loaded.
   TS_DEVICE void enter(int step) {
     if constexpr (Config::kScaled) {
-      if (step % kBatchSteps != 0) return;
-      if (step > 0) ring_.release_as_warp();
-      enter_batch(ring_.wait_filled());
+      if (step % kBatchSteps != 0 || step == 0) return;
+      ring_.release_as_warp();
+      move(ring_.stage() == 0 ? -Shared::kSlots : 0);
+      ring_.wait_filled();
     }
   }
 
@@ -94,8 +107,7 @@ class StepScaleReader {
     ThreadScales<Config> scales{};
     if constexpr (Config::kScaled) {
       read(scales);
-      tokens_ = tokens_ + sizeof(shared_.tokens[0][0]);
-      strips_ = strips_ + Shared::strip_index(0, 1) * kFloat;
+      move(1);
     }
     return scales;
   }
@@ -109,11 +121,9 @@ class StepScaleReader {
   using Shared = StepScales<Config>;
   static constexpr int kFloat = sizeof(float);
 
-  TS_DEVICE void enter_batch(int stage) {
-    const int lane = hw::lane_index();
-    const int strip = Config::kWide ? 0 : warp_ * 16 / Config::kStripChannels;
-    tokens_ = shared_.tokens[stage][0].at(Config::kWide ? warp_ * 16 + lane / 4 : lane % 4 * 2);
-    strips_ = shared_.strips[stage].at(Shared::strip_index(strip, 0));
+  TS_DEVICE void move(int slots) {
+    tokens_ = tokens_ + slots * static_cast<int>(sizeof(shared_.tokens[0]));
+    strips_ = strips_ + slots * Shared::strip_index(0, 1) * kFloat;
   }
 
   TS_DEVICE void read(ThreadScales<Config>& scales) const {

@@ -74,8 +74,8 @@ struct WideKernel {
       Config::kChannels > (kVariant.summation == Summation::kFast ? 160
                            : Config::kPairsSteps                  ? 64
                                                                   : 112);
-  // Two factor warps hold more scales each than three, and their tiles have fewer sums.
-  static constexpr int kLoadingRegisters = Config::kFactorWarps == 2 ? 56 : 40;
+  // The factor warps' scales need more than 40, which only the widest tile cannot spare.
+  static constexpr int kLoadingRegisters = Config::kScaled && Config::kChannels < 256 ? 56 : 40;
   static constexpr int kMathRegisters = (3 * 168 - kLoadingRegisters) / 2;
   static_assert(Config::kTokens == 128 && kVariant.blocks_per_sm == 1);
 
