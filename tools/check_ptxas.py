@@ -1,4 +1,4 @@
-"""Fails if a GPU kernel was not compiled, lost its asynchrony, spills registers, or diverges.
+"""Fails if a GPU kernel was not compiled, lost its asynchrony, spills, diverges or stalls.
 
 Reads a build that was configured with -DTILESIEVE_PTXAS_REPORT=ON.
 """
@@ -27,6 +27,10 @@ TRACED_TARGET = "tilesieve_trace.dir"
 # More mean that a loader has lost its uniform registers, which costs these kernels 5%.
 UNIFORM_SOURCES = ("training.cu", "inference.cu")
 MOST_YIELDS = 2
+# The wide FP8 kernel loses 4% where its sums share banks with their parts, and 25% or more where
+# its descriptors have left the uniform registers. A few such instructions do no harm.
+PRODUCT_SOURCES = ("fast_products.cu", "precise_products.cu", "scaled_products.cu")
+MOST_STALLS = 7
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,20 @@ def divergence_faults(object_file: Path) -> Iterator[str]:
             yield f"{function.split()[0]} has {count} divergent waits; {MOST_YIELDS} are allowed"
 
 
+def stall_faults(listings: list[str]) -> Iterator[str]:
+    for function in listings:
+        symbol = function.split()[0]
+        if "WideKernel" not in symbol:
+            continue
+        code = sass.main_loop_code(function)
+        for what, count in (
+            ("FFMAs on one register bank", sum(map(sass.reads_one_bank, code))),
+            ("moves to uniform registers", sum("R2UR" in line.text for line in code)),
+        ):
+            if count > MOST_STALLS:
+                yield f"{symbol} has {count} {what} in a main loop; {MOST_STALLS} are allowed"
+
+
 def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int, list[str]]:
     """How many kernels there are, and what is wrong."""
     objects = cuda_objects(build)
@@ -117,6 +135,9 @@ def check(build: Path, sources: Path, allowances: list[Allowance]) -> tuple[int,
         ]
         for found in pool.map(lambda file: list(divergence_faults(file)), uniform):
             faults += found
+        products = {k.object_file for k in kernels if k.object_file.stem in PRODUCT_SOURCES}
+        for listings in pool.map(sass.listings_in, products):
+            faults += stall_faults(listings)
     if not kernels:
         faults.append("no report names a kernel")
     return len(kernels), faults

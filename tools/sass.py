@@ -14,6 +14,7 @@ BRANCH = re.compile(r"\bBRA\b.*\b0x([0-9a-f]+)$")
 NEVER_FALLS_THROUGH = re.compile(r"(BRA 0x[0-9a-f]+|EXIT|BPT\.TRAP.*|RET\b.*)$")
 TENSOR_PRODUCT = re.compile(r"\b[A-Z]G?MMA\b")
 LOCAL_ACCESS = re.compile(r"\b(LDL|STL)\b")
+FMA = re.compile(r"\bFFMA R\d+" + r", R(\d+)(?:\.reuse)?" * 3)
 
 Graph = defaultdict[int, set[int]]
 
@@ -75,8 +76,8 @@ def loops_of(code: list[Instruction]) -> list[set[int]]:
     return loops
 
 
-def main_loop_spills(listing: str) -> list[Instruction]:
-    """The local-memory accesses in the innermost loops that issue tensor-core products.
+def main_loop_code(listing: str) -> list[Instruction]:
+    """The instructions in the innermost loops that issue tensor-core products.
 
     In a kernel without such products, every innermost loop is a main loop.
     """
@@ -86,9 +87,14 @@ def main_loop_spills(listing: str) -> list[Instruction]:
     products = {address for address, text in code if TENSOR_PRODUCT.search(text)}
     loops = [loop for loop in loops_of(code) if loop & products or not products]
     main_loops = [loop for loop in loops if not any(other < loop for other in loops)]
-    return [
-        instruction
-        for instruction in code
-        if LOCAL_ACCESS.search(instruction.text)
-        and any(instruction.address in loop for loop in main_loops)
-    ]
+    return [line for line in code if any(line.address in loop for loop in main_loops)]
+
+
+def main_loop_spills(listing: str) -> list[Instruction]:
+    return [line for line in main_loop_code(listing) if LOCAL_ACCESS.search(line.text)]
+
+
+def reads_one_bank(instruction: Instruction) -> bool:
+    """Whether it is an FFMA of three even registers, or of three odd ones."""
+    fma = FMA.search(instruction.text)
+    return fma is not None and len({int(register) % 2 for register in fma.groups()}) == 1

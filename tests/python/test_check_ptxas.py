@@ -145,3 +145,18 @@ def test_the_main_loop_is_the_innermost_with_a_product_and_owns_its_slow_path():
         /*00b0*/ BRA 0x30 ;
     """
     assert [spill.address for spill in sass.main_loop_spills(listing)] == [0x40, 0x90]
+
+
+@pytest.mark.parametrize(
+    ("instruction", "fault"),
+    [
+        ("FFMA R5, R24, R160.reuse, R5", None),
+        ("FFMA R4, R24, R160.reuse, R4", "8 FFMAs on one register bank"),
+        ("R2UR UR8, R4", "8 moves to uniform registers"),
+    ],
+)
+def test_stalls_fail_in_the_wide_products_main_loop(instruction, fault):
+    code = ["NOP", "QGMMA.64x64x32.F32 R24, gdesc[UR4], R24", *[instruction] * 8, "@P0 BRA 0x10"]
+    listing = "".join(f"/*{16 * i:04x}*/ {text} ;\n" for i, text in enumerate([*code, "EXIT"]))
+    faults = list(check_ptxas.stall_faults([f"WideKernel\n{listing}", f"Other\n{listing}"]))
+    assert faults == ([f"WideKernel has {fault} in a main loop; 7 are allowed"] if fault else [])

@@ -155,6 +155,50 @@ def test_every_variant_and_the_same_bits_without_split_k(backend, summation, gat
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("m", "n"), [(70, 40), (130, 200), (200, 264)])
+def test_boxes_that_end_short_or_lie_past_the_end(backend, m, n, gated):
+    """On the simulator, the rows that no box brings hold NaN."""
+    if backend not in ("sim", "sm90"):
+        pytest.skip("only sm90's kernels load boxes")
+    a, b, scale_a, scale_b = operands(m, n, 144, backend)
+    call = Call(a, b, None, scale_a, scale_b, backend=backend)
+    expected = product(a, b, scale_a, scale_b)
+    if gated:
+        up, scale_up = operand((n, 144), "row", backend)
+        call = call._replace(up=up, scale_up=scale_up)
+        expected *= product(a, up, scale_a, scale_up)
+    schedules = ("cluster2x1_band8", "cluster1x2_band16", "cluster2x2_band8", "split2")
+    variants = [f"wide128x128_stages6_{schedule}" for schedule in schedules]
+    out = amid_nans(torch.empty(m, n, dtype=torch.float16), backend)
+    for variant in (*variants, "narrow64x128_stages8_split2_prefetch"):
+        assert_near(call.run_into(out.fill_(torch.nan), variant), expected)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "wide128x64_stages8_split2",
+        "wide128x144_stages5_cluster1x1_band16",
+        "narrow16x64_stages10_split3_prefetch",
+    ],
+)
+def test_group_scales_give_the_same_bits_in_any_layout(backend, variant):
+    """Aligned rows of fp32 are read four steps at a time. 20 steps go round the scales' ring."""
+    if backend not in ("sim", "sm90"):
+        pytest.skip("these variants are sm90's")
+    a, b, scale_a, scale_b = operands(67, 64, 20 * 128, backend, SUMMATIONS["scaled"])
+    scale_a.copy_(scale_a.bfloat16())
+    padded = torch.nn.functional.pad(scale_a, (1, 3), value=torch.nan)
+    results = set()
+    for scale in (scale_a, scale_a.bfloat16(), scale_a.T.contiguous().T, padded[:, 1:-3]):
+        call = Call(a, b, None, scale, scale_b, backend=backend)
+        y = call.run_into(call.empty_output("float32"), variant)
+        assert_near(y, product(a, b, scale_a, scale_b))
+        results.add(bits(y))
+    assert len(results) == 1
+
+
 @pytest.mark.parametrize("summation", SUMMATIONS)
 def test_batch_invariant_rows_do_not_depend_on_m(backend, summation):
     a, b, scale_a, scale_b = operands(130, 64, 1024, backend, SUMMATIONS[summation])

@@ -1,4 +1,6 @@
 // Clusters: multicast, arrivals and reads across blocks, and kernels that start early.
+#include <type_traits>
+
 #include "suite.cuh"
 
 namespace tilesieve::conformance {
@@ -83,15 +85,25 @@ void pass_rows() {
   }
 }
 
-// Each block tells all of its cluster a number, and shows what it was told.
+// Each block tells all of its cluster a value, and shows what it was told.
+template <class Value>
 struct TellAll {
-  using Params = int*;
+  using Params = Value*;
   struct SharedMemory {
-    hw::Shared<int> words[kClusterBlocks];
+    alignas(16) hw::Shared<Value> words[kClusterBlocks];
     hw::Barrier filled;
   };
   static constexpr int kThreads = 32;
   static constexpr const char* kName = "tell_all";
+
+  static TS_HOST_DEVICE Value value_of(int number) {
+    if constexpr (std::is_same_v<Value, int>) {
+      return number;
+    } else {
+      const auto first = static_cast<float>(number);
+      return {first, first + 0.25F, first + 0.5F, first + 0.75F};
+    }
+  }
 
   static TS_DEVICE void run(const Params& told, SharedMemory& shared) {
     const int lane = hw::lane_index();
@@ -100,28 +112,35 @@ struct TellAll {
     if (lane == 0) hw::arrive_expecting(shared.filled, sizeof(shared.words));
     if (lane < kClusterBlocks) {
       hw::store_shared_at(lane, hw::address_of(shared.words[hw::cluster_rank()]),
-                          100 * hw::block_index() + lane, shared.filled);
+                          value_of(100 * hw::block_index() + lane), shared.filled);
       hw::wait(shared.filled, 0);
       hw::store_global(told + hw::block_index() * kClusterBlocks + lane,
-                       hw::load_shared<int>(hw::address_of(shared.words[lane])));
+                       hw::load_shared<Value>(hw::address_of(shared.words[lane])));
     }
     hw::sync_warp();
     hw::sync_cluster();
   }
 };
 
+template <class Value>
 void tell_all() {
   constexpr int kBlocks = 2 * kClusterBlocks;
-  auto* told = allocate<int>(kBlocks * kClusterBlocks);
-  run<TellAll>(told, kBlocks, {.cluster_blocks = kClusterBlocks});
+  auto* told = allocate<Value>(kBlocks * kClusterBlocks);
+  run<TellAll<Value>>(told, kBlocks, {.cluster_blocks = kClusterBlocks});
   for (int i = 0; i < kBlocks * kClusterBlocks; ++i) {
     const int block = i / kClusterBlocks;
     const int sender = block / kClusterBlocks * kClusterBlocks + i % kClusterBlocks;
-    expect_equal(told[i], 100 * sender + block % kClusterBlocks, "word", i);
+    const Value wanted = TellAll<Value>::value_of(100 * sender + block % kClusterBlocks);
+    if constexpr (std::is_same_v<Value, int>) {
+      expect_equal(told[i], wanted, "word", i);
+    } else {
+      for (int j = 0; j < 4; ++j) expect_equal(told[i][j], wanted[j], "element", 4 * i + j);
+    }
   }
 }
 
-const Case kTellAll("clusters: remote stores", tell_all);
+const Case kTellAll("clusters: remote stores", tell_all<int>);
+const Case kTellAllQuads("clusters: remote stores of four floats", tell_all<hw::Vector<float, 4>>);
 const Case kPassRows("clusters: multicast, remote reads and arrivals, after an early start",
                      pass_rows);
 

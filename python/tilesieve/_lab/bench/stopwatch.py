@@ -54,7 +54,7 @@ def stopwatch(run: Callable[[int], Any], copies: int, device: str) -> Callable[[
 
 
 def settle(watches: Iterable[Callable[[], float]]) -> None:
-    """Takes turns until the card's clock has followed their load, which would else change midway."""
+    """Takes turns until the clock has followed their load: it must not change among the times."""
     turns = cycle(watches)
     started = time.perf_counter()
     while time.perf_counter() - started < SETTLING_SECONDS:
