@@ -26,6 +26,10 @@ PAIRINGS = [(a, b) for a in ("tensor", "row") for b in ("tensor", "row", "block"
 PAIRINGS.append(("group", "block"))
 SUMMATIONS = {"fast": ("row", "row"), "precise": ("row", "row"), "scaled": ("group", "block")}
 
+on_sm90 = pytest.mark.parametrize(
+    "backend", ["sim", pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True
+)
+
 
 def operands(m, n, k, backend, scalings=("row", "row"), dtypes=(E4M3, E4M3)):
     a, scale_a = operand((m, k), scalings[0], backend, dtypes[0])
@@ -155,12 +159,11 @@ def test_every_variant_and_the_same_bits_without_split_k(backend, summation, gat
     assert len(results) == 1
 
 
+@on_sm90
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("m", "n"), [(70, 40), (130, 200), (200, 264)])
 def test_boxes_that_end_short_or_lie_past_the_end(backend, m, n, gated):
     """On the simulator, the rows that no box brings hold NaN."""
-    if backend not in ("sim", "sm90"):
-        pytest.skip("only sm90's kernels load boxes")
     a, b, scale_a, scale_b = operands(m, n, 144, backend)
     call = Call(a, b, None, scale_a, scale_b, backend=backend)
     expected = product(a, b, scale_a, scale_b)
@@ -175,6 +178,7 @@ def test_boxes_that_end_short_or_lie_past_the_end(backend, m, n, gated):
         assert_near(call.run_into(out.fill_(torch.nan), variant), expected)
 
 
+@on_sm90
 @pytest.mark.parametrize(
     "variant",
     [
@@ -185,8 +189,6 @@ def test_boxes_that_end_short_or_lie_past_the_end(backend, m, n, gated):
 )
 def test_group_scales_give_the_same_bits_in_any_layout(backend, variant):
     """Aligned rows of fp32 are read four steps at a time. 20 steps go round the scales' ring."""
-    if backend not in ("sim", "sm90"):
-        pytest.skip("these variants are sm90's")
     a, b, scale_a, scale_b = operands(67, 64, 20 * 128, backend, SUMMATIONS["scaled"])
     scale_a.copy_(scale_a.bfloat16())
     padded = torch.nn.functional.pad(scale_a, (1, 3), value=torch.nan)
