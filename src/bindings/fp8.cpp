@@ -147,10 +147,13 @@ bool quantize_and_multiply(ffi::TensorView x, ffi::TensorView b, const OptionalT
   TensorView scales = dense_like(input, DType::kFloat32,
                                  by_group ? ceil_div<std::int64_t>(k, gemm::kStepDepth) : 1);
   const std::int64_t value_bytes = round_up<std::int64_t>(element_count(values), 16);
-  // One byte more, so that even empty tensors have an address.
-  const Scratch quantized(value_bytes + sizeof(float) * element_count(scales) + 1, input.device);
-  values.data = quantized.workspace().data;
-  scales.data = static_cast<std::byte*>(values.data) + value_bytes;
+  const std::int64_t scale_bytes =
+      round_up<std::int64_t>(sizeof(float) * element_count(scales), 16);
+  const Scratch quantized(value_bytes + scale_bytes + sizeof(std::uint64_t), input.device);
+  auto* const bytes = static_cast<std::byte*>(quantized.workspace().data);
+  values.data = bytes;
+  scales.data = bytes + value_bytes;
+  auto* const word = reinterpret_cast<std::uint64_t*>(bytes + value_bytes + scale_bytes);
 
   gemm::ProductTensors tensors = weights_of(b, up, scale_b, scale_up, bias, bias_up, offsets);
   tensors.a = values;
@@ -164,7 +167,7 @@ bool quantize_and_multiply(ffi::TensorView x, ffi::TensorView b, const OptionalT
   tune::run_layer(std::move(product), {input, values, tensors.scale_a},
                   {.scaling = by_group ? fp8::Scaling::kGroup : fp8::Scaling::kRow,
                    .scale_is_given = input_scale.has_value()},
-                  tunes, scratch.workspace(), current_stream(input.device));
+                  word, tunes, scratch.workspace(), current_stream(input.device));
   return !pending_warnings.empty();
 }
 

@@ -11,6 +11,7 @@
 #include "core/sim_library.hpp"
 #include "gemm/common/kernels.hpp"
 #include "gemm/schedule/band.hpp"
+#include "gemm/schedule/cost_model.hpp"
 #include "gemm/schedule/planner.hpp"
 #include "gemm/sm80/variants.hpp"
 #include "gemm/sm90/variants.hpp"
@@ -128,6 +129,14 @@ class KernelEngine final : public Engine {
     const int own_columns = min_of(ceil_div(problem.steps(), splits) * kStepDepth, problem.k);
     if (!sm90::can_hold_tokens(problem.m, own_columns)) return std::nullopt;
     return Choice{static_cast<int>(found - variants.begin()), {.splits = splits}};
+  }
+
+  // With a workspace, another kernel comes between the two. Blocks of a later wave gain nothing.
+  [[nodiscard]] bool heeds_all_clear(const Problem& problem, const Choice& choice) const override {
+    const Variant& variant = architecture_.family.variants[choice.variant];
+    return variant.layout == Layout::kNarrow && workspace_bytes(problem) == 0 &&
+           block_count(problem, variant, choice.schedule) <=
+               card_.multiprocessors * variant.blocks_per_sm;
   }
 
   void quantize(const Quantization& quantization, Stream stream) const override {

@@ -45,6 +45,10 @@ class Engine {
                                                          const Matrix& /*x*/) const {
     return std::nullopt;
   }
+  [[nodiscard]] virtual bool heeds_all_clear(const Problem& /*problem*/,
+                                             const Choice& /*choice*/) const {
+    return false;
+  }
   virtual void quantize(const Quantization& quantization, Stream stream) const = 0;
 };
 

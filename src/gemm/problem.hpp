@@ -87,6 +87,16 @@ struct Routing {
   decltype(LateError::explain) explain = nullptr;
 };
 
+// A layer's quantizer sets `word` to `value` once all kernels before it have ended. The product
+// that follows may then load its weights for good, while it still waits for its tokens.
+//
+// The word may hold anything at first. No two calls have the same value, and the product clears
+// the word, so that a graph's next replay does not find it set.
+struct AllClear {
+  std::uint64_t* word = nullptr;
+  std::uint64_t value = 0;
+};
+
 // out = activation(a b^T + bias) / out_scale; if gated, times (a up^T + up's bias) as well.
 struct Problem {
   int batch = 1;
@@ -109,6 +119,7 @@ struct Problem {
   // If not null, the kernel makes `a` of this, as `quantize` would: with a's one scale if that is
   // in memory, else with row scales. Only for a choice from `Engine::quantizing`.
   Matrix x;
+  AllClear all_clear;  // only where `Engine::heeds_all_clear`
 
   [[nodiscard]] bool has_bias() const {
     return b.factors.bias.data != nullptr || up.factors.bias.data != nullptr;
@@ -128,6 +139,7 @@ struct Quantization {
   Numbers scale;  // indexed by batch entry and region; written unless `scale_is_given`
   bool scale_is_given = false;
   float limit = 0;  // a scale is a region's largest magnitude over this; if 0, that magnitude
+  AllClear all_clear;
 
   [[nodiscard]] int regions_down() const { return ceil_div(rows, region_rows); }
   [[nodiscard]] int regions_across() const { return max_of(ceil_div(k, region_columns), 1); }

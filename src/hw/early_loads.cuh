@@ -17,6 +17,26 @@ TS_DEVICE void tma_touch(SharedAddress to, const TensorMap& map, Coordinates<3> 
   tma_load(to, map, at, filled, Eviction::kNormal, site);
 }
 
+// For a word that tells the next kernel something sooner than this one's end would. They order
+// nothing, and the simulator never finds the word set.
+TS_DEVICE void set_word([[maybe_unused]] std::uint64_t* word,
+                        [[maybe_unused]] std::uint64_t value) {
+#ifndef TILESIEVE_SIM
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+#endif
+}
+
+TS_DEVICE bool word_is([[maybe_unused]] const std::uint64_t* word,
+                       [[maybe_unused]] std::uint64_t value) {
+#ifdef TILESIEVE_SIM
+  return false;
+#else
+  std::uint64_t found;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(found) : "l"(word) : "memory");
+  return found == value;
+#endif
+}
+
 // Tells another warp that it may as well stop. It orders nothing, and the simulator never sees it.
 class StopSignal {
  public:

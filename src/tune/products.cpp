@@ -1,5 +1,6 @@
 #include "tune/products.hpp"
 
+#include <atomic>
 #include <optional>
 
 #include "core/buffer.hpp"
@@ -120,6 +121,12 @@ std::optional<gemm::Matrix> as_one_matrix(const TensorView& x) {
   return matrix;
 }
 
+// Never zero, and unlike anything that scratch memory is likely to hold.
+std::uint64_t fresh_value() {
+  static std::atomic<std::uint64_t> next = 0x9E3779B97F4A7C15;
+  return next++;
+}
+
 template <class Tensors>
 std::size_t workspace_for(const Tensors& tensors, const fp8::MatmulOptions& options) {
   return gemm::check_product(general(tensors), options, gemm::Purpose::kPlan).workspace_bytes();
@@ -141,8 +148,8 @@ void run(const gemm::Product& product, bool tunes_first, Workspace workspace, St
 }
 
 void run_layer(gemm::Product product, const fp8::QuantizeTensors& tensors,
-               const fp8::QuantizeOptions& options, bool tunes_first, Workspace workspace,
-               Stream stream) {
+               const fp8::QuantizeOptions& options, std::uint64_t* word, bool tunes_first,
+               Workspace workspace, Stream stream) {
   if (product.problems.empty()) return;
   gemm::require_workspace(workspace, product.workspace_bytes());
   const DeviceGuard guard(product.device);
@@ -160,7 +167,10 @@ void run_layer(gemm::Product product, const fp8::QuantizeTensors& tensors,
     if (!options.scale_is_given) scale = gemm::kOnes;
     choice = *in_kernel;
   } else {
-    fp8::quantize(tensors, options, {}, stream);
+    if (product.problems.size() == 1 && product.engine->heeds_all_clear(problem, choice)) {
+      problem.all_clear = {word, fresh_value()};
+    }
+    gemm::quantize_for_product(tensors, options, {}, problem.all_clear, stream);
     choice.schedule.warms_up = true;  // the quantizer leaves the time for it
   }
   product.run(choice, workspace, stream);

@@ -173,7 +173,8 @@ TEST_P(Fp8Kernels, ALayerHasTheBitsOfQuantizingFirst) {
       const fp8::QuantizeTensors quantized{x, tensors.a, tensors.scale_a};
       const fp8::QuantizeOptions options{.scale_is_given = given, .backend = backend};
 
-      tune::run_layer(product, quantized, options, false, {}, bench->stream());
+      auto* const word = reinterpret_cast<std::uint64_t*>(bench->allocate(sizeof(std::uint64_t)));
+      tune::run_layer(product, quantized, options, word, false, {}, bench->stream());
       const std::vector<std::uint16_t> got = download(tensors.out);
       std::uint8_t first_token = 0;
       bench->copy(&first_token, tensors.a.data, 1);

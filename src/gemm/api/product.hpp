@@ -50,6 +50,10 @@ struct ProductTensors {
 Product check_product(const ProductTensors& tensors, const fp8::MatmulOptions& options,
                       Purpose purpose = Purpose::kRun);
 
+// `fp8::quantize`, which also gives the all-clear if that has a word.
+void quantize_for_product(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptions& options,
+                          Workspace workspace, AllClear all_clear, Stream stream);
+
 // Throws unless `workspace` holds `bytes` that are aligned for copies of operands.
 void require_workspace(Workspace workspace, std::size_t bytes);
 

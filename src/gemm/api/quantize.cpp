@@ -174,6 +174,21 @@ Passes plan_passes(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptio
 }
 
 }  // namespace
+
+void quantize_for_product(const fp8::QuantizeTensors& tensors, const fp8::QuantizeOptions& options,
+                          Workspace workspace, AllClear all_clear, Stream stream) {
+  if (is_gpu(tensors.x.device)) raise_late_errors();
+  Passes plan = plan_passes(tensors, options, workspace.data);
+  require_readable(tensors.x, "x");
+  require_writable(tensors.out, "out");
+  require_memory(tensors.scale, "scale");
+  if (!options.scale_is_given) require_writable(std::get<TensorView>(tensors.scale), "scale");
+  require_workspace(workspace, plan.workspace_bytes);
+  const DeviceGuard guard(tensors.x.device);
+  if (!plan.passes.empty()) plan.passes.back().all_clear = all_clear;
+  for (const Quantization& pass : plan.passes) plan.engine->quantize(pass, stream);
+}
+
 }  // namespace tilesieve::gemm
 
 namespace tilesieve::fp8 {
@@ -184,15 +199,7 @@ std::size_t quantize_workspace(const QuantizeTensors& tensors, const QuantizeOpt
 
 void quantize(const QuantizeTensors& tensors, const QuantizeOptions& options, Workspace workspace,
               Stream stream) {
-  if (is_gpu(tensors.x.device)) raise_late_errors();
-  const gemm::Passes plan = gemm::plan_passes(tensors, options, workspace.data);
-  require_readable(tensors.x, "x");
-  require_writable(tensors.out, "out");
-  gemm::require_memory(tensors.scale, "scale");
-  if (!options.scale_is_given) require_writable(std::get<TensorView>(tensors.scale), "scale");
-  gemm::require_workspace(workspace, plan.workspace_bytes);
-  const DeviceGuard guard(tensors.x.device);
-  for (const gemm::Quantization& pass : plan.passes) plan.engine->quantize(pass, stream);
+  gemm::quantize_for_product(tensors, options, workspace, {}, stream);
 }
 
 }  // namespace tilesieve::fp8

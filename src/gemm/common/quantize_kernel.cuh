@@ -9,6 +9,7 @@
 #include "gemm/common/numbers.cuh"
 #include "gemm/common/octets.cuh"
 #include "gemm/problem.hpp"
+#include "hw/early_loads.cuh"
 #include "hw/hw.cuh"
 
 namespace tilesieve::gemm {
@@ -72,7 +73,12 @@ struct QuantizeKernel {
     const std::int64_t scale_index = region.batch * scales.batch_stride +
                                      region.down * scales.row_stride +
                                      region.across * scales.step_stride;
-    if constexpr (kStartsEarly) hw::wait_for_previous_kernel();
+    if constexpr (kStartsEarly) {
+      const bool tells =
+          work.all_clear.word != nullptr && hw::block_index() + hw::thread_index() == 0;
+      hw::wait_for_previous_kernel();
+      if (tells) hw::set_word(work.all_clear.word, work.all_clear.value);
+    }
 
     Held held;
     if constexpr (kPlain) load(params, first, held);

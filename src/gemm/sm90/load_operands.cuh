@@ -41,12 +41,14 @@ class OperandLoader {
     }
   }
 
-  // Calls before(step) for each of this thread's steps.
+  // Calls before(step) for each of this thread's steps. In a narrow block's first lap it leaves the
+  // tokens to others.
   template <class Before>
   TS_DEVICE void load(const Sources<Config>& sources, Before before) {
     const Work& work = sources.work;
     const auto eviction = params_.streams_weights ? hw::Eviction::kFirst : hw::Eviction::kNormal;
     const int end = work.first_step + work.steps;
+    const int second_lap = work.first_step + Config::kStages;
     int step = work.first_step + turn_;
     TS_NO_UNROLL
     for (; step < end; step += kLoaders) {
@@ -58,7 +60,7 @@ class OperandLoader {
       sources.channels.for_each([&](int row, const Source& source) {
         copy(stage.channels, row, *source.map, source.at(step), filled, same_channels_, eviction);
       });
-      if constexpr (!Config::kVariant.quantizes) {
+      if (!Config::kVariant.quantizes && (Config::kWide || step >= second_lap)) {
         copy(stage.tokens, sources.token_row, *sources.tokens.map, sources.tokens.at(step), filled,
              same_tokens_, hw::Eviction::kNormal);
       }

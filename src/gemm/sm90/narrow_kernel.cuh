@@ -64,7 +64,13 @@ struct NarrowKernel {
 
     if (warp < Config::kMathWarps) {
       hw::name_role("math");
-      if (warp == 0 && hw::elect_one()) shared.warm_up.run(params, work, shared.stages);
+      if (hw::elect_one()) {
+        if (warp == 0) {
+          shared.warm_up.run(params, work, shared.stages);
+        } else if constexpr (!kVariant.quantizes) {
+          load_first_tokens(params, shared, work, warp - 1);
+        }
+      }
       // Survives "skip sync_warp": it only gathers the lanes again.
       hw::sync_warp();
       if constexpr (kVariant.quantizes) shared.quantizer.find_largest(params, work, warp);
@@ -76,7 +82,7 @@ struct NarrowKernel {
       Staged(shared.stages).stage(sums, 0, warp * 16);
     } else if (warp >= Config::kMathWarps + Config::kOperandWarps) {
       load_factors(params, shared, work, warp - Config::kMathWarps - Config::kOperandWarps);
-    } else if (hw::elect_one()) {
+    } else {
       load_operands(params, shared, work, Config::turn_of(warp));
     }
 
@@ -102,14 +108,34 @@ struct NarrowKernel {
     }
   }
 
+  // The first lap's, by math warps that have nothing to do yet. The loaders can then start on the
+  // weights before the tokens exist, and have half the copies to issue.
+  static TS_DEVICE void load_first_tokens(const Params& params, SharedMemory& shared,
+                                          const Work& work, int turn) {
+    const Source tokens = Sources<Config>(params, work, Place{}).tokens;
+    const int stages = min_of(work.steps, Config::kStages);
+    hw::wait_for_previous_kernel();
+    shared.warm_up.stop();
+    TS_NO_UNROLL
+    for (int stage = turn; stage < stages; stage += Config::kMathWarps - 1) {
+      hw::tma_load(shared.stages[stage].tokens.panel(0), *tokens.map,
+                   tokens.at(work.first_step + stage), shared.supplies.operand_ring.filled[stage],
+                   hw::Eviction::kNormal);
+    }
+    const AllClear& all_clear = params.problem.all_clear;
+    if (all_clear.word != nullptr && hw::block_index() + turn == 0) hw::set_word(all_clear.word, 0);
+  }
+
   static TS_DEVICE void load_operands(const Params& params, SharedMemory& shared, const Work& work,
                                       int turn) {
     constexpr int kFirstBorrowed = WarmUp<Config>::kFirstBorrowed;
     hw::name_role("operand loader");
     OperandLoader<Config> loader(params, shared.stages, shared.supplies, Place{}, turn);
     const Sources<Config> sources(params, work, Place{});
+    const bool is_clear = !kVariant.quantizes && shared.warm_up.await(params.problem.all_clear);
+    if (!hw::elect_one()) return;
     loader.prefetch_channels(sources, 0, params.prefetch_steps);
-    hw::wait_for_previous_kernel();
+    if (!is_clear) hw::wait_for_previous_kernel();
     shared.warm_up.stop();
     loader.load(sources, [&](int step) {
       const int done = step - work.first_step;
@@ -117,6 +143,7 @@ struct NarrowKernel {
       // The ring is full, and memory would have nothing to do until its first stage is free.
       if (done >= Config::kStages && done < Config::kStages + Config::kOperandWarps) {
         loader.prefetch_channels(sources, Config::kStages, Config::kStages + params.ahead_steps);
+        hw::wait_for_previous_kernel();  // for the tokens
       }
       if (done + params.lead_steps >= work.steps) hw::let_next_kernel_start();
     });

@@ -6,6 +6,7 @@
 
 #include "gemm/sm90/load_operands.cuh"
 #include "hw/early_loads.cuh"
+#include "hw/host_or_device.hpp"
 
 namespace tilesieve::gemm::sm90 {
 
@@ -43,7 +44,17 @@ class WarmUp {
     hw::arrive(ended_);
   }
 
-  // Once the previous kernel has ended.
+  // By a whole warp. Returns whether the all-clear came; else there is none, or another warp has
+  // seen the previous kernel end.
+  [[nodiscard]] TS_DEVICE bool await(const AllClear& all_clear) const {
+    if (hw::kSimulated || all_clear.word == nullptr) return false;
+    while (!hw::warp_any(hw::word_is(all_clear.word, all_clear.value))) {
+      if (hw::warp_any(stop_.is_raised())) return false;
+    }
+    return true;
+  }
+
+  // Once the weights can be loaded for good.
   TS_DEVICE void stop() { stop_.raise(); }
 
   // Until the last load into a borrowed stage has landed.
