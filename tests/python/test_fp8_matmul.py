@@ -390,6 +390,28 @@ def test_a_chain_of_overlapping_launches_sees_each_result(m):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("k", [2048, 2047], ids=["in place", "copied"])
+def test_a_layer_waits_for_weights_that_are_still_being_written(k):
+    """Its product starts while the slow quantizer of a transposed matrix runs, in every replay."""
+    source = torch.randn(k, 256, device="cuda")
+    x = torch.randn(16, k, device="cuda", dtype=torch.bfloat16)
+
+    def run(between):
+        weight, scale = ts.fp8.quantize(source.T, "block")
+        between()
+        return ts.fp8.Linear(weight, scale)(x)
+
+    run(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = run(lambda: None)
+    for _ in range(10):
+        source.normal_()
+        graph.replay()
+        assert bits(y) == bits(run(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["sm90", "sm80"])
 def test_an_output_past_2_to_the_31_elements(kernels):
     a, b, scale_a, scale_b = operands(2**16 + 8, 2**15, 32, kernels)
