@@ -135,6 +135,7 @@ struct NarrowKernel {
     const bool is_clear = !kVariant.quantizes && shared.warm_up.await(params.problem.all_clear);
     if (!hw::elect_one()) return;
     loader.prefetch_channels(sources, 0, params.prefetch_steps);
+    // The second lap's tokens need no wait: a stage is free only after the first lap's have landed.
     if (!is_clear) hw::wait_for_previous_kernel();
     shared.warm_up.stop();
     loader.load(sources, [&](int step) {
@@ -143,7 +144,6 @@ struct NarrowKernel {
       // The ring is full, and memory would have nothing to do until its first stage is free.
       if (done >= Config::kStages && done < Config::kStages + Config::kOperandWarps) {
         loader.prefetch_channels(sources, Config::kStages, Config::kStages + params.ahead_steps);
-        hw::wait_for_previous_kernel();  // for the tokens
       }
       if (done + params.lead_steps >= work.steps) hw::let_next_kernel_start();
     });
