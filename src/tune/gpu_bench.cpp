@@ -27,7 +27,12 @@ Owned<cudaStream_t> new_stream() {
 
 class GpuBench final : public Bench {
  public:
-  explicit GpuBench(Device device) : l2_bytes_(gpu_info(device).l2_bytes) {}
+  explicit GpuBench(Device device) : l2_bytes_(gpu_info(device).l2_bytes) {
+    // Work that other streams have queued would spoil the times. Freeing memory waits for it, and
+    // unlike cudaDeviceSynchronize may do so while another thread captures a graph.
+    GpuBench::allocate(1);
+    memory_.clear();
+  }
 
   std::byte* allocate(std::size_t bytes) override {
     void* data = nullptr;
